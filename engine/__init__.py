@@ -1,0 +1,1 @@
+"""Hookline: Detectron2's training engine for any PyTorch model."""

@@ -1,0 +1,163 @@
+"""Ranks, groups and collectives. Everything here also works in a single process."""
+
+import socket
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+__all__ = [
+    "all_gather",
+    "broadcast",
+    "create_local_process_group",
+    "gather",
+    "get_local_process_group",
+    "get_local_rank",
+    "get_local_size",
+    "get_rank",
+    "get_world_size",
+    "is_main_process",
+    "reduce_dict",
+    "shared_random_seed",
+    "synchronize",
+]
+
+T = TypeVar("T")
+
+# Each entry remembers the default group it was made under, since a program may start another.
+_groups: dict[str, tuple[Any, dist.ProcessGroup]] = {}
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _known_group(name: str) -> dist.ProcessGroup | None:
+    world, group = _groups.get(name, (None, None))
+    return group if _is_distributed() and world is dist.group.WORLD else None
+
+
+def get_world_size() -> int:
+    """The number of ranks in the job."""
+    return dist.get_world_size() if _is_distributed() else 1
+
+
+def get_rank() -> int:
+    """This process's index in the job."""
+    return dist.get_rank() if _is_distributed() else 0
+
+
+def is_main_process() -> bool:
+    """Whether this is rank 0."""
+    return get_rank() == 0
+
+
+def create_local_process_group(num_workers_per_machine: int | None = None) -> None:
+    """Group the ranks by machine. Every rank must call this; `launch` already does.
+
+    Args:
+        num_workers_per_machine: the ranks on each machine. Left out, ranks are grouped by host name.
+    """
+    if num_workers_per_machine is None:
+        group_by_machine(socket.gethostname())
+    elif get_world_size() % num_workers_per_machine:
+        raise ValueError(
+            f"{get_world_size()} ranks do not fill machines of {num_workers_per_machine} ranks."
+        )
+    else:
+        group_by_machine(get_rank() // num_workers_per_machine)
+
+
+def group_by_machine(machine: object) -> None:
+    """Make the local group out of the ranks that name the same `machine`."""
+    if not _is_distributed():
+        return
+    members: dict[object, list[int]] = {}
+    for rank, name in enumerate(all_gather(machine)):
+        members.setdefault(name, []).append(rank)
+    group, _ = dist.new_subgroups_by_enumeration(list(members.values()))
+    _groups["local"] = (dist.group.WORLD, group)
+
+
+def get_local_process_group() -> dist.ProcessGroup:
+    """The group of the ranks on this machine."""
+    group = _known_group("local")
+    if group is None:
+        raise RuntimeError(
+            "There is no local process group. Start the job with engine.launch, or call "
+            "comm.create_local_process_group() on every rank after init_process_group."
+        )
+    return group
+
+
+def get_local_rank() -> int:
+    """This process's index among the ranks on its machine."""
+    return dist.get_rank(get_local_process_group()) if get_world_size() > 1 else 0
+
+
+def get_local_size() -> int:
+    """The number of ranks on this machine."""
+    return dist.get_world_size(get_local_process_group()) if get_world_size() > 1 else 1
+
+
+def control_group() -> dist.ProcessGroup:
+    """A gloo group of all ranks, which keeps Python objects off the GPUs and gradients' queue."""
+    group = _known_group("control")
+    if group is None:
+        group = dist.new_group(backend="fake" if dist.get_backend() == "fake" else "gloo")
+        _groups["control"] = (dist.group.WORLD, group)
+    return group
+
+
+def synchronize() -> None:
+    """Wait until every rank has come here."""
+    if get_world_size() > 1:
+        dist.barrier(control_group())
+
+
+def all_gather(data: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    """Every rank's `data`, in rank order. It may be anything that pickles."""
+    if get_world_size() == 1:
+        return [data]
+    group = group or control_group()
+    gathered: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(gathered, data, group)
+    return gathered
+
+
+def gather(data: T, dst: int = 0, group: dist.ProcessGroup | None = None) -> list[T]:
+    """Like `all_gather`, but only rank `dst` gets the list; the others get an empty one."""
+    if get_world_size() == 1:
+        return [data]
+    group = group or control_group()
+    gathered: list[Any] = [None] * dist.get_world_size(group) if get_rank() == dst else []
+    dist.gather_object(data, gathered or None, dst, group)
+    return gathered
+
+
+def broadcast(data: T, src: int = 0, group: dist.ProcessGroup | None = None) -> T:
+    """Rank `src`'s `data`, on every rank."""
+    if get_world_size() == 1:
+        return data
+    box = [data]
+    dist.broadcast_object_list(box, src, group or control_group())
+    return box[0]
+
+
+def shared_random_seed() -> int:
+    """A number drawn from NumPy's generator that is the same on all ranks. All must call this."""
+    return broadcast(int(np.random.randint(2**31)))
+
+
+def reduce_dict(
+    input_dict: Mapping[str, torch.Tensor], average: bool = True
+) -> Mapping[str, torch.Tensor]:
+    """Average (or sum) scalar tensors over the ranks, key by key. Every rank gets the result."""
+    if get_world_size() == 1 or not input_dict:
+        return input_dict
+    names = sorted(input_dict)
+    values = torch.stack([input_dict[name].detach() for name in names])
+    dist.all_reduce(values)
+    return dict(zip(names, values / get_world_size() if average else values, strict=True))

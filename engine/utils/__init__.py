@@ -1,0 +1,26 @@
+"""Small parts that everything else stands on: files, logging, random state and errors."""
+
+from .errors import InputError, did_you_mean, exit_on_bad_input
+from .extras import import_extra
+from .file_io import PathManager, atomic_write, read_text
+from .logger import setup_logger
+from .progress import report_progress
+from .random_state import preserved_random_state, seed_all_rng
+from .registry import Registry
+from .tensors import to_device
+
+__all__ = [
+    "InputError",
+    "PathManager",
+    "Registry",
+    "atomic_write",
+    "did_you_mean",
+    "exit_on_bad_input",
+    "import_extra",
+    "preserved_random_state",
+    "read_text",
+    "report_progress",
+    "seed_all_rng",
+    "setup_logger",
+    "to_device",
+]

@@ -1,0 +1,112 @@
+"""Logging to the console and to a run's log files."""
+
+import logging
+import os
+import sys
+from contextlib import suppress
+
+from tqdm import tqdm
+
+from .growing_file import GrowingFile
+
+_COLOURS = {logging.WARNING: "33", logging.ERROR: "31", logging.CRITICAL: "31"}
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, name: str, abbrev_name: str, color: bool) -> None:
+        super().__init__(datefmt="%m/%d %H:%M:%S")
+        self._name, self._abbrev_name, self._color = name, abbrev_name, color
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        source = record.name.replace(self._name, self._abbrev_name, 1)
+        head = f"[{self.formatTime(record, self.datefmt)} {source}]"
+        if record.levelno >= logging.WARNING:
+            head += f" {record.levelname}"
+        if self._color:
+            head = f"\033[{_COLOURS.get(record.levelno, '2')}m{head}\033[0m"
+        return f"{head} {record.message}"
+
+
+class _Console(logging.Handler):
+    """Prints above the progress bar, to whatever `sys.stdout` is at the time."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "file_only", False):
+            return
+        with suppress(OSError):  # a closed terminal or pipe is no reason to lose a run
+            tqdm.write(self.format(record), file=sys.stdout, nolock=True)
+            sys.stdout.flush()
+
+
+class LogFile(logging.Handler):
+    """Appends to a file. While `held`, records wait in memory and the file is left alone."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self.file = GrowingFile(path)
+        self.held = False
+        self._lines: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(self.format(record) + "\n")
+        if not self.held:
+            lines, self._lines = self._lines, []
+            with suppress(OSError):  # a full disk is reported once, by the checkpointer
+                self.file.write("".join(lines))
+
+    def close(self) -> None:
+        """Finish the file. A later record opens it again."""
+        with suppress(OSError):
+            self.file.close()
+
+
+def setup_logger(
+    output: str | None = None,
+    distributed_rank: int = 0,
+    *,
+    color: bool = True,
+    name: str = "engine",
+    abbrev_name: str | None = None,
+    enable_propagation: bool = False,
+    configure_stdout: bool = True,
+) -> logging.Logger:
+    """Set up the logger `name` and return it. A second call replaces the first one's outputs.
+
+    Args:
+        output: a `.txt` or `.log` file, or a folder for `log.txt`. Rank N > 0 adds `.rankN`.
+        distributed_rank: only rank 0 logs to the console.
+        color: colour the console's lines, if it is a terminal.
+        abbrev_name: what to show in place of `name`.
+        enable_propagation: also pass the records to the root logger.
+        configure_stdout: whether to log to the console at all.
+    """
+    logger = logging.getLogger(name)
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = enable_propagation
+
+    def replace(kind: type, handler: logging.Handler, color: bool = False) -> None:
+        for old in [old for old in logger.handlers if isinstance(old, kind)]:
+            logger.removeHandler(old)
+            old.close()
+        handler.setFormatter(_Formatter(name, abbrev_name or name, color))
+        logger.addHandler(handler)
+
+    shown = configure_stdout and distributed_rank == 0
+    console = _Console() if shown else logging.NullHandler()
+    replace(_Console, console, color and sys.stdout.isatty() and "NO_COLOR" not in os.environ)
+    if output:
+        path = os.fspath(output)
+        path = path if path.endswith((".txt", ".log")) else os.path.join(path, "log.txt")
+        replace(LogFile, LogFile(f"{path}.rank{distributed_rank}" if distributed_rank else path))
+    return logger
+
+
+def log_files(name: str = "engine") -> list[LogFile]:
+    """The file outputs of the logger `name`."""
+    return [h for h in logging.getLogger(name).handlers if isinstance(h, LogFile)]
+
+
+def ensure_logger(rank: int) -> None:
+    """Log to the console, unless the program has set up logging in its own way."""
+    if not logging.getLogger("engine").hasHandlers():
+        setup_logger(distributed_rank=rank)
