@@ -1,0 +1,11 @@
+"""Settings: their definitions, the files and overrides that set them, and the tree they live in."""
+
+from . import schema as schema
+from .configurable import configurable
+from .differences import differences as differences
+from .differences import flatten as flatten
+from .imports import import_user_modules as import_user_modules
+from .keys import define_key, define_section
+from .node import CfgNode, get_cfg
+
+__all__ = ["CfgNode", "configurable", "define_key", "define_section", "get_cfg"]

@@ -1,0 +1,129 @@
+"""What a piece of text from a file or a command line means. Nothing here evaluates code."""
+
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+NULLS = ("None", "null", "Null", "NULL", "~")
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+_CLOSING = {"(": ")", "[": "]", "{": "}"}
+# No leading zeros: YAML reads 010 as 8, people as 10, and 30,000 must not become (30, 0).
+_WHOLE = r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)"
+_REAL = rf"({_WHOLE}(\.[0-9]*)?|[-+]?\.[0-9]+)([eE][-+]?[0-9]{{1,3}})?"
+
+
+class Bare(str):
+    """Text that was written without quotes, so that its meaning depends on its key."""
+
+    __slots__ = ()
+
+
+def parse_number(text: str) -> int | float | None:
+    """The number that `text` spells, if any."""
+    text = text.strip()
+    if re.fullmatch(_WHOLE, text):
+        return int(text)
+    if re.fullmatch(_REAL, text):
+        return float(text)
+    if re.fullmatch(r"[-+]?\.?inf", text, re.IGNORECASE):
+        return -math.inf if text[0] == "-" else math.inf
+    return math.nan if text.lower() == ".nan" else None
+
+
+def parse_whole_number(text: str) -> int | None:
+    """The integer that `text` spells exactly, such as `1e4` or `90000.0`, if any."""
+    if not re.fullmatch(_REAL, text.strip()):
+        return None
+    number = Decimal(text)
+    return int(number) if number == int(number) else None
+
+
+def unquote(text: str) -> str:
+    """The inside of quoted text, else `text` itself. The backslashes of Windows paths stay."""
+    if len(text) < 2 or text[0] not in "'\"" or text[-1] != text[0] or text[0] in text[1:-1]:
+        return text
+    inside = text[1:-1]
+    all_doubled = "\\" not in inside.replace("\\\\", "")
+    return inside.replace("\\\\", "\\") if all_doubled else inside
+
+
+def split_outside_brackets(text: str, separator: str) -> list[Bare] | None:
+    """Split at separators outside brackets and quotes; None if those are not balanced."""
+    pieces, start, awaited, previous = [], 0, list[str](), ","
+    for index, char in enumerate(text):
+        if awaited and char == awaited[-1]:
+            awaited.pop()
+        elif awaited and awaited[-1] in "'\"":
+            continue
+        elif char in "'\"" and previous in "([{,:":  # elsewhere it is an apostrophe
+            awaited.append(char)
+        elif char in _CLOSING:
+            awaited.append(_CLOSING[char])
+        elif char in _CLOSING.values():
+            return None
+        elif char == separator and not awaited:
+            pieces.append(text[start:index])
+            start = index + 1
+        previous = previous if char.isspace() else char
+    return None if awaited else [Bare(piece.strip()) for piece in (*pieces, text[start:])]
+
+
+def parse_items(text: str) -> list[Bare] | None:
+    """The elements of `a, b`, with or without a last comma; None if it is not such a list."""
+    items = split_outside_brackets(text, ",")
+    if items and not items[-1]:
+        items.pop()
+    return items if items is not None and all(items) else None
+
+
+def parse_collection(text: str) -> tuple | list | dict | None:
+    """One level of `(a, b)`, `[a, b]` or `{a: b}`, with bare elements; None for other text."""
+    text = text.strip()
+    if not text or _CLOSING.get(text[0]) != text[-1]:
+        return None
+    items = parse_items(text[1:-1])
+    if items is None or text[0] == "[":
+        return items
+    if text[0] == "(":
+        return tuple(items)
+    mapping = {}
+    for item in items:
+        name, *value = split_outside_brackets(item, ":") or [item]
+        if not value:
+            return None
+        mapping[parse_name(name)] = Bare(item[len(name) :].lstrip()[1:].strip())
+    return mapping
+
+
+def parse_name(name: Any) -> Any:
+    """A mapping's key: text, unless it is a bare integer."""
+    if not isinstance(name, Bare):
+        return name
+    return int(name) if re.fullmatch(r"0|-?[1-9][0-9]*", name) else str(unquote(name))
+
+
+def interpret(value: Any) -> Any:
+    """`value` with all bare text in it read by its looks, for keys that have no type."""
+    if isinstance(value, Bare):
+        return _interpret_text(value)
+    if isinstance(value, Mapping):
+        return {name: interpret(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [interpret(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+def _interpret_text(text: Bare) -> Any:
+    if text in NULLS:
+        return None
+    if text.lower() in BOOLEANS:
+        return BOOLEANS[text.lower()]
+    if (number := parse_number(text)) is not None:
+        return number
+    if (collection := parse_collection(text)) is not None:
+        return interpret(collection)
+    return str(unquote(text))
