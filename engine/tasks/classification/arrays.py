@@ -1,0 +1,83 @@
+"""Small images that live in memory, and are fetched and augmented a batch at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch.utils.data import Dataset
+
+Batch = tuple[torch.Tensor, torch.Tensor]
+
+
+class ImageArrays(Dataset):
+    """`(image, label)` pairs, with images as floats from 0 to 1, which suits any model.
+
+    A subclass provides `images`, bytes of shape (N, channels, height, width), and `labels`,
+    which index `classes`.
+    """
+
+    deterministic = True
+    classes: Sequence[str]
+    labels: torch.Tensor
+
+    @property
+    def images(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: Any) -> Batch:
+        return self.images[index] / 255, self.labels[index]
+
+    def fetch_batch(self, indices: torch.Tensor, random: Any) -> Batch:
+        return self[indices]
+
+
+class ByteBatches(Dataset):
+    """Batches of images that stay bytes, each shifted and flipped at random.
+
+    Args:
+        flip_axes: each of these axes is flipped in half of the images.
+        max_shift: an image moves by up to this many pixels each way; black fills the gap.
+    """
+
+    def __init__(
+        self,
+        images: torch.Tensor,
+        labels: torch.Tensor,
+        flip_axes: Sequence[int] = (),
+        max_shift: int = 0,
+    ) -> None:
+        self.images, self.labels = images, labels
+        self.flip_axes, self.max_shift = flip_axes, max_shift
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> Batch:
+        """One sample as it is stored."""
+        return self.images[index], self.labels[index]
+
+    def fetch_batch(self, indices: torch.Tensor, random: Any) -> Batch:
+        # On arrays this small, NumPy's calls cost a fraction of torch's.
+        rows = indices.numpy()
+        images = self.images.numpy().take(rows, axis=0)
+        if self.flip_axes or self.max_shift:
+            images = self._augment(images, random)
+        return torch.from_numpy(images), torch.from_numpy(self.labels.numpy()[rows])
+
+    def _augment(self, images: np.ndarray, random: Any) -> np.ndarray:
+        draws = random.uniform(len(self.flip_axes) + (2 if self.max_shift else 0)).numpy()
+        for column, axis in enumerate(self.flip_axes):
+            chosen = draws[:, column] < 0.5
+            images[chosen] = np.flip(images[chosen], axis)
+        if not self.max_shift:
+            return images
+        margin = (self.max_shift, self.max_shift)
+        padded = np.pad(images, ((0, 0), (0, 0), margin, margin))
+        windows = sliding_window_view(padded, images.shape[2:], axis=(2, 3))  # type: ignore[call-overload]
+        top, left = (draws[:, -2:] * (2 * self.max_shift + 1)).astype(np.int64).T
+        return np.ascontiguousarray(windows[np.arange(len(images)), :, top, left])

@@ -1,0 +1,78 @@
+"""The classifier's network by name: two small ones of our own, or any of a library's."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from engine.utils import InputError
+
+from ..vision.libraries import (
+    Network,
+    argument_names,
+    check_arguments,
+    find_library,
+    timm_network,
+    torchvision_network,
+)
+
+
+def mlp(
+    channels: int, size: int, num_classes: int, /, widths: Sequence[int] = (256, 128)
+) -> nn.Module:
+    """Linear layers of `widths`, with GELU between them."""
+    layers: list[nn.Module] = [nn.Flatten()]
+    features = channels * size * size
+    for width in widths:
+        layers += [nn.Linear(features, width), nn.GELU()]
+        features = width
+    return nn.Sequential(*layers, nn.Linear(features, num_classes))
+
+
+def convnet(
+    channels: int,
+    size: int,
+    num_classes: int,
+    /,
+    stages: Sequence[Sequence[int]] = ((32,), (64, 64), (128, 128)),
+    dropout: float = 0.0,
+) -> nn.Module:
+    """Stages of 3x3 convolutions of the given widths, with BatchNorm. Each stage halves the size."""
+    layers: list[nn.Module] = []
+    for widths in stages:
+        for position, width in enumerate(widths, start=1):
+            layers.append(nn.Conv2d(channels, width, 3, padding=1, bias=False))
+            if position == len(widths):  # pooling first leaves a quarter of the values to normalize
+                layers.append(nn.MaxPool2d(2, ceil_mode=True))
+                size = (size + 1) // 2
+            layers += [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+            channels = width
+    head = nn.Linear(channels * size * size, num_classes)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(dropout), head)
+
+
+_BUILT_IN: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "convnet": convnet}
+
+
+def build_network(
+    name: str,
+    *,
+    pretrained: bool,
+    channels: int,
+    size: int,
+    num_classes: int,
+    arguments: Mapping[str, Any],
+) -> Network:
+    """A network from images to logits. Those of the libraries always take three channels."""
+    if name not in _BUILT_IN:
+        library, model = find_library(name, others=_BUILT_IN)
+        build = timm_network if library == "timm" else torchvision_network
+        return build(model, pretrained, arguments, num_classes=num_classes)
+    if pretrained:
+        raise InputError(f"{name} has no pretrained weights. Turn MODEL.BACKBONE.PRETRAINED off.")
+    check_arguments(arguments, argument_names(_BUILT_IN[name]), name)
+    try:
+        module = _BUILT_IN[name](channels, size, num_classes, **arguments)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} cannot be built with MODEL.ARGS {arguments}: {error}") from error
+    return Network(module, mean=(0.5,) * channels, std=(0.5,) * channels)

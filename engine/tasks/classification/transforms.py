@@ -1,0 +1,56 @@
+"""From an image of any size to the square of bytes that a classifier sees."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from engine.config import CfgNode
+from engine.utils import InputError, import_extra
+
+from ..vision.images import as_image, to_tensor
+from ..vision.keys import flip_axes
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+class CentralCrop:
+    """Evaluation's transform: the middle of the image, resized."""
+
+    def __init__(self, cfg: CfgNode) -> None:
+        self.mode, self.size, self.share = cfg.INPUT.FORMAT, cfg.INPUT.SIZE, cfg.INPUT.TEST_CROP
+        for key in ("TEST_CROP", "MIN_CROP_AREA"):
+            if cfg.INPUT[key] > 1:
+                raise InputError(f"INPUT.{key} is {cfg.INPUT[key]}. Use a share from 0 to 1.")
+
+    def __call__(self, source: object) -> torch.Tensor:
+        return to_tensor(self.crop(as_image(source, self.mode)))
+
+    def crop(self, image: "Image") -> "Image":
+        box = None
+        if self.share:
+            side = self.share * min(image.size)
+            left, top = (image.width - side) / 2, (image.height - side) / 2
+            box = (left, top, left + side, top + side)
+        bilinear = import_extra("PIL.Image", "vision").Resampling.BILINEAR
+        return image.resize((self.size, self.size), bilinear, box)
+
+
+class RandomCrop:
+    """Training's transform: a random crop, an optional policy of torchvision's, and flips."""
+
+    def __init__(self, cfg: CfgNode) -> None:
+        transforms = import_extra("torchvision.transforms", "vision")
+        self.mode, self.flip_axes = cfg.INPUT.FORMAT, flip_axes(cfg.INPUT.RANDOM_FLIP)
+        self.steps = [CentralCrop(cfg).crop]
+        if cfg.INPUT.MIN_CROP_AREA < 1:
+            scale = (cfg.INPUT.MIN_CROP_AREA, 1.0)
+            self.steps = [transforms.RandomResizedCrop(cfg.INPUT.SIZE, scale)]
+        if cfg.INPUT.AUTO_AUGMENT:
+            self.steps.append(getattr(transforms, cfg.INPUT.AUTO_AUGMENT)())
+
+    def __call__(self, source: object) -> torch.Tensor:
+        image = as_image(source, self.mode)
+        for step in self.steps:
+            image = step(image)
+        return to_tensor(image).flip([axis for axis in self.flip_axes if torch.rand(()) < 0.5])

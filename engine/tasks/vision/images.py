@@ -1,0 +1,120 @@
+"""Finding and reading image files, in whatever form cameras and editors save them."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from engine.utils import InputError, PathManager, import_extra
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"),
+    *(".gif", ".jfif", ".avif", ".ppm", ".pgm"),
+)
+_EXIF_ORIENTATION = 0x0112
+_QUARTER_TURNS = (5, 6, 7, 8)
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder is one that systems and tools leave behind, like `.DS_Store`."""
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
+
+
+def find_images(folder: str) -> Iterator[str]:
+    """The images in `folder` and below it, in an order that depends on their names alone."""
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = sorted(name for name in folders if not is_clutter(name))
+        for name in sorted(names):
+            if name.lower().endswith(EXTENSIONS) and not is_clutter(name):
+                yield os.path.join(parent, name)
+
+
+@contextmanager
+def _opened(path: str) -> Iterator["Image"]:
+    pillow = import_extra("PIL.Image", "vision")
+    try:
+        with PathManager.open(path, "rb") as file, pillow.open(file) as image:
+            yield image
+    except InputError:
+        raise
+    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
+        cause = getattr(error, "strerror", None) or re.sub(r" <.*>", "", str(error)).rstrip(".")
+        raise InputError(
+            f"Cannot read the image {path}: {cause}. Replace it, or take it out of the data."
+        ) from error
+
+
+def _upright_size(image: "Image") -> tuple[int, int]:
+    turned = image.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS
+    return (image.height, image.width) if turned else image.size
+
+
+def image_size(path: str) -> tuple[int, int]:
+    """The width and height of the image as a viewer shows it, without decoding it."""
+    with _opened(path) as image:
+        return _upright_size(image)
+
+
+def read_image(path: str, mode: str = "RGB", size: tuple[int, int] | None = None) -> "Image":
+    """The image as a viewer shows it, in `mode` (`RGB` or `L`).
+
+    `size` is the width and height that its labels were drawn for. If that is the size before the
+    EXIF rotation, the labelling tool ignored the rotation, and so does this.
+    """
+    with _opened(path) as image:
+        upright = _upright_size(image)
+        if size in (None, upright):
+            import_extra("PIL.ImageOps", "vision").exif_transpose(image, in_place=True)
+        elif size != image.size:
+            raise InputError(
+                f"{path} is {upright[0]}x{upright[1]} pixels, but its labels are for "
+                f"{size[0]}x{size[1]}. Use the image that was labelled, or export the labels again."
+            )
+        return convert(image, mode)
+
+
+def convert(image: "Image", mode: str) -> "Image":
+    """A copy of an image of any kind in `mode`. What is transparent becomes white."""
+    pillow = import_extra("PIL.Image", "vision")
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255
+        image = pillow.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = pillow.new("RGBA", image.size, "white")
+        image = pillow.alpha_composite(white, image.convert("RGBA"))
+    return image.convert(mode)
+
+
+def as_image(source: object, mode: str = "RGB") -> "Image":
+    """An image from a path, a PIL image, or a (channels, height, width) tensor.
+
+    A tensor holds bytes, or floats from 0 to 1.
+    """
+    pillow = import_extra("PIL.Image", "vision")
+    if isinstance(source, str | os.PathLike):
+        return read_image(os.fspath(source), mode)
+    if isinstance(source, torch.Tensor) and source.ndim == 3 and len(source) in (1, 3):
+        pixels = source.cpu()
+        if pixels.is_floating_point():
+            if pixels.min() < 0 or pixels.max() > 1:
+                raise InputError("An image of floats must hold values from 0 to 1, unnormalized.")
+            pixels = (pixels * 255).round()
+        source = pillow.fromarray(pixels.byte().permute(1, 2, 0).squeeze(2).numpy())
+    if not isinstance(source, pillow.Image):
+        shape = f" of shape {tuple(source.shape)}" if hasattr(source, "shape") else ""
+        raise InputError(
+            "An image must be a path, a PIL image or a (channels, height, width) tensor, "
+            f"but this is a {type(source).__name__}{shape}."
+        )
+    return convert(source, mode)
+
+
+def to_tensor(image: "Image") -> torch.Tensor:
+    """The image's bytes as (channels, height, width)."""
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()

@@ -1,0 +1,59 @@
+"""The config keys of classification and detection."""
+
+from engine.config import define_key as key
+
+# fmt: off
+key("MODEL.CLASSES", (), "Vision: the class names, in the order of the model's outputs. Empty "
+    "takes them from the training data, or with `--eval-only` from the checkpoint.", items=str)
+key("MODEL.BACKBONE.NAME", "resnet50", "Vision: `mlp`, `convnet`, or an architecture of "
+    "torchvision or timm. A prefix `torchvision/` or `timm/` chooses the library.")
+key("MODEL.BACKBONE.PRETRAINED", False, "Vision: download the backbone's ImageNet weights, unless "
+    "`MODEL.WEIGHTS` is set.")
+key("MODEL.BACKBONE.NORM", "FrozenBN", "Detection: whether a pretrained backbone's BatchNorm "
+    "layers stay as they are, or train.", choices=("FrozenBN", "BN"))
+key("MODEL.BACKBONE.FREEZE_AT", 2, "Detection: a pretrained backbone does not train up to stride "
+    "2 to this power; 0 trains all of it.", choices=(0, 2, 3, 4, 5))
+key("MODEL.FPN.STRIDES", (), "Detection: the strides of the backbone's maps that feed the pyramid. "
+    "Empty takes the detector's usual ones.", items=int)
+key("MODEL.FPN.OUT_CHANNELS", 256, "Detection: the width of the pyramid.", minimum=1)
+key("MODEL.ANCHOR_GENERATOR.SCALE", 0.0, "Detection: an anchor's side, in strides of its level. "
+    "0 takes the detector's usual one.", minimum=0)
+key("MODEL.ANCHOR_GENERATOR.RATIOS", (0.5, 1.0, 2.0), "Detection: the anchors' heights over "
+    "their widths.", items=float)
+key("MODEL.ROI_BOX_HEAD.FC_DIM", 1024, "Detection: the width of R-CNN's box head.", minimum=1)
+key("MODEL.ROI_MASK_HEAD.CONV_DIM", 256, "Detection: the width of the mask head.", minimum=1)
+key("MODEL.LABEL_SMOOTHING", 0.0, "Classification: the share of each target that is spread over "
+    "all classes.", minimum=0)
+key("MODEL.PIXEL_MEAN", (), "Vision: subtracted from each channel's values of 0 to 255. Empty "
+    "takes the backbone's own.", items=float)
+key("MODEL.PIXEL_STD", (), "Vision: then divides them. Empty takes the backbone's own.",
+    items=float)
+
+key("DATASETS.IMAGE_ROOT", "", "Detection: the folder of a COCO file's images, if they are not "
+    "near the file.")
+
+key("INPUT.RANDOM_FLIP", "horizontal", "Vision: how half of the training images are flipped.",
+    choices=("none", "horizontal", "vertical", "both"))
+key("INPUT.FORMAT", "RGB", "Classification: read images in colour or in grey.",
+    choices=("RGB", "L"))
+key("INPUT.SIZE", 224, "Classification: the side of the square that the network sees.", minimum=1)
+key("INPUT.MIN_CROP_AREA", 0.08, "Classification, image files: the least share of an image that a "
+    "random crop keeps; 1 does not crop at random.", minimum=0)
+key("INPUT.TEST_CROP", 0.875, "Classification, image files: the share of the short side that the "
+    "central crop keeps in evaluation; 0 squeezes the whole image into the square.", minimum=0)
+key("INPUT.AUTO_AUGMENT", "", "Classification, image files: a policy of torchvision's.",
+    choices=("", "TrivialAugmentWide", "RandAugment", "AutoAugment"))
+key("INPUT.MAX_SHIFT", 0, "Classification, images in memory: pad by this many pixels and crop at "
+    "random.", minimum=0)
+key("INPUT.MIN_SIZE_TRAIN", (800,), "Detection: each training image's short side is one of these.",
+    items=int)
+key("INPUT.MAX_SIZE_TRAIN", 1333, "Detection: the limit of its long side.", minimum=1)
+key("INPUT.MIN_SIZE_TEST", 800, "Detection: the short side in evaluation; 0 does not resize.",
+    minimum=0)
+key("INPUT.MAX_SIZE_TEST", 1333, "Detection: the limit of the long side in evaluation.", minimum=1)
+# fmt: on
+
+
+def flip_axes(random_flip: str) -> tuple[int, ...]:
+    """The axes of a (..., height, width) array that a value of `INPUT.RANDOM_FLIP` flips."""
+    return {"none": (), "horizontal": (-1,), "vertical": (-2,), "both": (-1, -2)}[random_flip]

@@ -1,0 +1,119 @@
+"""Networks of torchvision and timm by name, and checks of the arguments that a config gives."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from engine.utils import InputError, did_you_mean, import_extra
+
+# Their training-time side heads return tuples, and their published weights expect rescaled input.
+_INCEPTION_SETTINGS = {"aux_logits": False, "transform_input": True, "init_weights": True}
+
+
+@dataclass(frozen=True)
+class Network:
+    """A module, and the statistics of each input channel (from 0 to 1) that it expects."""
+
+    module: nn.Module
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+
+
+def argument_names(*functions: Callable[..., Any]) -> set[str]:
+    """The names of the arguments that `functions` take by keyword."""
+    parameters = [p for f in functions for p in inspect.signature(f).parameters.values()]
+    return {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def check_arguments(arguments: Iterable[str], known: Collection[str], owner: str) -> None:
+    """Refuse a key of `MODEL.ARGS` that `owner` does not take. Many would ignore it in silence."""
+    for name in arguments:
+        if name not in known:
+            raise InputError(
+                f"MODEL.ARGS.{name} is not a setting of {owner}.{did_you_mean(name, known)} "
+                f"It takes: {', '.join(sorted(known))}."
+            )
+
+
+def find_library(name: str, others: Iterable[str] = ()) -> tuple[str, str]:
+    """Split `[library/]architecture[.weights]` into the library and the rest.
+
+    Without a prefix, torchvision is asked first. `others` are further names worth suggesting.
+    """
+    prefix, _, model = name.rpartition("/")
+    architecture, _, tag = model.partition(".")
+    known = list(others)
+    if prefix in ("", "torchvision"):
+        models = import_extra("torchvision.models", "vision")
+        if architecture in models.list_models(models):
+            tags = models.get_model_weights(architecture).__members__
+            if not tag or tag in tags:
+                return "torchvision", model
+            known += [f"{architecture}.{tag}" for tag in tags]
+        known += models.list_models(models)
+    if prefix in ("", "timm"):
+        timm = import_extra("timm", "vision")
+        tagged = timm.list_pretrained(f"{architecture}.*")
+        if timm.is_model(architecture) and (not tag or model in tagged):
+            return "timm", model
+        known += timm.list_models() + tagged
+    raise InputError(
+        f"MODEL.BACKBONE.NAME is {name!r}, which is no architecture of torchvision or timm."
+        f"{did_you_mean(model, known)}"
+    )
+
+
+def _downloading(name: str, download: Callable[[], Any]) -> Any:
+    try:
+        return download()
+    except Exception as error:  # each library and hub client has errors of its own
+        raise InputError(
+            f"Cannot get the pretrained weights of {name}: {error}\nCheck the network, name a file "
+            "in MODEL.WEIGHTS, or set MODEL.BACKBONE.PRETRAINED to False."
+        ) from error
+
+
+def _build(
+    name: str, builder: Callable[..., nn.Module], arguments: Mapping[str, Any], **fixed: Any
+) -> nn.Module:
+    """`builder(**fixed, **arguments)`, where `arguments` come from the config."""
+    if arguments:
+        plain = builder(**fixed)  # only its class knows what the builder passes on
+        known = argument_names(builder, type(plain)) - {"weights", "progress", "pretrained"}
+        check_arguments(arguments, known - set(fixed), name)
+    try:
+        return builder(**fixed, **arguments)
+    except (TypeError, ValueError, AssertionError) as error:
+        raise InputError(f"{name} cannot be built with MODEL.ARGS {arguments}: {error}") from error
+
+
+def timm_network(name: str, pretrained: bool, arguments: Mapping[str, Any], **fixed: Any) -> Network:
+    """A model of timm's. `fixed` are the task's own arguments for `timm.create_model`."""
+    create = import_extra("timm", "vision").create_model
+    module = _build(name, create, arguments, model_name=name, **fixed)
+    if pretrained:
+        module = _downloading(name, lambda: create(name, pretrained=True, **fixed, **arguments))
+    source: Any = module.pretrained_cfg
+    return Network(module, source["mean"], source["std"])
+
+
+def torchvision_network(
+    name: str, pretrained: bool, arguments: Mapping[str, Any], **fixed: Any
+) -> Network:
+    """A classifier of torchvision's. A pretrained one keeps every weight whose shape fits."""
+    models = import_extra("torchvision.models", "vision")
+    architecture, _, tag = name.partition(".")
+    builder = models.get_model_builder(architecture)
+    weights = models.get_model_weights(architecture)[tag or "DEFAULT"]
+    if architecture in ("googlenet", "inception_v3"):
+        fixed |= _INCEPTION_SETTINGS
+    module = _build(name, builder, arguments, **fixed)
+    if pretrained:
+        source = _downloading(name, lambda: builder(weights=weights, progress=False)).state_dict()
+        shapes = {key: value.shape for key, value in module.state_dict().items()}
+        fitting = {key: value for key, value in source.items() if shapes.get(key) == value.shape}
+        module.load_state_dict(fitting, strict=False)
+    return Network(module, tuple(weights.transforms().mean), tuple(weights.transforms().std))
