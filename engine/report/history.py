@@ -1,0 +1,142 @@
+"""Reading `metrics.json`, whatever restarts, crashes and editors have done to it."""
+
+import codecs
+import io
+import json
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..utils import PathManager
+
+
+@dataclass
+class Series:
+    """One metric's values, in the order of the file.
+
+    Attributes:
+        launches: for each value, how often the iterations had gone backwards before it.
+        abandoned: marks the values whose iterations a later launch went through again.
+    """
+
+    iterations: np.ndarray
+    values: np.ndarray
+    launches: np.ndarray
+    abandoned: np.ndarray
+
+    def last(self) -> tuple[int, float] | None:
+        """The iteration and value of the newest point that still counts."""
+        kept = np.flatnonzero(~self.abandoned)
+        return (int(self.iterations[kept[-1]]), float(self.values[kept[-1]])) if len(kept) else None
+
+
+@dataclass
+class History:
+    """What a `metrics.json` holds.
+
+    Attributes:
+        rewinds: the iterations to which the file goes back.
+        damaged_lines: the numbers of the lines that could not be read whole.
+    """
+
+    series: dict[str, Series] = field(default_factory=dict)
+    rewinds: list[int] = field(default_factory=list)
+    damaged_lines: list[int] = field(default_factory=list)
+
+
+def read_history(path: str) -> History:
+    """Read every number in the JSON lines at `path`. Other values are left out."""
+    history = History()
+    # Lines with the same keys share a table of doubles, so a line costs one call and few bytes.
+    tables: dict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))
+    previous: dict[str, Any] = {"iteration": -np.inf}
+    for number, record in json_lines(path, history.damaged_lines):
+        if not is_iteration(record.get("iteration")):
+            history.damaged_lines.append(number)
+            continue
+        if _goes_back(previous, record):
+            history.rewinds.append(int(record["iteration"]))
+        previous = record
+        position = [number, len(history.rewinds)]
+        try:
+            tables[tuple(record)].fromlist([*position, *record.values()])
+        except TypeError:
+            numbers = dict(numbers_in(record))
+            tables[tuple(numbers)].fromlist([*position, *numbers.values()])
+    history.series = _split_by_metric(tables, history.rewinds)
+    return history
+
+
+def json_lines(path: str, damaged_lines: list[int]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object in the file, with its line number. Other lines are added to `damaged_lines`."""
+    with PathManager.open(path, "rb") as file:
+        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        file.seek(0)
+        lines = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", errors="replace")
+        for number, line in enumerate(lines, 1):
+            record = _parse(line)
+            if record is None and line.strip():
+                damaged_lines.append(number)
+                # A restart appends its first line to the one that the crash cut short.
+                record = _parse(line[line.rfind('{"') :])
+            if record is not None:
+                yield number, record
+
+
+def numbers_in(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """The numbers in nested dicts, quoted ones too, named by their keys joined with slashes."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from numbers_in(value, f"{prefix}{key}/")
+            continue
+        with suppress(TypeError, ValueError):
+            yield f"{prefix}{key}", float(value)
+
+
+def is_iteration(value: object) -> bool:
+    """Whether `value` is a whole number, also if a data frame has turned it into a float."""
+    return isinstance(value, int) or (isinstance(value, float) and value.is_integer())
+
+
+def _parse(line: str) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def _goes_back(previous: dict[str, Any], record: dict[str, Any]) -> bool:
+    """One iteration may be spread over several lines; a metric that comes twice was redone."""
+    if record["iteration"] == previous["iteration"]:
+        return len(record.keys() & previous.keys()) > 1
+    return record["iteration"] < previous["iteration"]
+
+
+def _split_by_metric(
+    tables: Mapping[tuple[str, ...], "array[float]"], rewinds: list[int]
+) -> dict[str, Series]:
+    pieces = defaultdict(list)
+    for names, table in tables.items():
+        if table:
+            lines, launches, *columns = np.frombuffer(table).reshape(-1, len(names) + 2).T
+            by_name = dict(zip(names, columns, strict=True))
+            iterations = by_name.pop("iteration")
+            for name, values in by_name.items():
+                pieces[name].append((lines, launches, iterations, values))
+
+    # A launch's values count up to the earliest iteration to which any later launch went back.
+    counts_below = np.minimum.accumulate([np.inf, *reversed(rewinds)])[::-1]
+    series = {}
+    for name, parts in pieces.items():
+        lines, launches, iterations, values = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(lines, kind="stable")
+        launch_of = launches[order].astype(np.int32)
+        abandoned = iterations[order] >= counts_below[launch_of]
+        series[name] = Series(iterations[order], values[order], launch_of, abandoned)
+    return series

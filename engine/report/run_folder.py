@@ -1,0 +1,160 @@
+"""Reading a run folder, Hookline's or Detectron2's. Any of its files may be missing or damaged."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from ..config.differences import flatten
+from ..utils import InputError, PathManager, read_text
+from ..utils.file_io import is_remote, list_folder
+from .history import History, is_iteration, json_lines, read_history
+
+
+@dataclass
+class Run:
+    """What a run folder says.
+
+    Attributes:
+        restarts: the iteration from which each restart went on, and a description.
+        config: the settings by dotted key.
+        notes: what could not be read.
+    """
+
+    name: str
+    path: str
+    history: History = field(default_factory=History)
+    restarts: list[tuple[int, str]] = field(default_factory=list)
+    results: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_runs(paths: Sequence[str]) -> list[Run]:
+    """Read each run once. A path names a run's folder, or its metrics file under any name."""
+    given = {_absolute(path): path for path in map(os.fspath, paths)}
+    if not given:
+        raise InputError("A report needs at least one run folder.")
+    files = [_find_files(path) for path in given.values()]
+    runs = list(map(Run, _short_names(list(given)), given.values()))
+    for run, its_files in zip(runs, files, strict=True):
+        _read_files(run, its_files)
+    return runs
+
+
+def _absolute(path: str) -> str:
+    return path.rstrip("/") if is_remote(path) else os.path.abspath(path)
+
+
+def _short_names(paths: list[str]) -> list[str]:
+    """The shortest ending of each path that tells it from the others."""
+    parts = [path.removesuffix("/metrics.json").split("/") for path in paths]
+
+    def shortest(own: list[str]) -> list[str]:
+        for length in range(1, len(own)):
+            if sum(other[-length:] == own[-length:] for other in parts) == 1:
+                return own[-length:]
+        return own
+
+    return ["/".join(shortest(own)) for own in parts]
+
+
+def _files_in(folder: str) -> dict[str, str]:
+    paths = {name: os.path.join(folder, name) for name in READERS}
+    return {name: path for name, path in paths.items() if PathManager.isfile(path)}
+
+
+def _find_files(path: str) -> dict[str, str]:
+    if PathManager.isfile(path):
+        if not path.lower().endswith((".json", ".jsonl")):
+            raise InputError(f"{path} is not a run. Name a run's folder, or its metrics.json.")
+        files = _files_in(os.path.dirname(path))
+        return files if path in files.values() else files | {"metrics.json": path}
+    if files := _files_in(path):
+        return files
+    if not PathManager.isdir(path):
+        raise InputError(f"There is no folder {path}. Name a run's OUTPUT_DIR.")
+    inside = [os.path.join(path, name) for name in list_folder(path)]
+    runs = [folder for folder in inside if _files_in(folder)]
+    cure = f"Name the runs inside it: {' '.join(runs)}" if runs else "Name a run's OUTPUT_DIR."
+    raise InputError(f"{path} is not a run folder: it has none of {', '.join(READERS)}. {cure}")
+
+
+def _read_files(run: Run, files: dict[str, str]) -> None:
+    for name, path in files.items():
+        try:
+            READERS[name](run, path)
+        except (OSError, ValueError, OverflowError, RecursionError, yaml.YAMLError) as error:
+            run.notes.append(f"{name} was left out: {' '.join(str(error).split())}")
+    if "metrics.json" not in files:
+        run.notes.append("There is no metrics.json, so there are no curves.")
+    run.restarts.sort()
+
+
+def _note_damage(run: Run, name: str, lines: list[int]) -> None:
+    if len(lines) == 1:
+        run.notes.append(f"{name}: line {lines[0]} is cut short or is no record, and was skipped.")
+    elif lines:
+        run.notes.append(
+            f"{name}: {len(lines)} lines are cut short or are no records, and were skipped; "
+            f"the first is line {lines[0]}. Each line must be a JSON object with an iteration."
+        )
+
+
+def _read_metrics(run: Run, path: str) -> None:
+    run.history = read_history(path)
+    run.restarts += [(iteration, "the log goes back to here") for iteration in run.history.rewinds]
+    _note_damage(run, "metrics.json", sorted(set(run.history.damaged_lines)))
+    if not run.history.series and not run.history.damaged_lines:
+        run.notes.append("metrics.json has no values yet.")
+
+
+def _read_launches(run: Run, path: str) -> None:
+    damaged: list[int] = []
+    for number, launch in json_lines(path, damaged):
+        if not is_iteration(launch.get("iteration")):
+            damaged.append(number)
+        elif launch.get("resumed"):
+            details = [f"{key} {launch[key]}" for key in ("time", "world_size") if key in launch]
+            description = ", ".join(["resumed", *details]).replace("_", " ")
+            run.restarts.append((int(launch["iteration"]), description))
+    _note_damage(run, "launches.json", sorted(set(damaged)))
+
+
+def _read_results(run: Run, path: str) -> None:
+    run.results = _mapping(json.loads(read_text(path)))
+
+
+class _InertLoader(yaml.SafeLoader):
+    """Reads a tagged value, such as `!!python/object`, as the plain data that follows the tag."""
+
+    def construct_plain(self, node: Any) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return self.construct_mapping(node, deep=True)
+        if isinstance(node, yaml.SequenceNode):
+            return self.construct_sequence(node, deep=True)
+        return node.value or node.tag.rpartition(":")[2]
+
+
+_InertLoader.add_multi_constructor("", lambda loader, _, node: loader.construct_plain(node))
+
+
+def _read_config(run: Run, path: str) -> None:
+    run.config = flatten(_mapping(yaml.load(read_text(path), _InertLoader)))
+
+
+def _mapping(content: object) -> dict[str, Any]:
+    if not isinstance(content, Mapping):
+        raise ValueError("it holds no keys and values.")
+    return dict(content)
+
+
+READERS = {
+    "metrics.json": _read_metrics,
+    "launches.json": _read_launches,
+    "results.json": _read_results,
+    "config.yaml": _read_config,
+}

@@ -1,0 +1,95 @@
+"""The page's tables. Each row is a label and one cell of text for each run."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..config.differences import differences
+from .charts import EVALUATION, reading_order, result_values, sections_of
+from .run_folder import Run
+
+Table = dict[str, list[str]]
+MISSING = "\N{EN DASH}"
+
+
+def overview_table(runs: Sequence[Run]) -> Table:
+    """How far each run has come, and how fast. Rows that no run can fill are left out."""
+    rows: dict[str, Callable[[Run], str]] = {
+        "Path": lambda run: run.path,
+        "Test sets": _test_sets,
+        "Iterations": _progress,
+        "Restarts": lambda run: str(len(run.restarts)),
+        "Last total loss": lambda run: _last(run, "total_loss"),
+        "Last validation loss": lambda run: _last(run, "validation/total_loss"),
+        "Samples per second, median": lambda run: _summary(run, "samples_per_second", np.median),
+        "Seconds per iteration, median": lambda run: _summary(run, "time", np.median),
+        "Peak process memory, MB": lambda run: _summary(run, "memory/rss_mb", np.max),
+        "Peak GPU memory, MB": lambda run: _summary(run, "memory/max_allocated_mb", np.max),
+    }
+    table = {label: [cell(run) for run in runs] for label, cell in rows.items()}
+    return {label: cells for label, cells in table.items() if set(cells) != {MISSING}}
+
+
+def results_table(runs: Sequence[Run]) -> Table:
+    """Each run's latest evaluation: `results.json`, or else the last one in `metrics.json`."""
+    columns = [result_values(run) or _last_evaluation(run) for run in runs]
+    names = sorted({name for column in columns for name in column}, key=reading_order)
+    return {
+        name: [_number(column[name]) if name in column else MISSING for column in columns]
+        for name in names
+    }
+
+
+def config_table(runs: Sequence[Run]) -> Table:
+    """The settings on which the runs differ. A run without a config differs from none."""
+    configs = [run.config for run in runs if run.config]
+    keys = {key for other in configs[1:] for key, _, _ in differences(configs[0], other)}
+    return {key: [_setting(run.config, key) for run in runs] for key in sorted(keys)}
+
+
+def settings_table(run: Run) -> Table:
+    """All of one run's settings."""
+    return {key: [_setting(run.config, key)] for key in sorted(run.config)}
+
+
+def _setting(config: dict[str, Any], key: str) -> str:
+    return (str(config[key]) or '""') if key in config else MISSING
+
+
+def _number(value: float) -> str:
+    if math.isnan(value):
+        return "NaN"
+    return f"{value:,.0f}" if 1e5 <= abs(value) < 1e12 else f"{value:.6g}"
+
+
+def _last(run: Run, name: str) -> str:
+    last = name in run.history.series and run.history.series[name].last()
+    return _number(last[1]) if last else MISSING
+
+
+def _summary(run: Run, name: str, statistic: Callable[[np.ndarray], Any]) -> str:
+    values = run.history.series[name].values if name in run.history.series else np.empty(0)
+    finite = values[np.isfinite(values)]
+    return _number(float(f"{statistic(finite):.4g}")) if len(finite) else MISSING
+
+
+def _test_sets(run: Run) -> str:
+    names = list(run.results) or run.config.get("DATASETS.TEST")
+    return ", ".join(map(str, names)) if names and isinstance(names, list | tuple) else MISSING
+
+
+def _progress(run: Run) -> str:
+    series = run.history.series
+    steps = [series["total_loss"]] if "total_loss" in series else series.values()
+    done = max((last[0] + 1 for each in steps if (last := each.last())), default=0)
+    planned = run.config.get("SOLVER.MAX_ITER", run.config.get("train.max_iter"))
+    if not isinstance(planned, int) or run.config.get("SOLVER.MAX_EPOCHS"):
+        return f"{done:,}"
+    return f"{done:,} of {planned:,}"
+
+
+def _last_evaluation(run: Run) -> dict[str, float]:
+    names = [name for name, section in sections_of(run).items() if section == EVALUATION]
+    return {name: last[1] for name in names if (last := run.history.series[name].last())}
