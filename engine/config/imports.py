@@ -21,7 +21,8 @@ def import_user_modules(names: Iterable[str | os.PathLike]) -> None:
     A file's folder, or for a name the working directory, joins the end of `sys.path`, where it
     can hide no other module. An exception in the user's own code passes through unchanged.
     """
-    for name in map(os.fspath, [names] if isinstance(names, str | os.PathLike) else names):
+    for entry in [names] if isinstance(names, str) else names:
+        name = os.fspath(entry)
         importlib.invalidate_caches()  # the file may be newer than Python's listing of its folder
         if name.endswith(".py") or "/" in name or "\\" in name:
             _import_file(_find_file(name))

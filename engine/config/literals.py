@@ -99,10 +99,11 @@ def parse_collection(text: str) -> tuple | list | dict | None:
 
 
 def parse_name(name: Any) -> Any:
-    """A mapping's key: text, unless it is a bare integer."""
+    """A mapping's key: text, unless it is a bare number."""
     if not isinstance(name, Bare):
         return name
-    return int(name) if re.fullmatch(r"0|-?[1-9][0-9]*", name) else str(unquote(name))
+    number = parse_number(name)
+    return number if number is not None and math.isfinite(number) else str(unquote(name))
 
 
 def interpret(value: Any) -> Any:

@@ -8,7 +8,7 @@ from ..utils import InputError
 from .files import BASE_KEY
 from .imports import import_user_modules
 from .literals import NULLS, Bare, parse_collection
-from .overrides import nest
+from .overrides import Dotted, nest
 from .unknown_keys import UnknownKeyError, explain_section, explain_unknown
 from .values import coerce, key_like
 from .yaml_format import Section
@@ -74,6 +74,8 @@ class _Merger:
                 return None  # a section whose keys are all commented out
             if typed:
                 raise InputError(explain_section(dotted, value))
+        elif isinstance(value, Dotted) and node.get(name) is not None:
+            raise InputError(f"{dotted} is not a section, so it has no keys. Set it as a whole.")
         if typed and name in node and not node._is_defined(name):
             value = coerce(key_like(dotted, node[name]), value)
         node[name] = value

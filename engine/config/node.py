@@ -150,7 +150,7 @@ class CfgNode(config.CfgNode):
     def _bind(self, prefix: str) -> None:
         """Make this the node at `prefix` of a tree from `get_cfg`, with the keys defined there."""
         self.__dict__["_prefix"] = prefix
-        if prefix[:-1] in KEYS:
+        if any(key.free_form and prefix.startswith(f"{key.name}.") for key in KEYS.values()):
             self.set_new_allowed(True)
         for name, value in list(self.items()):
             super().__setitem__(name, self._checked(name, value))

@@ -1,17 +1,17 @@
 """Overrides from the command line, or from a list in Python."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..utils import InputError
 from .keys import KEYS
-from .literals import Bare
+from .literals import Bare, parse_name
 
 _USAGE = "Write overrides as KEY VALUE or KEY=VALUE, and put a value with spaces in quotes."
 
 
-def parse_overrides(words: Iterable[Any]) -> list[dict[str, Any]]:
+def parse_overrides(words: Iterable[Any]) -> list[Mapping[Any, Any]]:
     """Nested settings for each override in a mix of `KEY VALUE` and `KEY=VALUE`."""
     if isinstance(words, str):
         raise InputError(f"Overrides are a list of words, not the one text {words!r}. Split it.")
@@ -31,10 +31,14 @@ def parse_overrides(words: Iterable[Any]) -> list[dict[str, Any]]:
     return [nest(name, value) for name, value in pairs]
 
 
-def nest(dotted: str, value: Any) -> dict[str, Any]:
+class Dotted(dict):
+    """Settings that were written as a dotted key, which can only lead through sections."""
+
+
+def nest(dotted: str, value: Any) -> Dotted:
     """`{"A": {"B": value}}` for the key `A.B`."""
     name, dot, rest = dotted.partition(".")
-    return {name: nest(rest, value) if dot else value}
+    return Dotted({parse_name(Bare(name)): nest(rest, value) if dot else value})
 
 
 def _is_dotted_key(word: Any) -> bool:

@@ -83,7 +83,7 @@ def _parse_sequence(key: Key, text: str) -> Any:
 
 
 def _element(key: Key, kind: type | None, value: Any, subject: str) -> Any:
-    if kind not in _KINDS:
+    if kind is None or kind not in _KINDS:
         return _within_limits(key, literals.interpret(value), subject)
     convert, wanted = _KINDS[kind]
     converted = convert(value)
@@ -136,7 +136,7 @@ def _to_mapping(value: Any) -> dict | None:
     return value if isinstance(value, dict) else None
 
 
-_KINDS: dict[type | None, tuple[Callable[[Any], Any], str]] = {
+_KINDS: dict[type, tuple[Callable[[Any], Any], str]] = {
     bool: (_to_bool, "true or false"),
     int: (_to_int, "a whole number, such as 1000 or 1e3"),
     float: (_to_float, "a number, such as 0.001 or 1e-3"),

@@ -16,6 +16,7 @@ _CURES = {
     "'\\t'": "YAML does not allow a tab here. Indent with spaces.",
     "escape": "In double quotes a backslash starts an escape. Use single quotes.",
     "mapping values": "Check the indentation, and put text that contains ': ' in quotes.",
+    "alias": "Put text that starts with * in quotes.",
     "single document": "Remove the second '---'.",
 }
 
