@@ -1,6 +1,5 @@
 """Turns what the user wrote into the type that a key holds, or says why that cannot be done."""
 
-import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -117,7 +116,7 @@ def _to_int(value: Any) -> int | None:
 
 def _to_float(value: Any) -> float | None:
     number = literals.parse_number(literals.unquote(str(value)))
-    return None if number is None or math.isnan(number) else number
+    return None if number is None or str(number) == "nan" else float(str(number))
 
 
 def _to_text(value: Any) -> str | None:

@@ -1,5 +1,6 @@
 """Safe YAML in and out. Reading keeps each key's line, and leaves bare text for its key to read."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,10 @@ from .literals import Bare, interpret, parse_name, split_outside_brackets
 _BARE_TAG = "!bare"
 _STANDARD = "tag:yaml.org,2002:"
 _QUOTED_WINDOWS_PATH = re.compile(r'"((?:[A-Za-z]:|\.\.?)\\(?!\\)[^"\n]*)"')
+# What surrounds a line's key, where text copied from a web page often has no-break spaces.
+_LAYOUT = re.compile(r"(?m)^[- \xa0]*([\w.]+[ \xa0]*:[ \xa0]*)?")
 _CURES = {
+    "'`'": "Remove the Markdown code fence.",
     "'\\t'": "YAML does not allow a tab here. Indent with spaces.",
     "escape": "In double quotes a backslash starts an escape. Use single quotes.",
     "mapping values": "Check the indentation, and put text that contains ': ' in quotes.",
@@ -66,9 +70,7 @@ def _explain(error: yaml.MarkedYAMLError, source: str) -> str:
 
 class _Loader(yaml.SafeLoader):
     def __init__(self, text: str, source: str) -> None:
-        # Text copied from a web page is often indented with no-break spaces.
-        indent = re.compile(r"(?m)^[ \xa0]+")
-        super().__init__(indent.sub(lambda found: " " * len(found[0]), text))
+        super().__init__(_LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text))
         self.source = source
 
     def place(self, node: yaml.Node) -> str:
@@ -82,11 +84,14 @@ class _Loader(yaml.SafeLoader):
     def scan_flow_scalar(self, style: str) -> yaml.ScalarToken:
         """Keep the backslashes of a Windows path, in which YAML would see tabs and newlines."""
         path = _QUOTED_WINDOWS_PATH.match(self.buffer, self.pointer)
-        if not path:
-            return super().scan_flow_scalar(style)
         start = self.get_mark()
-        self.forward(len(path[0]))
-        return yaml.ScalarToken(path[1], False, start, self.get_mark(), style)
+        if path:
+            self.forward(len(path[0]))
+            return yaml.ScalarToken(path[1], False, start, self.get_mark(), style)
+        try:
+            return super().scan_flow_scalar(style)
+        except (ValueError, OverflowError):  # from \U and eight digits that are no character
+            raise yaml.MarkedYAMLError(problem="found a bad escape", problem_mark=start) from None
 
     def construct_bare(self, node: yaml.ScalarNode) -> Bare:
         return Bare(node.value)
@@ -100,6 +105,8 @@ class _Loader(yaml.SafeLoader):
         return tuple(self.construct_list(node))
 
     def construct_section(self, node: Any) -> Section:
+        if not isinstance(node, yaml.MappingNode):
+            self.refuse_tag(node)
         self._refuse_split_tuples(node, [value for _, value in node.value])
         self._refuse_repeated_keys(node)
         self.flatten_mapping(node)
@@ -158,6 +165,16 @@ _Loader.yaml_constructors = {
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
+
+    def write_double_quoted(self, text: str, split: bool = True) -> None:
+        """Escape the first character too, where another escape would look like a Windows path."""
+        quoted = json.dumps(text)
+        if not _QUOTED_WINDOWS_PATH.match(quoted):
+            return super().write_double_quoted(text, split)
+        escaped = "".join(
+            c if c.isascii() and c.isalnum() else f"\\U{ord(c):08X}" for c in text[1:]
+        )
+        self.write_indicator(f'"\\x{ord(text[0]):02X}{escaped}"', True)
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         misleading = interpret(Bare(text)) != text

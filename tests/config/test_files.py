@@ -53,6 +53,9 @@ def test_bad_cases_name_file_line_and_cause(load, name, line, cause):
         ("SEED: 1\nOUTPUT_DIR: 'a\nLOG_PERIOD: 1\n", 2, "quotes"),
         ("SEED: 1\n---\nSEED: 2", 2, "second '---'"),
         ("SEED: 1\nOUTPUT_DIR: \0", 2, "character 0x0"),
+        ("```yaml\nSEED: 1\n```", 1, "code fence"),
+        ("SOLVER: !!map 1", 1, "tag !!map"),
+        ('OUTPUT_DIR: "runs\\U20240101"', 1, "single quotes"),
         ("SEED=1", 1, "KEY: value"),
         ('OUTPUT_DIR: "runs\\model"', 1, "single quotes"),
         ("HOOKS:\n- NAME: A\n  NAME: B", 3, "NAME appears twice"),
@@ -75,6 +78,7 @@ def test_mistakes_name_file_line_and_cause(load, text, line, cause):
     "text",
     [
         "SOLVER.GAMMA: 0.5",
+        "SOLVER:\xa0\n  GAMMA:\xa00.5",
         "---\nSOLVER: {GAMMA: .5}  # halve\nTEST:\n...",
         "SOLVER:\n\xa0\xa0GAMMA: '0.5'",
         '{"SOLVER": {"GAMMA": 5e-1}}',

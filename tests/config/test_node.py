@@ -246,6 +246,12 @@ def test_dump_is_plain_yaml_that_loads_back_equal(load):
         assert again.dump() == text  # equality alone would take 1 for True
 
 
+@pytest.mark.parametrize("text", [".é", "..\n x", "a:\tb", 'a:"é', "C:\\é", ".\x7f"])
+def test_escapes_in_a_dump_are_not_taken_for_a_windows_path(text):
+    cfg = CfgNode({text: text})
+    assert CfgNode.load_cfg(cfg.dump()) == yaml.safe_load(cfg.dump()) == {text: text}
+
+
 def test_defined_keys_reach_old_and_new_configs():
     old, calls = get_cfg(), iter(range(100))
     define_key("MY.SIZES", (1,), "Sizes.", items=int, minimum=1)
