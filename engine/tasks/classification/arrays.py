@@ -8,6 +8,8 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch.utils.data import Dataset
 
+from engine.data import CounterRandom
+
 Batch = tuple[torch.Tensor, torch.Tensor]
 
 
@@ -32,7 +34,7 @@ class ImageArrays(Dataset):
     def __getitem__(self, index: Any) -> Batch:
         return self.images[index] / 255, self.labels[index]
 
-    def fetch_batch(self, indices: torch.Tensor, random: Any) -> Batch:
+    def fetch_batch(self, indices: torch.Tensor, random: CounterRandom) -> Batch:
         return self[indices]
 
 
@@ -61,7 +63,7 @@ class ByteBatches(Dataset):
         """One sample as it is stored."""
         return self.images[index], self.labels[index]
 
-    def fetch_batch(self, indices: torch.Tensor, random: Any) -> Batch:
+    def fetch_batch(self, indices: torch.Tensor, random: CounterRandom) -> Batch:
         # On arrays this small, NumPy's calls cost a fraction of torch's.
         rows = indices.numpy()
         images = self.images.numpy().take(rows, axis=0)
@@ -69,7 +71,7 @@ class ByteBatches(Dataset):
             images = self._augment(images, random)
         return torch.from_numpy(images), torch.from_numpy(self.labels.numpy()[rows])
 
-    def _augment(self, images: np.ndarray, random: Any) -> np.ndarray:
+    def _augment(self, images: np.ndarray, random: CounterRandom) -> np.ndarray:
         draws = random.uniform(len(self.flip_axes) + (2 if self.max_shift else 0)).numpy()
         for column, axis in enumerate(self.flip_axes):
             chosen = draws[:, column] < 0.5

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset
 
 from engine.config import CfgNode
-from engine.data import DatasetCatalog
+from engine.data import load_dataset
 from engine.utils import InputError, did_you_mean
 
 from ..vision.keys import flip_axes
@@ -39,7 +39,7 @@ def model_classes(cfg: CfgNode) -> tuple[str, ...]:
     """The classifier's class names: those of all training sets, in order of appearance."""
 
     def of_training_data() -> list[str]:
-        lists = [class_names(name, DatasetCatalog.get(name)) for name in cfg.DATASETS.TRAIN]
+        lists = [class_names(name, load_dataset(name)) for name in cfg.DATASETS.TRAIN]
         return list(dict.fromkeys(name for names in lists for name in names))
 
     return choose_classes(cfg, of_training_data)
@@ -64,7 +64,7 @@ def build_dataset(cfg: CfgNode, names: Sequence[str], training: bool) -> Dataset
     if not names:
         raise InputError("DATASETS.TRAIN is empty. Name a folder of class folders or an IDX file.")
     classes = model_classes(cfg)
-    datasets = [DatasetCatalog.get(name) for name in names]
+    datasets = [load_dataset(name) for name in names]
     labels = [match_labels(*pair, classes) for pair in zip(names, datasets, strict=True)]
 
     in_memory = all(isinstance(dataset, ImageArrays) for dataset in datasets)

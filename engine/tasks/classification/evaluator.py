@@ -69,7 +69,10 @@ class ClassificationEvaluator(DatasetEvaluator):
             if total
         ]
         self._log(table)
-        scores = {"top1": 100 * int(top1.sum()) / len(rows), "top5": 100 * int(top5.sum()) / len(rows)}
+        scores = {
+            "top1": 100 * int(top1.sum()) / len(rows),
+            "top5": 100 * int(top5.sum()) / len(rows),
+        }
         return {"classification": scores | {f"top1-{name}": score for name, _, score in table}}
 
     def _log(self, table: list[tuple[str, int, float]]) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from engine.config import CfgNode
-from engine.data import DatasetCatalog, build_test_loader, build_train_loader
+from engine.data import build_test_loader, build_train_loader, load_dataset
 from engine.modeling import META_ARCH_REGISTRY
 
 from ..vision.model import VisionModel, pixel_statistics, wants_download
@@ -73,7 +73,7 @@ class ImageClassifier(VisionModel):
     def build_train_loader(cls, cfg: CfgNode) -> Iterable:
         classes = model_classes(cfg)
         for name in cfg.DATASETS.TEST:  # refuse a wrong test set now, not when training is over
-            match_labels(name, DatasetCatalog.get(name), classes)
+            match_labels(name, load_dataset(name), classes)
         dataset = build_dataset(cfg, cfg.DATASETS.TRAIN, training=True)
         return build_train_loader(cfg, dataset=dataset)
 

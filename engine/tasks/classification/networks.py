@@ -37,7 +37,7 @@ def convnet(
     stages: Sequence[Sequence[int]] = ((32,), (64, 64), (128, 128)),
     dropout: float = 0.0,
 ) -> nn.Module:
-    """Stages of 3x3 convolutions of the given widths, with BatchNorm. Each stage halves the size."""
+    """Stages of 3x3 convolutions of the given widths, with BatchNorm. Each halves the size."""
     layers: list[nn.Module] = []
     for widths in stages:
         for position, width in enumerate(widths, start=1):

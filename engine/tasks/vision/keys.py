@@ -9,10 +9,13 @@ key("MODEL.BACKBONE.NAME", "resnet50", "Vision: `mlp`, `convnet`, or an architec
     "torchvision or timm. A prefix `torchvision/` or `timm/` chooses the library.")
 key("MODEL.BACKBONE.PRETRAINED", False, "Vision: download the backbone's ImageNet weights, unless "
     "`MODEL.WEIGHTS` is set.")
-key("MODEL.BACKBONE.NORM", "FrozenBN", "Detection: whether a pretrained backbone's BatchNorm "
-    "layers stay as they are, or train.", choices=("FrozenBN", "BN"))
-key("MODEL.BACKBONE.FREEZE_AT", 2, "Detection: a pretrained backbone does not train up to stride "
-    "2 to this power; 0 trains all of it.", choices=(0, 2, 3, 4, 5))
+key("MODEL.BACKBONE.NORM", "BN", "Detection: whether the backbone's BatchNorm layers train or stay "
+    "as they are.", choices=("BN", "FrozenBN"))
+key("MODEL.BACKBONE.FREEZE_AT", 0, "Detection: the backbone does not train up to stride 2 to this "
+    "power; 0 trains all of it.", choices=(0, 1, 2, 3, 4, 5))
+key("MODEL.PRETRAINED_DETECTOR", "", "Detection: start from the COCO weights of this model of "
+    "torchvision's, such as `maskrcnn_resnet50_fpn`, unless `MODEL.WEIGHTS` is set.")
+key("MODEL.MASK_ON", False, "Detection: load masks for your own model. `MaskRCNN` always does.")
 key("MODEL.FPN.STRIDES", (), "Detection: the strides of the backbone's maps that feed the pyramid. "
     "Empty takes the detector's usual ones.", items=int)
 key("MODEL.FPN.OUT_CHANNELS", 256, "Detection: the width of the pyramid.", minimum=1)

@@ -90,7 +90,9 @@ def _build(
         raise InputError(f"{name} cannot be built with MODEL.ARGS {arguments}: {error}") from error
 
 
-def timm_network(name: str, pretrained: bool, arguments: Mapping[str, Any], **fixed: Any) -> Network:
+def timm_network(
+    name: str, pretrained: bool, arguments: Mapping[str, Any], **fixed: Any
+) -> Network:
     """A model of timm's. `fixed` are the task's own arguments for `timm.create_model`."""
     create = import_extra("timm", "vision").create_model
     module = _build(name, create, arguments, model_name=name, **fixed)
@@ -98,6 +100,18 @@ def timm_network(name: str, pretrained: bool, arguments: Mapping[str, Any], **fi
         module = _downloading(name, lambda: create(name, pretrained=True, **fixed, **arguments))
     source: Any = module.pretrained_cfg
     return Network(module, source["mean"], source["std"])
+
+
+def copy_pretrained(
+    name: str, builder: Callable[..., nn.Module], weights: Any, module: nn.Module
+) -> set[str]:
+    """Copy those published `weights` of torchvision's whose shapes fit, and return their keys."""
+    source = _downloading(name, lambda: builder(weights=weights, progress=False)).state_dict()
+    own = module.state_dict()
+    fitting = {key for key in own if key in source and source[key].shape == own[key].shape}
+    own.update({key: source[key] for key in fitting})
+    module.load_state_dict(own)
+    return fitting
 
 
 def torchvision_network(
@@ -112,8 +126,5 @@ def torchvision_network(
         fixed |= _INCEPTION_SETTINGS
     module = _build(name, builder, arguments, **fixed)
     if pretrained:
-        source = _downloading(name, lambda: builder(weights=weights, progress=False)).state_dict()
-        shapes = {key: value.shape for key, value in module.state_dict().items()}
-        fitting = {key: value for key, value in source.items() if shapes.get(key) == value.shape}
-        module.load_state_dict(fitting, strict=False)
+        copy_pretrained(name, builder, weights, module)
     return Network(module, tuple(weights.transforms().mean), tuple(weights.transforms().std))

@@ -31,6 +31,7 @@ class VisionModel(nn.Module):
     def configure_from_checkpoint(cls, cfg: CfgNode, metadata: Mapping[str, Any]) -> None:
         """Set `cfg` up to rebuild a trained model, with no training data and no download."""
         cfg.MODEL.BACKBONE.PRETRAINED = False
+        cfg.MODEL.PRETRAINED_DETECTOR = ""
         if "classes" in metadata:
             cfg.MODEL.CLASSES = tuple(metadata["classes"])
 

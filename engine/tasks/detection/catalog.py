@@ -1,0 +1,170 @@
+"""Detection data sets in the catalog: registered by a call, by a path, or by hand."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from engine.data import DatasetCatalog, MetadataCatalog
+from engine.utils import InputError, PathManager
+
+from ..vision.messages import first_few
+from .annotations import Annotations, Record, warn_once
+from .coco import read_coco
+from .voc import read_voc, voc_root
+
+
+@dataclass(frozen=True)
+class _AnnotationFile:
+    """A catalog entry that can also hand out its records one by one, without a list of all."""
+
+    name: str
+    path: str
+    image_root: str = ""
+    voc: bool = False
+    class_names: Sequence[str] | None = None
+
+    def read(self, image_root: str = "") -> Annotations:
+        if self.voc:
+            annotations = read_voc(self.path, self.class_names)
+        else:
+            annotations = read_coco(self.path, self.image_root or image_root)
+        _describe(self.name, annotations)
+        return annotations
+
+    def __call__(self) -> list[Record]:
+        return list(self.read().records)
+
+
+def _describe(name: str, annotations: Annotations) -> None:
+    labels = {category_id: label for label, category_id in enumerate(annotations.category_ids)}
+    # Replaced rather than set, which would refuse: the file may have been edited since.
+    vars(MetadataCatalog.get(name)).update(
+        thing_classes=annotations.classes, thing_dataset_id_to_contiguous_id=labels
+    )
+
+
+def _register(entry: _AnnotationFile, **metadata: Any) -> None:
+    DatasetCatalog.register(entry.name, entry)
+    MetadataCatalog.get(entry.name).set(**{"evaluator_type": "coco"} | metadata)
+
+
+def load_coco_json(
+    json_file: str | os.PathLike,
+    image_root: str | os.PathLike,
+    dataset_name: str | None = None,
+    extra_annotation_keys: Sequence[str] | None = None,
+) -> list[Record]:
+    """A COCO file as Detectron2's data set dicts, repaired where that is safe.
+
+    Args:
+        image_root: the images' folder; empty looks in the usual places near the file.
+        dataset_name: if given, each `category_id` becomes an index into this data set's
+            `thing_classes`, which are set. Otherwise it stays the file's own.
+        extra_annotation_keys: further fields of each annotation to keep.
+    """
+    annotations = read_coco(
+        os.fspath(json_file), os.fspath(image_root), extra_annotation_keys or ()
+    )
+    records = list(annotations.records)
+    if dataset_name is not None:
+        _describe(dataset_name, annotations)
+        return records
+    for record in records:
+        for annotation in record["annotations"]:
+            annotation["category_id"] = annotations.category_ids[annotation["category_id"]]
+    return records
+
+
+def register_coco_instances(
+    name: str,
+    metadata: Mapping[str, Any],
+    json_file: str | os.PathLike,
+    image_root: str | os.PathLike,
+) -> None:
+    """Register a COCO file under `name`. It is read when it is used."""
+    entry = _AnnotationFile(name, os.fspath(json_file), os.fspath(image_root))
+    _register(entry, **{"json_file": entry.path, "image_root": entry.image_root, **metadata})
+
+
+def register_pascal_voc(
+    name: str,
+    dirname: str | os.PathLike,
+    split: str,
+    year: int | None = None,
+    class_names: Sequence[str] | None = None,
+) -> None:
+    """Register `dirname/ImageSets/Main/<split>.txt`. The classes default to all that occur."""
+    dirname = os.fspath(dirname)
+    path = os.path.join(dirname, "ImageSets", "Main", f"{split}.txt")
+    known = {} if class_names is None else {"thing_classes": list(class_names)}
+    entry = _AnnotationFile(name, path, voc=True, class_names=class_names)
+    _register(entry, dirname=dirname, split=split, year=year, **known)
+
+
+def _resolve_path(name: str) -> None:
+    path = os.path.expanduser(name)
+    extension = os.path.splitext(path)[1].lower()
+    if extension == ".json" and PathManager.isfile(path):
+        register_coco_instances(name, {}, path, "")
+    # Other tasks read text files too, so only one within a VOC layout counts.
+    elif (
+        extension == ".txt" and PathManager.isfile(path) and ("ImageSets" in path or voc_root(path))
+    ):
+        _register(_AnnotationFile(name, path, voc=True))
+
+
+DatasetCatalog.add_resolver(_resolve_path)
+
+
+def read_annotations(name: str, image_root: str = "") -> Annotations:
+    """The data set `name`, read afresh. `image_root` serves a COCO file without its own."""
+    DatasetCatalog.resolve(name)
+    entry = DatasetCatalog[name]
+    if isinstance(entry, _AnnotationFile):
+        return entry.read(os.path.expanduser(image_root))
+    records, metadata = entry(), MetadataCatalog.get(name)
+    classes = metadata.get("thing_classes")
+    if not classes:
+        raise InputError(
+            f"{name} is no detection data set. Name a COCO .json, a Pascal VOC split file, or a "
+            f"list of data set dicts with MetadataCatalog.get({name!r}).thing_classes set."
+        )
+    labels = metadata.get("thing_dataset_id_to_contiguous_id", {})
+    own_id = {label: category_id for category_id, label in labels.items()}
+    checked = (_checked(name, index, record, len(classes)) for index, record in enumerate(records))
+    return Annotations(list(classes), [own_id.get(i, i) for i in range(len(classes))], checked)
+
+
+def _checked(name: str, index: int, record: Record, num_classes: int) -> Record:
+    """A dict that the user made, with the fields that may be left out filled in."""
+    if not isinstance(record, dict) or "file_name" not in record:
+        raise InputError(f"Sample {index} of {name} must be a dict with a file_name.")
+    annotations = record.get("annotations", [])
+    for annotation in annotations:
+        if not {"bbox", "bbox_mode"} <= annotation.keys() or len(annotation["bbox"]) != 4:
+            raise InputError(
+                f"Sample {index} of {name}: each annotation needs a bbox of four numbers and a "
+                "bbox_mode."
+            )
+        if annotation.get("category_id") not in range(num_classes):
+            raise InputError(
+                f"Sample {index} of {name} has the category_id {annotation.get('category_id')!r}. "
+                f"It must index thing_classes, from 0 to {num_classes - 1}."
+            )
+    filled = {"file_name": os.fspath(record["file_name"]), "annotations": annotations}
+    return {"image_id": index} | record | filled
+
+
+def match_classes(name: str, own: Sequence[str], classes: Sequence[str]) -> list[int | None]:
+    """For each of the data set's `own` classes, its index in the model's `classes`, or None."""
+    label_of = {entry: label for label, entry in enumerate(classes)}
+    unknown = [entry for entry in own if entry not in label_of]
+    if unknown and len(unknown) == len(own):
+        raise InputError(
+            f"{name} has the classes {first_few(own)}, but the model's are {first_few(classes)}. "
+            "Classes are matched by name, so give them the same names."
+        )
+    if unknown:
+        warn_once(f"{name} has classes that the model will never find: {first_few(unknown)}.")
+    return [label_of.get(entry) for entry in own]

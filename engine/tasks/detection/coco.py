@@ -1,0 +1,188 @@
+"""Reading a COCO annotation file, as labelling tools really write it."""
+
+import marshal
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from engine.utils import InputError, report_progress
+
+from ..vision.images import image_size
+from .annotations import Annotations, Record, Repairs
+from .boxes import BoxMode
+from .coco_entries import (
+    EntryError,
+    IdTable,
+    Size,
+    field,
+    flag,
+    identifier,
+    numbers,
+    read_json,
+    read_shape,
+)
+from .image_search import ImageSearch, usual_roots
+
+
+def read_coco(path: str, image_root: str = "", extra_keys: Sequence[str] = ()) -> Annotations:
+    """The file's classes, in the order of their ids, and its images, in the order of theirs.
+
+    Without `image_root`, images are looked for in the usual places near the file.
+    """
+    file = CocoFile(path)
+    return Annotations(file.classes, file.category_ids, file.records(image_root, extra_keys))
+
+
+def in_id_order(ids: Sequence[Any]) -> list[int]:
+    """The positions of `ids` from the least up. Whole numbers written as text sort as numbers."""
+
+    def key(position: int) -> tuple[int, Any]:
+        value = ids[position]
+        if isinstance(value, str):
+            return (0, int(value)) if value.isdecimal() else (1, value)
+        return 0, value
+
+    return sorted(range(len(ids)), key=key)
+
+
+def _squeeze(entry: dict[str, Any]) -> Any:
+    """Keep an annotation as bytes until its image's turn. As objects it is five times the size."""
+    is_annotation = "image_id" in entry and "category_id" in entry and "file_name" not in entry
+    return marshal.dumps(entry) if is_annotation else entry
+
+
+def _unsqueeze(entry: Any) -> Any:
+    return marshal.loads(entry) if isinstance(entry, bytes) else entry
+
+
+class CocoFile:
+    """A parsed file whose ids are checked. Boxes and masks are checked as `records` runs."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._repairs = path, Repairs()
+        content = read_json(path, _squeeze)
+        if not isinstance(content, dict):
+            raise InputError(f"{path} is no COCO annotation file, which has images and categories.")
+        self._sections = {key: content.get(key) or [] for key in ("images", "categories")}
+        for key, entries in self._sections.items():
+            if not entries or not isinstance(entries, list):
+                raise InputError(f"{path} lists no {key}. Export it in COCO's format, with them.")
+        self._sections["annotations"] = content.get("annotations") or []
+        if not isinstance(self._sections["annotations"], list):
+            raise InputError(f"{path}: annotations must be a list. Export it in COCO's format.")
+
+        self._images = self._distinct("images", "file_name")
+        categories = self._distinct("categories", "name")
+        names = [str(self._sections["categories"][i]["name"]) for i in categories.values()]
+        self.classes = list(dict.fromkeys(names))
+        if len(self.classes) < len(names):
+            self._repairs["categories of the same name merged"] = len(names) - len(self.classes)
+        self._labels = [self.classes.index(name) for name in names]
+        self._category_table = IdTable(
+            "category_id", zip(categories, range(len(names)), strict=True)
+        )
+        self._objects, uses = self._group_by_image()
+
+        # Of the ids that share a name, results are given the one that the annotations use most.
+        ranked = sorted(enumerate(categories), key=lambda pair: (uses[pair[0]], -pair[0]))
+        own_id = {self._labels[position]: category_id for position, category_id in ranked}
+        self.category_ids = [own_id[label] for label in range(len(self.classes))]
+
+    def label_of(self, entry: Any, repairs: Repairs) -> int:
+        """The index in `classes` of an entry's `category_id`."""
+        return self._labels[self._category_table.find(entry, repairs)]
+
+    def records(self, image_root: str = "", extra_keys: Sequence[str] = ()) -> Iterator[Record]:
+        """The data set dicts, once. An image that is not found gets the path where it belongs."""
+        search = ImageSearch(self._path, usual_roots(self._path, image_root))
+        for (image_id, index), objects in zip(self._images.items(), self._objects, strict=True):
+            try:
+                record = self._image(self._sections["images"][index], search)
+            except EntryError as error:
+                raise self._refusal("images", index, error) from None
+            size = (record["height"], record["width"]) if "height" in record else None
+            annotations = (self._annotation(position, size, extra_keys) for position in objects)
+            yield record | {"image_id": image_id, "annotations": list(filter(None, annotations))}
+            report_progress()
+        self._repairs.report(self._path)
+
+    def _refusal(self, section: str, index: int, error: EntryError) -> InputError:
+        entry = _unsqueeze(self._sections[section][index])
+        known_as = f" (id {entry['id']!r})" if isinstance(entry, dict) and "id" in entry else ""
+        return InputError(f"{self._path}, {section}[{index}]{known_as}: {error}")
+
+    def _distinct(self, section: str, name: str) -> dict[Any, int]:
+        """Where each id of `section` first stands, in the order of the ids."""
+        entries = self._sections[section]
+        first: dict[Any, int] = {}
+        for index, entry in enumerate(entries):
+            try:
+                if name == "file_name" and isinstance(entry, dict) and "coco_url" in entry:
+                    entry.setdefault(name, entry["coco_url"])  # LVIS gives nothing else
+                earlier = first.setdefault(identifier(entry, "id"), index)
+                if field(entry, name) != entries[earlier][name]:
+                    raise EntryError(
+                        f"{entry[name]} has the same id as {entries[earlier][name]}. "
+                        "Give each its own."
+                    )
+            except EntryError as error:
+                raise self._refusal(section, index, error) from None
+        if len(first) < len(entries):
+            self._repairs[f"repeated {section} dropped"] = len(entries) - len(first)
+        ids = list(first)
+        return {ids[position]: first[ids[position]] for position in in_id_order(ids)}
+
+    def _group_by_image(self) -> tuple[list[list[int]], Counter[int]]:
+        """Each image's positions in `annotations`, and how often each category is used."""
+        table = IdTable("image_id", zip(self._images, range(len(self._images)), strict=True))
+        objects: list[list[int]] = [[] for _ in self._images]
+        uses: Counter[int] = Counter()
+        ids, counted_later = set(), Repairs()
+        for index, packed in enumerate(self._sections["annotations"]):
+            entry = _unsqueeze(packed)
+            try:
+                objects[table.find(entry, self._repairs)].append(index)
+                uses[self._category_table.find(entry, counted_later)] += 1
+            except EntryError as error:
+                raise self._refusal("annotations", index, error) from None
+            if entry.get("id") and isinstance(entry["id"], int | str):
+                ids.add(entry["id"])
+        if len(ids) < uses.total():
+            self._repairs["missing, zero or repeated annotation ids replaced"] = uses.total() - len(
+                ids
+            )
+        return objects, uses
+
+    def _image(self, entry: dict[str, Any], search: ImageSearch) -> Record:
+        written = str(entry["file_name"])
+        found = search.find(written)
+        record = {"file_name": found or search.expected(written)}
+        if found and not found.endswith(written):
+            self._repairs["images found under another path than the one written"] += 1
+        width, height = numbers([entry.get("width") or 0, entry.get("height") or 0], "size")
+        if min(width, height) <= 0:
+            if not found:
+                return record
+            width, height = image_size(found)
+            self._repairs["image sizes read from the files"] += 1
+        return record | {"height": round(height), "width": round(width)}
+
+    def _annotation(self, index: int, size: Size, extra_keys: Sequence[str]) -> Record | None:
+        entries = self._sections["annotations"]
+        entry = _unsqueeze(entries[index])
+        try:
+            annotation = read_shape(entry, size, self._repairs)
+            if annotation is None:
+                return None
+            if entry.get("area"):
+                annotation["area"] = abs(numbers([entry["area"]], "area")[0])
+        except EntryError as error:
+            raise self._refusal("annotations", index, error) from None
+        entries[index] = None  # the caller's copy takes its place in memory
+        annotation["bbox_mode"] = BoxMode.XYWH_ABS
+        annotation["category_id"] = self.label_of(entry, self._repairs)
+        annotation["iscrowd"] = flag(entry.get("iscrowd"))
+        for key in ("keypoints", *extra_keys):
+            if key in entry:
+                annotation.setdefault(key, entry[key])
+        return annotation

@@ -1,0 +1,105 @@
+"""torchvision's detectors as models that bring their loaders and evaluator with them."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from engine.config import CfgNode
+from engine.modeling import META_ARCH_REGISTRY
+from engine.utils import import_extra
+
+from ..vision.model import VisionModel
+from .annotations import Record
+from .evaluator import COCOEvaluator
+from .loaders import build_detection_test_loader, build_detection_train_loader
+from .mapper import DetectionMapper
+from .packing import evaluation_records, model_classes
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+class Detector(VisionModel):
+    """Takes a list of `DetectionMapper`'s dicts. `MODEL.ARGS` go to torchvision's class.
+
+    In training it returns the losses. Otherwise it returns a dict for each image: `boxes` in the
+    original image's pixels, `scores`, `labels`, perhaps `masks`, and `classes`, of which label 1
+    is the first.
+    """
+
+    kind: str
+    collate_fn = list
+
+    def __init__(self, cfg: CfgNode) -> None:
+        assembly = import_extra(f"{__package__}.assembly", "vision")
+        super().__init__(model_classes(cfg, fresh=True))
+        self.detector = assembly.build_detector(self.kind, cfg, len(self.classes))
+        self.mapper = DetectionMapper.from_config(cfg, training=False, with_masks=False)
+        # The one-stage detectors have no background class, so their own labels start at 0.
+        self._label_offset = 0 if self.kind.endswith("RCNN") else 1
+
+    def forward(self, batch: Sequence[Record]) -> Any:
+        dtype = next(self.parameters()).dtype
+        images = [sample["image"].to(dtype) for sample in batch]
+        if self.training:
+            targets = [sample["target"] for sample in batch]
+            targets = [one | {"labels": one["labels"] - self._label_offset} for one in targets]
+            losses = self.detector(images, targets)
+            return {f"loss_{name.removeprefix('loss_')}": loss for name, loss in losses.items()}
+        outputs = self.detector.transform.to_original_sizes(
+            self.detector(images),
+            [image.shape[1:] for image in images],
+            [(sample["height"], sample["width"]) for sample in batch],
+        )
+        return [
+            one | {"labels": one["labels"] + self._label_offset, "classes": self.classes}
+            for one in outputs
+        ]
+
+    def predict(self, image: "Image") -> dict[str, Any]:
+        sample = self.mapper.resized(image)
+        sample["image"] = sample["image"].to(next(self.parameters()).device)
+        return self([sample])[0]
+
+    @classmethod
+    def build_train_loader(cls, cfg: CfgNode) -> Iterable:
+        for name in cfg.DATASETS.TEST:  # report missing images now, not when training is over
+            evaluation_records(cfg, [name])
+        return build_detection_train_loader(cfg)
+
+    @classmethod
+    def build_test_loader(cls, cfg: CfgNode, name: str) -> Iterable:
+        return build_detection_test_loader(cfg, name)
+
+    @classmethod
+    def build_evaluator(
+        cls, cfg: CfgNode, name: str, output_dir: str | None = None
+    ) -> COCOEvaluator:
+        return COCOEvaluator(name, output_dir=output_dir, image_root=cfg.DATASETS.IMAGE_ROOT)
+
+
+@META_ARCH_REGISTRY.register()
+class FasterRCNN(Detector):
+    """Faster R-CNN with a feature pyramid."""
+
+    kind = "FasterRCNN"
+
+
+@META_ARCH_REGISTRY.register()
+class MaskRCNN(Detector):
+    """Mask R-CNN with a feature pyramid."""
+
+    kind = "MaskRCNN"
+
+
+@META_ARCH_REGISTRY.register()
+class RetinaNet(Detector):
+    """RetinaNet: one stage, with anchors."""
+
+    kind = "RetinaNet"
+
+
+@META_ARCH_REGISTRY.register()
+class FCOS(Detector):
+    """FCOS: one stage, without anchors."""
+
+    kind = "FCOS"
