@@ -11,8 +11,8 @@ from engine.data import load_dataset
 from engine.utils import InputError, did_you_mean
 
 from ..vision.keys import flip_axes
-from ..vision.messages import first_few
 from ..vision.model import choose_classes
+from ..vision.names import first_few
 from .arrays import ByteBatches, ImageArrays
 from .sources import class_names
 from .transforms import CentralCrop, RandomCrop

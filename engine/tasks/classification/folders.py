@@ -1,7 +1,6 @@
 """A folder that holds one folder of images for each class."""
 
 import os
-import unicodedata
 from functools import cached_property
 
 from torch.utils.data import Dataset
@@ -10,6 +9,7 @@ from engine.data import DatasetFromList
 from engine.utils import InputError
 
 from ..vision.images import find_images, is_clutter
+from ..vision.names import class_name
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
@@ -20,20 +20,19 @@ class ClassFolders(Dataset):
     deterministic = True
 
     def __init__(self, root: str) -> None:
-        # macOS stores accented names decomposed, and the same class must match across systems.
-        folders = {
-            unicodedata.normalize("NFC", name): os.path.join(root, name)
+        folders = sorted(
+            (class_name(name), os.path.join(root, name))
             for name in os.listdir(root)
             if not is_clutter(name) and any(find_images(os.path.join(root, name)))
-        }
-        self.classes = sorted(folders)
-        self._folders = [folders[name] for name in self.classes]
+        )
+        self.classes = [name for name, _ in folders]
+        self._folders = [path for _, path in folders]
         if not folders:
             raise InputError(
                 f"{root} holds no folders of images. For classification, give each class a folder "
                 "there. For detection, name the COCO .json or the Pascal VOC split file."
             )
-        if len(folders) > 1 and {name.lower() for name in folders} <= _SPLIT_NAMES:
+        if len(folders) > 1 and {name.lower() for name in self.classes} <= _SPLIT_NAMES:
             raise InputError(
                 f"{root} holds splits ({', '.join(self.classes)}), not classes. "
                 f"Name one of them, such as {self._folders[0]}."

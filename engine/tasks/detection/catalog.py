@@ -8,7 +8,7 @@ from typing import Any
 from engine.data import DatasetCatalog, MetadataCatalog
 from engine.utils import InputError, PathManager
 
-from ..vision.messages import first_few
+from ..vision.names import first_few
 from .annotations import Annotations, Record, warn_once
 from .coco import read_coco
 from .voc import read_voc, voc_root

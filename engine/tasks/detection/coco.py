@@ -8,6 +8,7 @@ from typing import Any
 from engine.utils import InputError, report_progress
 
 from ..vision.images import image_size
+from ..vision.names import class_name
 from .annotations import Annotations, Record, Repairs
 from .boxes import BoxMode
 from .coco_entries import (
@@ -45,22 +46,38 @@ def in_id_order(ids: Sequence[Any]) -> list[int]:
     return sorted(range(len(ids)), key=key)
 
 
-def _squeeze(entry: dict[str, Any]) -> Any:
-    """Keep an annotation as bytes until its image's turn. As objects it is five times the size."""
-    is_annotation = "image_id" in entry and "category_id" in entry and "file_name" not in entry
-    return marshal.dumps(entry) if is_annotation else entry
+class _Offset(int):
+    """Where an annotation starts in an `_AnnotationStore`."""
+
+    __slots__ = ()
 
 
-def _unsqueeze(entry: Any) -> Any:
-    return marshal.loads(entry) if isinstance(entry, bytes) else entry
+class _AnnotationStore:
+    """Keeps each parsed annotation as bytes until its image's turn, at a fraction of the size."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def put(self, entry: dict[str, Any]) -> Any:
+        """What stands in the parsed file for the JSON object `entry`."""
+        if "image_id" not in entry or "category_id" not in entry or "file_name" in entry:
+            return entry
+        offset = _Offset(len(self._buffer))
+        self._buffer += marshal.dumps(entry)
+        return offset
+
+    def get(self, entry: Any) -> Any:
+        if isinstance(entry, _Offset):
+            return marshal.loads(memoryview(self._buffer)[entry:])
+        return entry
 
 
 class CocoFile:
     """A parsed file whose ids are checked. Boxes and masks are checked as `records` runs."""
 
     def __init__(self, path: str) -> None:
-        self._path, self._repairs = path, Repairs()
-        content = read_json(path, _squeeze)
+        self._path, self._repairs, self._store = path, Repairs(), _AnnotationStore()
+        content = read_json(path, self._store.put)
         if not isinstance(content, dict):
             raise InputError(f"{path} is no COCO annotation file, which has images and categories.")
         self._sections = {key: content.get(key) or [] for key in ("images", "categories")}
@@ -73,7 +90,7 @@ class CocoFile:
 
         self._images = self._distinct("images", "file_name")
         categories = self._distinct("categories", "name")
-        names = [str(self._sections["categories"][i]["name"]) for i in categories.values()]
+        names = [class_name(self._sections["categories"][i]["name"]) for i in categories.values()]
         self.classes = list(dict.fromkeys(names))
         if len(self.classes) < len(names):
             self._repairs["categories of the same name merged"] = len(names) - len(self.classes)
@@ -93,7 +110,7 @@ class CocoFile:
         return self._labels[self._category_table.find(entry, repairs)]
 
     def records(self, image_root: str = "", extra_keys: Sequence[str] = ()) -> Iterator[Record]:
-        """The data set dicts, once. An image that is not found gets the path where it belongs."""
+        """The data set dicts. An image that is not found gets the path where it belongs."""
         search = ImageSearch(self._path, usual_roots(self._path, image_root))
         for (image_id, index), objects in zip(self._images.items(), self._objects, strict=True):
             try:
@@ -107,7 +124,7 @@ class CocoFile:
         self._repairs.report(self._path)
 
     def _refusal(self, section: str, index: int, error: EntryError) -> InputError:
-        entry = _unsqueeze(self._sections[section][index])
+        entry = self._store.get(self._sections[section][index])
         known_as = f" (id {entry['id']!r})" if isinstance(entry, dict) and "id" in entry else ""
         return InputError(f"{self._path}, {section}[{index}]{known_as}: {error}")
 
@@ -139,7 +156,7 @@ class CocoFile:
         uses: Counter[int] = Counter()
         ids, counted_later = set(), Repairs()
         for index, packed in enumerate(self._sections["annotations"]):
-            entry = _unsqueeze(packed)
+            entry = self._store.get(packed)
             try:
                 objects[table.find(entry, self._repairs)].append(index)
                 uses[self._category_table.find(entry, counted_later)] += 1
@@ -168,8 +185,7 @@ class CocoFile:
         return record | {"height": round(height), "width": round(width)}
 
     def _annotation(self, index: int, size: Size, extra_keys: Sequence[str]) -> Record | None:
-        entries = self._sections["annotations"]
-        entry = _unsqueeze(entries[index])
+        entry = self._store.get(self._sections["annotations"][index])
         try:
             annotation = read_shape(entry, size, self._repairs)
             if annotation is None:
@@ -178,7 +194,6 @@ class CocoFile:
                 annotation["area"] = abs(numbers([entry["area"]], "area")[0])
         except EntryError as error:
             raise self._refusal("annotations", index, error) from None
-        entries[index] = None  # the caller's copy takes its place in memory
         annotation["bbox_mode"] = BoxMode.XYWH_ABS
         annotation["category_id"] = self.label_of(entry, self._repairs)
         annotation["iscrowd"] = flag(entry.get("iscrowd"))

@@ -32,7 +32,7 @@ def read_json(path: str, object_hook: Callable[[dict], Any] | None = None) -> An
 def field(entry: Any, name: str) -> Any:
     if not isinstance(entry, dict):
         raise EntryError(f"it is {entry!r:.40}, not an object with fields. Remove it.")
-    if entry.get(name) is None:
+    if entry.get(name) in (None, ""):
         raise EntryError(f"it has no {name}. Add one, or remove the entry.")
     return entry[name]
 

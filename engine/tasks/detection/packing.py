@@ -13,8 +13,8 @@ from engine.utils import InputError, PathManager
 from engine.utils.shared_memory import shared_memory
 
 from ..vision.images import image_size
-from ..vision.messages import first_few
 from ..vision.model import choose_classes
+from ..vision.names import first_few
 from .annotations import Record, warn_once
 from .catalog import match_classes, read_annotations
 from .masks import has_mask

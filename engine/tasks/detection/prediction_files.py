@@ -13,7 +13,7 @@ from engine.utils import InputError, atomic_write
 
 from ..vision.drawing import draw
 from ..vision.images import find_images, read_image
-from ..vision.messages import first_few
+from ..vision.names import first_few
 from ..vision.predictor import DefaultPredictor
 from .evaluator import to_detections
 

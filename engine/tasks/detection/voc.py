@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 from engine.utils import InputError, PathManager, did_you_mean, read_text, report_progress
 
 from ..vision.images import EXTENSIONS, image_size
-from ..vision.messages import first_few
+from ..vision.names import class_name, first_few
 from .annotations import Annotations, Record, Repairs
 from .boxes import BoxMode
 from .coco_entries import EntryError, flag, numbers
@@ -119,7 +119,7 @@ def _record(image_id: str, path: str, search: ImageSearch, repairs: Repairs) -> 
 
 
 def _annotation(element: ElementTree.Element, repairs: Repairs) -> Record | None:
-    name = _text(element, "name")
+    name = class_name(_text(element, "name"))
     if not name or element.find("{*}bndbox") is None:
         raise EntryError("it needs a <name> and a <bndbox>. Add them, or remove the object.")
     corners = [_text(element, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")]

@@ -10,7 +10,7 @@ from engine.config import CfgNode
 from engine.utils import InputError
 
 from .libraries import Network
-from .messages import first_few
+from .names import first_few
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -58,6 +58,7 @@ def test_export_loads_as_the_same_objects_and_perfect_results_score_100(coco_cas
         changing("annotations", 0, bbox=None, segmentation=[4, 4, 24, 4, 24, 14]),
         changing("annotations", 0, bbox=[], segmentation=[[4, 4], [24, 4], [24, 14]]),
         changing("annotations", 0, category_id="1", iscrowd="0", segmentation=[[]]),
+        changing("categories", 0, name=" bolt "),
         changing("images", 0, id="1", width="64", height=48.0),
         changing("images", 0, file_name="A.JPG", width=0),
         changing("images", 0, file_name="/data/upload/3/%61.jpg"),

@@ -1,7 +1,13 @@
-"""Pieces of the messages about users' data."""
+"""The names in users' data: comparing them, and listing them in messages."""
 
+import unicodedata
 from collections.abc import Collection
 from itertools import islice
+
+
+def class_name(written: object) -> str:
+    """The form in which classes are matched. macOS stores an accent as a character of its own."""
+    return unicodedata.normalize("NFC", str(written)).strip()
 
 
 def first_few(items: Collection[object], shown: int = 5) -> str:
