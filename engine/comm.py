@@ -1,7 +1,9 @@
 """Ranks, groups and collectives. Everything here also works in a single process."""
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,6 +30,7 @@ T = TypeVar("T")
 
 # Each entry remembers the default group it was made under, since a program may start another.
 _groups: dict[str, tuple[Any, dist.ProcessGroup]] = {}
+_alone = False
 
 
 def _is_distributed() -> bool:
@@ -58,7 +61,7 @@ def create_local_process_group(num_workers_per_machine: int | None = None) -> No
     """Group the ranks by machine. Every rank must call this; `launch` already does.
 
     Args:
-        num_workers_per_machine: the ranks on each machine. Left out, ranks are grouped by host name.
+        num_workers_per_machine: the ranks on each machine; by default, those of a host name.
     """
     if num_workers_per_machine is None:
         group_by_machine(socket.gethostname())
@@ -70,14 +73,14 @@ def create_local_process_group(num_workers_per_machine: int | None = None) -> No
         group_by_machine(get_rank() // num_workers_per_machine)
 
 
-def group_by_machine(machine: object) -> None:
+def group_by_machine(machine: object, timeout: timedelta | None = None) -> None:
     """Make the local group out of the ranks that name the same `machine`."""
     if not _is_distributed():
         return
     members: dict[object, list[int]] = {}
     for rank, name in enumerate(all_gather(machine)):
         members.setdefault(name, []).append(rank)
-    group, _ = dist.new_subgroups_by_enumeration(list(members.values()))
+    group, _ = dist.new_subgroups_by_enumeration(list(members.values()), timeout)
     _groups["local"] = (dist.group.WORLD, group)
 
 
@@ -102,13 +105,26 @@ def get_local_size() -> int:
     return dist.get_world_size(get_local_process_group()) if get_world_size() > 1 else 1
 
 
-def control_group() -> dist.ProcessGroup:
+def control_group(timeout: timedelta | None = None) -> dist.ProcessGroup:
     """A gloo group of all ranks, which keeps Python objects off the GPUs and gradients' queue."""
+    if _alone:
+        raise RuntimeError("The run has failed on this rank, so the others would never answer.")
     group = _known_group("control")
     if group is None:
-        group = dist.new_group(backend="fake" if dist.get_backend() == "fake" else "gloo")
+        group = dist.new_group(None, timeout, "fake" if dist.get_backend() == "fake" else "gloo")
         _groups["control"] = (dist.group.WORLD, group)
     return group
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within the block, this module's collectives raise instead of waiting for the other ranks."""
+    global _alone
+    before, _alone = _alone, True
+    try:
+        yield
+    finally:
+        _alone = before
 
 
 def synchronize() -> None:

@@ -102,7 +102,7 @@ key("SOLVER.AMP.DTYPE", "", "Empty means `float16` on CUDA and `bfloat16` elsewh
 
 key("TEST.IMS_PER_BATCH", 0, "Samples in each rank's evaluation batch; 0 takes the size of its "
     "training micro-batch.", minimum=0)
-key("TEST.EVAL_PERIOD", 0, "Iterations between evaluations; 0 evaluates only at the end.", minimum=0)
+key("TEST.EVAL_PERIOD", 0, "Iterations between evaluations; 0 for only the final one.", minimum=0)
 key("TEST.EVAL_EPOCHS", 0, "Epochs between evaluations; replaces the period if set.", minimum=0)
 key("TEST.EXPECTED_RESULTS", [], "`[task, metric, value, tolerance]` rows; a miss fails the run.",
     items=list)

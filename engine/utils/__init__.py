@@ -7,7 +7,8 @@ from .logger import setup_logger
 from .progress import report_progress
 from .random_state import preserved_random_state, seed_all_rng
 from .registry import Registry
-from .tensors import to_device
+from .shared_memory import shared_memory
+from .tensors import map_tensors, to_device
 
 __all__ = [
     "InputError",
@@ -17,10 +18,12 @@ __all__ = [
     "did_you_mean",
     "exit_on_bad_input",
     "import_extra",
+    "map_tensors",
     "preserved_random_state",
     "read_text",
     "report_progress",
     "seed_all_rng",
     "setup_logger",
+    "shared_memory",
     "to_device",
 ]

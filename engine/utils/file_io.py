@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -48,7 +49,9 @@ def read_text(path: str) -> str:
         text = raw.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None
+        raise InputError(
+            f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8."
+        ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -101,3 +104,14 @@ def sync_folder(folder: str) -> None:
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def remove(path: str) -> None:
+    """Delete a file, or a folder with all that it holds, if it is there."""
+    if PathManager.isfile(path):
+        PathManager.rm(path)
+    elif is_remote(path):
+        for name in list_folder(path):
+            remove(os.path.join(path, name))
+    else:
+        shutil.rmtree(path, ignore_errors=True)

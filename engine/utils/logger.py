@@ -50,9 +50,13 @@ class LogFile(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._lines.append(self.format(record) + "\n")
         if not self.held:
-            lines, self._lines = self._lines, []
-            with suppress(OSError):  # a full disk is reported once, by the checkpointer
-                self.file.write("".join(lines))
+            self.resume()
+
+    def resume(self) -> None:
+        """Write the records that waited, and hold no more back."""
+        lines, self._lines, self.held = self._lines, [], False
+        with suppress(OSError):  # a full disk is reported once, by the checkpointer
+            self.file.write("".join(lines))
 
     def close(self) -> None:
         """Finish the file. A later record opens it again."""
@@ -110,3 +114,10 @@ def ensure_logger(rank: int) -> None:
     """Log to the console, unless the program has set up logging in its own way."""
     if not logging.getLogger("engine").hasHandlers():
         setup_logger(distributed_rank=rank)
+
+
+def log_to_files_only(level: int, message: str) -> None:
+    """Keep in the run's log something that the console gets by another way."""
+    record = logging.LogRecord("engine", level, "", 0, message, None, None)
+    for handler in log_files():
+        handler.handle(record)

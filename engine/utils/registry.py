@@ -37,14 +37,15 @@ class Registry(registry.Registry):
         return self._obj_map[name]
 
     def build(self, entry: Mapping[str, Any], **offered: Any) -> Any:
-        """Build `{"NAME": name, **arguments}`, adding those `offered` arguments that it names."""
+        """Build `{"NAME": name, **arguments}`, adding those `offered` that it requires."""
         if not isinstance(entry, Mapping) or "NAME" not in entry:
             raise InputError(f"The {self._name} entry {entry!r} must look like {{NAME: ..., ...}}.")
         arguments = dict(entry)
         name = arguments.pop("NAME")
         factory = self.get(name)
         signature = inspect.signature(factory)
-        arguments = {k: v for k, v in offered.items() if k in signature.parameters} | arguments
+        required = [p.name for p in signature.parameters.values() if p.default is p.empty]
+        arguments = {key: offered[key] for key in required if key in offered} | arguments
         try:
             signature.bind_partial(**arguments)  # a misspelt argument explains a missing one
             signature.bind(**arguments)

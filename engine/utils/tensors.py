@@ -44,8 +44,11 @@ def tensors_in(data: Any) -> list[torch.Tensor]:
     return found
 
 
-def to_device(data: Any, device: torch.device | str) -> Any:
-    """Move every tensor in `data`, and every object that has a `to` method, to `device`."""
+def to_device(data: Any, device: torch.device | str, *, pin: bool = False) -> Any:
+    """Move every tensor in `data`, and every object that has a `to` method, to `device`.
+
+    With `pin`, a tensor goes through pinned memory, so that its copy to a GPU is asynchronous.
+    """
     device = torch.device(device)
     # Only a copy towards a GPU is safe to use before it has finished.
     non_blocking = device.type == "cuda"
@@ -53,6 +56,8 @@ def to_device(data: Any, device: torch.device | str) -> Any:
     def move(tensor: torch.Tensor) -> torch.Tensor:
         if device.type == "mps" and tensor.dtype == torch.float64:
             tensor = tensor.float()  # MPS has no doubles, and collating Python floats makes them
+        if pin and tensor.is_cpu and not tensor.is_sparse:
+            tensor = tensor.pin_memory()
         return tensor.to(device, non_blocking=non_blocking)
 
     return map_tensors(move, data, lambda item: item.to(device) if hasattr(item, "to") else item)
