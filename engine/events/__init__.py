@@ -1,0 +1,16 @@
+"""Metric storage and writers."""
+
+from .console import CommonMetricPrinter
+from .storage import EventStorage, get_event_storage, has_event_storage
+from .writers import WRITER_REGISTRY, EventWriter, JSONWriter, TensorboardXWriter
+
+__all__ = [
+    "WRITER_REGISTRY",
+    "CommonMetricPrinter",
+    "EventStorage",
+    "EventWriter",
+    "JSONWriter",
+    "TensorboardXWriter",
+    "get_event_storage",
+    "has_event_storage",
+]

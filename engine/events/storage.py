@@ -1,0 +1,168 @@
+"""Where the trainer, the model and hooks put metrics, and where writers find them."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from .history import History
+from .step_losses import StepLosses
+
+# A rank without a writer never clears these, and its memory must stay flat all the same.
+_MAX_IMAGES = 256
+_MAX_HISTOGRAMS = 2048
+
+_storages: list["EventStorage"] = []
+
+
+def get_event_storage() -> "EventStorage":
+    """The storage of the innermost `with EventStorage():`, such as the running trainer's."""
+    if not _storages:
+        raise RuntimeError("There is no event storage outside training or `with EventStorage():`.")
+    return _storages[-1]
+
+
+def has_event_storage() -> bool:
+    """Whether `get_event_storage` would succeed."""
+    return bool(_storages)
+
+
+class EventStorage:
+    """Scalars, images and histograms by iteration. Reading never starts a collective.
+
+    Attributes:
+        iter: the iteration under which values are put.
+        losses: the steps' losses, which stay on the device until they are read or shared.
+    """
+
+    def __init__(self, start_iter: int = 0) -> None:
+        self.iter = start_iter
+        self.losses = StepLosses(self._history)
+        self.write_requested_at = -1
+        self.images: deque[tuple[str, Any, int]] = deque(maxlen=_MAX_IMAGES)
+        self.histograms: deque[dict[str, Any]] = deque(maxlen=_MAX_HISTOGRAMS)
+        self._histories: dict[str, History] = {}
+        self._prefix = ""
+
+    def _history(self, name: str) -> History:
+        if name not in self._histories:
+            self._histories[name] = History()
+        return self._histories[name]
+
+    def put_scalar(
+        self, name: str, value: Any, smoothing_hint: bool = True, cur_iter: int | None = None
+    ) -> None:
+        """Record a number. With `smoothing_hint`, writers show its recent median."""
+        if type(value) is not float:
+            value = float(value.detach() if isinstance(value, torch.Tensor) else value)
+        history = self._history(self._prefix + name)
+        history.smoothing_hint = smoothing_hint
+        history.update(value, self.iter if cur_iter is None else cur_iter)
+
+    def put_scalars(
+        self, *, smoothing_hint: bool = True, cur_iter: int | None = None, **kwargs: Any
+    ) -> None:
+        """Record several numbers, by keyword."""
+        for name, value in kwargs.items():
+            self.put_scalar(name, value, smoothing_hint, cur_iter)
+
+    def put_image(self, img_name: str, img_tensor: Any) -> None:
+        """Record a `[channels, height, width]` image, of bytes or of floats in [0, 1]."""
+        self.images.append(
+            (img_name, torch.as_tensor(img_tensor).detach().cpu().clone(), self.iter)
+        )
+
+    def put_histogram(self, hist_name: str, hist_tensor: torch.Tensor, bins: int = 1000) -> None:
+        """Record how the finite values of a tensor are distributed."""
+        values = hist_tensor.detach().cpu().double().flatten()
+        values = values[values.isfinite()]
+        if not values.numel():
+            return
+        counts, edges = torch.histogram(values, bins)
+        self.histograms.append(
+            {
+                "tag": hist_name,
+                "min": values.min().item(),
+                "max": values.max().item(),
+                "num": values.numel(),
+                "sum": values.sum().item(),
+                "sum_squares": values.square().sum().item(),
+                "bucket_limits": edges[1:].numpy(),
+                "bucket_counts": counts.numpy(),
+                "global_step": self.iter,
+            }
+        )
+
+    def request_write(self) -> None:
+        """Have the writers run at the end of this step, before newer values can hide its own."""
+        self.write_requested_at = self.iter
+
+    def clear_images(self) -> None:
+        self.images.clear()
+
+    def clear_histograms(self) -> None:
+        self.histograms.clear()
+
+    def histories(self) -> dict[str, History]:
+        """Every scalar's history, by name."""
+        self.losses.show()
+        return {name: history for name, history in self._histories.items() if history}
+
+    def history(self, name: str) -> History:
+        """One scalar's history; a `KeyError` if nothing was put under `name`."""
+        self.losses.show()
+        if not self._histories.get(name):
+            raise KeyError(f"No metric is named {name}. There are: {', '.join(self.histories())}.")
+        return self._histories[name]
+
+    def latest(self) -> dict[str, tuple[float, int]]:
+        """Each scalar's newest value, with the iteration at which it was put."""
+        return {name: history.last(1)[0] for name, history in self.histories().items()}
+
+    def latest_with_smoothing_hint(self, window_size: int = 20) -> dict[str, tuple[float, int]]:
+        """Like `latest`, with the median over `window_size` iterations where that was hinted."""
+        latest = self.latest()
+        for name, (_, iteration) in latest.items():
+            history = self._histories[name]
+            if history.smoothing_hint:
+                latest[name] = history.median(self.count_samples(name, window_size)), iteration
+        return latest
+
+    def count_samples(self, name: str, window_size: int = 20) -> int:
+        """How many values of `name` lie within `window_size` iterations of its newest."""
+        recent = self.history(name).last(window_size)
+        return sum(iteration > recent[0][1] - window_size for _, iteration in recent)
+
+    def smoothing_hints(self) -> dict[str, bool]:
+        return {name: history.smoothing_hint for name, history in self.histories().items()}
+
+    def restore_history(self, name: str, state: dict[str, Any], start_iter: int) -> None:
+        """Bring back a saved history, as far as it lies before `start_iter`."""
+        self._history(name).load_state_dict(state)
+        self._history(name).forget_from(start_iter)
+
+    def step(self) -> None:
+        """Go on to the next iteration. The trainer does this itself."""
+        self.iter += 1
+
+    @property
+    def iteration(self) -> int:
+        return self.iter
+
+    @contextmanager
+    def name_scope(self, name: str) -> Iterator[None]:
+        """Within the block, scalars are put under `name/`."""
+        outer, self._prefix = self._prefix, name.rstrip("/") + "/"
+        try:
+            yield
+        finally:
+            self._prefix = outer
+
+    def __enter__(self) -> "EventStorage":
+        _storages.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _storages.remove(self)
