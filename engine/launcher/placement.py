@@ -1,0 +1,131 @@
+"""Which ranks a launcher starts, on which devices, and where it meets the other launchers."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from engine.utils import InputError
+from engine.utils.devices import available_cores, resolve_device
+
+from . import slurm
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One launcher's part of a job. There is a launcher on each machine, or in each SLURM task.
+
+    Attributes:
+        ranks: how many this launcher starts.
+        device: the kind of device; empty if the job may use both CUDA and the CPU.
+        first_gpu: the GPU of this launcher's first rank.
+        threads: the cores that each rank may use.
+        machine: equal for the launchers of one machine.
+        url: where the launchers meet; empty if there is only one.
+    """
+
+    ranks: int
+    device: str
+    threads: int
+    devices_per_rank: int = 1
+    first_gpu: int = 0
+    launcher: int = 0
+    launchers: int = 1
+    machine: int = 0
+    url: str = ""
+
+    @property
+    def uses_cuda(self) -> bool:
+        return self.device in ("", "cuda")
+
+    @property
+    def backend(self) -> str:
+        return {"": "cpu:gloo,cuda:nccl", "cuda": "nccl"}.get(self.device, "gloo")
+
+
+def plan_placement(
+    devices: int,
+    machines: int,
+    machine: int,
+    url: str | None,
+    device: str | None,
+    devices_per_rank: int,
+) -> Placement:
+    """The placement that `launch`'s arguments, and an enclosing `srun`, ask for."""
+    device = _device_kind(device)
+    url = "" if url in (None, "auto") else str(url)
+    if devices < -1:
+        raise InputError(f"--num-gpus is {devices}. Use a positive number, or -1 for all GPUs.")
+    devices = max(torch.cuda.device_count() if devices == -1 else devices, 1)
+    step = slurm.current_step() if machines == 1 or not url else None
+    if step and step.has_task_per_gpu:
+        devices = devices_per_rank
+    ranks, spare = divmod(devices, devices_per_rank)
+    if spare:
+        raise InputError(
+            f"--num-gpus is {devices}, which does not fill ranks of {devices_per_rank} devices. "
+            "Make it a multiple of PARALLEL.DEVICES_PER_RANK."
+        )
+
+    if step:
+        cores = step.cores_per_task or available_cores() // step.tasks_here
+        first_gpu = _first_gpu(device, step.local_id, devices)
+        where = (step.task, step.tasks, step.node, url or step.url())
+    else:
+        _check_machines(machines, machine, url)
+        cores, first_gpu = available_cores(), _first_gpu(device, 0, devices)
+        where = (machine, machines, machine, url if machines > 1 else "")
+    if device == "mps" and ranks * where[1] > 1:
+        raise InputError("Apple's MPS trains in one process. Use --num-gpus 1 or MODEL.DEVICE cpu.")
+    return Placement(ranks, device, max(cores // ranks, 1), devices_per_rank, first_gpu, *where)
+
+
+def torchrun_placement(device: str | None, devices_per_rank: int) -> Placement | None:
+    """This process's own placement, if torchrun or its like has started it as a rank."""
+    if not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        return None
+    device = _device_kind(device)
+    rank, local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
+    return Placement(
+        ranks=1,
+        device=device,
+        threads=max(available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1),
+        devices_per_rank=devices_per_rank,
+        first_gpu=_first_gpu(device, local_rank, devices_per_rank),
+        launcher=rank,
+        launchers=int(os.environ["WORLD_SIZE"]),
+        machine=rank - local_rank,
+        url="env://",
+    )
+
+
+def _device_kind(device: str | None) -> str:
+    if device:
+        return resolve_device(device).type
+    return "" if torch.cuda.device_count() else "cpu"
+
+
+def _first_gpu(device: str, index: int, needed: int) -> int:
+    """The first GPU of a machine's `index`-th process, which needs `needed` of them."""
+    present = torch.cuda.device_count()  # asks NVML, and so creates no CUDA context
+    if device not in ("", "cuda") or present == needed:  # the scheduler shows each only its own
+        return 0
+    if present < (index + 1) * needed:
+        raise InputError(
+            f"The job needs {(index + 1) * needed} GPUs on this machine, which shows {present}. "
+            "Lower --num-gpus, check CUDA_VISIBLE_DEVICES, or set MODEL.DEVICE cpu."
+        )
+    return index * needed
+
+
+def _check_machines(machines: int, machine: int, url: str) -> None:
+    if not 0 <= machine < machines:
+        raise InputError(
+            f"--machine-rank is {machine} and --num-machines is {machines}. The first must be at "
+            "least 0 and below the second."
+        )
+    if machines > 1 and not url:
+        raise InputError(
+            "Several machines need a place to meet. Give each --dist-url tcp://HOST:PORT, with the "
+            "address of machine 0 and a free port."
+        )

@@ -1,0 +1,95 @@
+"""Ranks as child processes: quick to start, and sure to die with their launcher."""
+
+import atexit
+import fcntl
+import gc
+import io
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.forkserver
+import multiprocessing.resource_tracker
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from engine.utils import seed_all_rng
+from engine.utils.signals import stop_signals, stop_signals_blocked
+
+# None of these starts a thread pool or touches CUDA, so it is safe to fork afterwards. Every
+# optimizer imports dynamo, which takes nearly as long as torch itself.
+_PRELOADED = ["torch", "torch._dynamo", "engine"]
+
+
+def start_fork_server() -> None:
+    """Start the process that imports torch once, on behalf of all ranks."""
+    multiprocessing.set_forkserver_preload(_PRELOADED)
+    own_path = os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # the server does not inherit sys.path
+    try:
+        # The server must outlast a signal to the whole job, and a rank must not take one before
+        # it can handle it. Two blocks, because starting the tracker unblocks the signals.
+        with stop_signals_blocked():
+            multiprocessing.resource_tracker.ensure_running()
+        with stop_signals_blocked():
+            multiprocessing.forkserver.ensure_running()
+    finally:
+        del os.environ["PYTHONPATH"]
+        os.environ.update({} if own_path is None else {"PYTHONPATH": own_path})
+
+
+def start_rank_process(
+    function: Callable[..., int], args: tuple[Any, ...], variables: Mapping[str, str]
+) -> BaseProcess:
+    """Fork a process that exits with `function(*args)`, with `variables` in its environment."""
+    environment = {**os.environ, **variables}
+    context = multiprocessing.get_context("forkserver")
+    process = context.Process(target=_main, args=(function, args, environment))
+    process.start()
+    return process
+
+
+def _main(function: Callable[..., int], args: tuple[Any, ...], environment: dict[str, str]) -> None:
+    _die_with_launcher()
+    os.environ.clear()
+    os.environ.update(environment)
+    # Undo what being forked from a server has changed: a rank should be like any other program.
+    multiprocessing.set_start_method(None, force=True)
+    seed_all_rng()
+    stop_signals.supervised = True
+    code = function(*args)
+    _finish_as_a_program_would()
+    if code:
+        os._exit(code)  # without waiting for threads, which may be stuck in a collective
+
+
+def _die_with_launcher() -> None:
+    launcher: Any = multiprocessing.parent_process()
+    pipe = launcher.sentinel  # the launcher holds its other end
+    if hasattr(fcntl, "F_SETSIG"):
+        # The kernel itself then kills us when that end closes, however stuck we are.
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
+
+    def follow() -> None:
+        multiprocessing.connection.wait([pipe])
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=follow, daemon=True).start()
+
+
+def _finish_as_a_program_would() -> None:
+    """A forked process ends without running exit handlers or flushing the files left open."""
+    atexit._run_exitfuncs()
+    files = [each for each in gc.get_objects() if type(each) in _BUFFERED_FILES]
+    for file in [*files, sys.stdout, sys.stderr]:
+        with suppress(OSError, ValueError):
+            file.flush()
+
+
+_BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)

@@ -1,0 +1,110 @@
+"""The life of one rank: joining the job, running the user's function, and ending."""
+
+import logging
+import os
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from engine import comm
+from engine.utils import InputError
+from engine.utils.errors import RunError
+from engine.utils.logger import log_to_files_only
+from engine.utils.signals import Interrupted, stop_signals
+
+from .placement import Placement
+from .rendezvous import StoreAddress
+from .verdict import Verdict, declare, yield_to_the_cause
+from .watchdog import job_store
+
+
+@dataclass(frozen=True)
+class Job:
+    """What every rank runs, and how long its collectives may wait."""
+
+    main_func: Callable[..., Any]
+    args: tuple[Any, ...]
+    timeout: timedelta
+
+
+def run_alone(job: Job, placement: Placement) -> None:
+    """Be the job's only rank. An ordinary exception passes through, for a debugger to catch."""
+    store = dist.HashStore()
+    try:
+        with stop_signals.handled(), job_store(store):
+            job.main_func(*job.args)
+    except (Exception, Interrupted) as error:
+        verdict = Verdict.of_error(error, rank=0)
+        log_to_files_only(logging.ERROR, verdict.message)
+        if not isinstance(error, InputError | RunError | Interrupted):
+            raise
+        raise SystemExit(declare(store, verdict).code) from None
+
+
+def run_under_torchrun(job: Job, placement: Placement) -> None:
+    """Be the rank that torchrun started this process as."""
+    store, rank, world_size = next(dist.rendezvous("env://", timeout=job.timeout))
+    # torchrun's store outlives a restart, and with it the addresses of the dead ranks.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"hookline/{attempt}", store)
+    if StoreAddress(os.environ["MASTER_ADDR"]).is_loopback:
+        stay_on_loopback()
+    if code := run_rank(job, placement, store, rank, world_size, index=0):
+        raise SystemExit(code)
+
+
+def run_rank(
+    job: Job, placement: Placement, store: dist.Store, rank: int, world_size: int, index: int
+) -> int:
+    """Run the job as its launcher's `index`-th rank. Returns the exit code."""
+    try:
+        with stop_signals.handled(), job_store(store):
+            _claim_hardware(placement, index)
+            if world_size > 1:
+                _join_process_groups(job, placement, store, rank, world_size)
+            try:
+                job.main_func(*job.args)
+            except SystemExit as end:
+                if end.code:
+                    raise
+    except BaseException as error:
+        yield_to_the_cause(error)
+        verdict = Verdict.of_error(error, rank)
+        standing = declare(store, verdict)
+        log_to_files_only(logging.ERROR, standing.message)
+        return standing.code
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return 0
+
+
+def stay_on_loopback() -> None:
+    """Keep the collectives' own ports off the network, for a job on one machine."""
+    interfaces = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interfaces else ():
+        os.environ.setdefault(variable, interfaces[0])
+
+
+def _claim_hardware(placement: Placement, index: int) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(placement.threads)
+    if placement.uses_cuda:
+        torch.cuda.set_device(placement.first_gpu + index * placement.devices_per_rank)
+
+
+def _join_process_groups(
+    job: Job, placement: Placement, store: dist.Store, rank: int, world_size: int
+) -> None:
+    if rank == 0 and not placement.uses_cuda:
+        print(f"Starting {world_size} ranks on the CPU.", file=sys.stdout, flush=True)
+    dist.init_process_group(
+        placement.backend, store=store, rank=rank, world_size=world_size, timeout=job.timeout
+    )
+    comm.control_group(job.timeout)
+    comm.group_by_machine(placement.machine, job.timeout)

@@ -1,0 +1,117 @@
+"""The key-value store through which launchers and ranks find each other."""
+
+import ipaddress
+import os
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from urllib.parse import urlparse
+
+import torch.distributed as dist
+
+from engine.utils import InputError
+
+MEETING_TIMEOUT = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class StoreAddress:
+    """A host and a port, or a file that all machines can see."""
+
+    host: str = "127.0.0.1"
+    port: int = 0
+    file: str = ""
+
+    @classmethod
+    def parse(cls, url: str) -> "StoreAddress":
+        """The address in `url`; for an empty one, a port on loopback that is yet to be chosen."""
+        if not url:
+            return cls()
+        if url.startswith("file://"):
+            return cls(host="", file=url.removeprefix("file://"))
+        given = url
+        if url == "env://":
+            url = f"tcp://{os.environ.get('MASTER_ADDR', '')}:{os.environ.get('MASTER_PORT', '')}"
+        try:
+            parts = urlparse(url if "://" in url else f"tcp://{url}")
+            if parts.scheme == "tcp" and parts.hostname and parts.port:
+                return cls(parts.hostname, parts.port)
+        except ValueError:
+            pass
+        raise InputError(
+            f"--dist-url is {given}. Use tcp://HOST:PORT, file:///shared/path, or env:// with "
+            "MASTER_ADDR and MASTER_PORT set."
+        )
+
+    @property
+    def is_loopback(self) -> bool:
+        # A machine's own name may resolve to loopback there and to a real address elsewhere.
+        try:
+            return self.host == "localhost" or ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return False
+
+    def serve(self) -> tuple[dist.Store, "StoreAddress"]:
+        """Host the store. Returns it, and its address with the port filled in."""
+        if self.file:
+            return self.connect(), self
+        # TCPStore would listen on every interface, so it gets a socket that is already bound.
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            listener = socket.create_server(
+                (self.host if self.is_loopback else "", self.port), family=family
+            )
+        except OSError as error:
+            raise InputError(
+                f"Cannot listen on port {self.port} ({os.strerror(error.errno or 0)}). Choose "
+                "another in --dist-url or, under SLURM, in MASTER_PORT."
+            ) from None
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            self.host,
+            port,
+            is_master=True,
+            timeout=MEETING_TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        return store, replace(self, port=port)
+
+    def connect(self) -> dist.Store:
+        """Join the store, once it is there."""
+        if self.file:
+            return dist.FileStore(self.file)
+        wait_until(self._is_listening, f"machine 0 at {self.host}:{self.port}")
+        return dist.TCPStore(self.host, self.port, timeout=MEETING_TIMEOUT)
+
+    def _is_listening(self) -> bool:
+        try:
+            socket.create_connection((self.host, self.port), timeout=5).close()
+        except socket.gaierror as error:
+            if error.errno != socket.EAI_AGAIN:
+                raise InputError(f"The host {self.host} in --dist-url does not resolve.") from None
+            return False
+        except OSError:
+            return False
+        return True
+
+
+def wait_until(ready: Callable[[], bool], awaited: str) -> None:
+    """Poll `ready`. Unlike torch's own waits, this one lets Ctrl-C through."""
+    if not poll(ready, MEETING_TIMEOUT.total_seconds()):
+        raise InputError(
+            f"Waited {MEETING_TIMEOUT} for {awaited} in vain. Check that every machine was started "
+            "with the same --num-machines and --dist-url."
+        )
+
+
+def poll(ready: Callable[[], bool], seconds: float) -> bool:
+    """Whether `ready()` comes true within `seconds`."""
+    deadline = time.monotonic() + seconds
+    while not ready():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True

@@ -1,0 +1,199 @@
+"""The launcher: torch's elastic agent, with our way of stopping and of judging a job."""
+
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.elastic.agent.server import api as elastic
+from torch.distributed.elastic.events import Event, EventSource
+from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+
+from engine.utils import InputError
+from engine.utils.errors import EXIT_FAILED
+from engine.utils.signals import STOP_SIGNALS, Interrupted
+
+from .placement import Placement
+from .processes import start_fork_server, start_rank_process
+from .rank import Job, run_rank, stay_on_loopback
+from .rendezvous import MEETING_TIMEOUT, StoreAddress, poll, wait_until
+from .verdict import Verdict, declare, standing_verdict
+
+# The seconds that ranks get to close their files once the job is over. A save on a stop signal
+# does not count against this: the job is over only when that is done.
+_GRACE_AFTER_FAILURE = 3
+_GRACE_AFTER_SIGNAL = 10
+
+
+def supervise(job: Job, placement: Placement, max_restarts: int) -> None:
+    """Run this launcher's ranks to the end. Raises `SystemExit` unless the whole job succeeds."""
+    start_fork_server()
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    supervisor = _Supervisor(job, placement, max_restarts)
+    previous = {number: signal.signal(number, supervisor.on_signal) for number in STOP_SIGNALS}
+    try:
+        supervisor.run()
+    except dist.DistError as error:
+        lost = Verdict(EXIT_FAILED, f"error: Lost the connection to machine 0: {error}")
+        lost.show()
+        raise SystemExit(lost.code) from None
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if supervisor.verdict:
+        raise SystemExit(supervisor.verdict.code)
+
+
+class _Meeting(StaticTCPRendezvous):
+    """The launchers meet anew for each attempt, under keys that no earlier attempt has used."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.address = StoreAddress.parse(placement.url)
+        self.attempt = -1
+        self._root: dist.Store | None = None
+        seconds = int(MEETING_TIMEOUT.total_seconds())
+        super().__init__("", 0, placement.launcher, placement.launchers, "hookline", seconds)
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        if self._root is None and self.rank == 0:
+            self._root, self.address = self.address.serve()
+        elif self._root is None:
+            self._root = self.address.connect()
+        self.attempt += 1
+        store = _attempt_store(self._root, self.attempt)
+        if store.add(f"launcher/{self.rank}", 1) > 1:
+            raise InputError(
+                f"--machine-rank {self.rank} has already joined this job. Give each machine its "
+                "own; with a file:// address, delete the file that an earlier job left."
+            )
+        store.add("met", 1)
+        wait_until(lambda: store.add("met", 0) >= self.world_size, "the other machines")
+        where = RendezvousStoreInfo(self.address.host, self.address.port)
+        return RendezvousInfo(store, self.rank, self.world_size, where)
+
+
+def _attempt_store(root: dist.Store, attempt: int) -> dist.Store:
+    return dist.PrefixStore(f"attempt/{attempt}", root)
+
+
+def _rank_main(
+    job: Job, placement: Placement, address: StoreAddress, attempt: int, *place: int
+) -> int:
+    if address.is_loopback:
+        stay_on_loopback()
+    return run_rank(job, placement, _attempt_store(address.connect(), attempt), *place)
+
+
+class _Supervisor(elastic.SimpleElasticAgent):
+    """The agent numbers the ranks and restarts them; the methods here are its extension points."""
+
+    def __init__(self, job: Job, placement: Placement, max_restarts: int) -> None:
+        self._job = job
+        self._placement = placement
+        self._meeting = _Meeting(placement)
+        self._processes: dict[int, BaseProcess] = {}
+        self._signal = 0
+        self._finished = False
+        self.verdict: Verdict | None = None
+        spec = elastic.WorkerSpec(
+            role="rank",
+            local_world_size=placement.ranks,
+            rdzv_handler=self._meeting,
+            entrypoint=_rank_main,
+            max_restarts=max_restarts,
+            monitor_interval=0.05 if placement.launchers == 1 else 0.25,
+        )
+        super().__init__(spec)
+
+    def on_signal(self, number: int, _frame: object) -> None:
+        """Pass a stop signal on to the ranks. Without ranks, or at a second Ctrl-C, quit."""
+        repeated = self._signal == number == signal.SIGINT
+        self._signal = self._signal or number
+        if repeated or not self._processes:
+            raise Interrupted(number)
+        self._send(number)
+
+    def _start_workers(self, worker_group: elastic.WorkerGroup) -> dict[int, Any]:
+        meeting = self._meeting
+        if meeting.attempt:
+            allowed = worker_group.spec.max_restarts
+            print(f"Restarting ({meeting.attempt} of {allowed}).", file=sys.stderr, flush=True)
+        self.verdict, self._finished = None, False
+        for worker in worker_group.workers:
+            place = (worker.global_rank, worker.world_size, worker.local_rank)
+            self._processes[worker.global_rank] = start_rank_process(
+                _rank_main,
+                (self._job, self._placement, meeting.address, meeting.attempt, *place),
+                {
+                    "RANK": str(worker.global_rank),
+                    "WORLD_SIZE": str(worker.world_size),
+                    "LOCAL_RANK": str(worker.local_rank),
+                    "HOOKLINE_RESTART_COUNT": str(meeting.attempt),
+                },
+            )
+        return dict(enumerate(process.pid for process in self._processes.values()))
+
+    def _monitor_workers(self, worker_group: elastic.WorkerGroup) -> elastic.RunResult:
+        store: Any = worker_group.store
+        self.verdict = self._judge(store)
+        if self.verdict:
+            self._wind_down(store, self.verdict)
+            if self._signal or not self.verdict.is_worth_a_restart:
+                raise SystemExit(self.verdict.code)
+            return elastic.RunResult(elastic.WorkerState.FAILED)
+        if not self._finished and self._all_ended():
+            self._finished = True
+            store.add("finished", 1)
+        if self._finished and store.add("finished", 0) == self._placement.launchers:
+            return elastic.RunResult(elastic.WorkerState.SUCCEEDED, dict.fromkeys(self._processes))
+        return elastic.RunResult(elastic.WorkerState.HEALTHY)
+
+    def _judge(self, store: dist.Store) -> Verdict | None:
+        """The verdict that a rank has declared or, for a rank that died without a word, ours."""
+        for rank, process in self._processes.items():
+            if code := process.exitcode:
+                return standing_verdict(store) or declare(store, _sudden_death(rank, code))
+        return standing_verdict(store)
+
+    def _all_ended(self) -> bool:
+        return all(process.exitcode == 0 for process in self._processes.values())
+
+    def _wind_down(self, store: dist.Store, verdict: Verdict) -> None:
+        store.add("informed", 1)
+        if verdict.is_interruption:
+            self._send(verdict.code - 128)
+        grace = _GRACE_AFTER_SIGNAL if verdict.is_interruption else _GRACE_AFTER_FAILURE
+        poll(lambda: not any(process.is_alive() for process in self._processes.values()), grace)
+        if self._placement.launcher == 0:  # the store ends with this process
+            poll(lambda: store.add("informed", 0) == self._placement.launchers, 5)
+
+    def _send(self, number: int) -> None:
+        for process in self._processes.values():
+            if process.pid and process.is_alive():
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, number)
+
+    def _stop_workers(self, worker_group: elastic.WorkerGroup, **_: Any) -> None:
+        self._shutdown()
+
+    def _shutdown(self, *_: Any, **__: Any) -> None:
+        self._send(signal.SIGKILL)
+        for process in self._processes.values():
+            process.join()
+        self._processes = {}
+
+    def _construct_event(self, state: str, source: EventSource, *_: Any, **__: Any) -> Event:
+        return Event(state, source)  # torch's version asks DNS for the host's name every time
+
+
+def _sudden_death(rank: int, code: int) -> Verdict:
+    if code > 0:
+        return Verdict(EXIT_FAILED, f"error: Rank {rank} exited with code {code}.")
+    hint = " If no one did that, it may have run out of memory." if -code == signal.SIGKILL else ""
+    name = signal.Signals(-code).name
+    return Verdict(EXIT_FAILED, f"error: Rank {rank} was killed by {name}.{hint}")
