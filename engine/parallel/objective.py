@@ -1,0 +1,73 @@
+"""What a step minimises."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from engine.utils import InputError
+
+Losses = dict[str, torch.Tensor]
+
+
+@dataclass
+class Objective:
+    """A loss, its optimizer and the modules that it updates.
+
+    Ordinary training has one. A GAN or an actor-critic has several, which run in their order.
+
+    Attributes:
+        loss: takes a micro-batch and returns a loss or a dict of losses, which are summed.
+        name: the key of the optimizer in checkpoints, and of a lone loss in the metrics.
+        period: the objective runs at every `period`-th iteration.
+    """
+
+    loss: Callable[[Any], torch.Tensor | Mapping[str, torch.Tensor]]
+    optimizer: torch.optim.Optimizer
+    modules: Sequence[nn.Module]
+    name: str = ""
+    period: int = 1
+
+    @classmethod
+    def of_model(
+        cls,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loss_fn: Callable[[Any, Any], Any] | None = None,
+    ) -> "Objective":
+        """The model's own loss or, on `(input, target)` batches, `loss_fn` of its output."""
+        if loss_fn is None:
+            return cls(model, optimizer, [model])
+
+        def loss(batch: Any) -> Any:
+            if not isinstance(batch, list | tuple) or len(batch) != 2:
+                raise InputError(
+                    f"With loss_fn, a batch must be an (input, target) pair, not {_kind(batch)}. "
+                    "For other batches, let the model's forward(batch) return the loss."
+                )
+            return loss_fn(model(batch[0]), batch[1])
+
+        return cls(loss, optimizer, [model])
+
+    def losses(self, batch: Any) -> Losses:
+        """The named scalar losses of one micro-batch."""
+        losses = self.loss(batch)
+        if not isinstance(losses, Mapping):
+            losses = {f"loss_{self.name}" if self.name else "total_loss": losses}
+        for name, loss in losses.items() or [("the loss", losses)]:
+            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+                raise InputError(
+                    f"In training the model must return a scalar loss or a dict of them, but "
+                    f"{name} is {_kind(loss)}. If the model returns predictions, pass loss_fn=."
+                )
+        return dict(losses)
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a tensor of shape {list(value.shape)}"
+    if isinstance(value, list | tuple | dict):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "None" if value is None else f"of type {type(value).__name__}"

@@ -1,0 +1,165 @@
+"""The interface between the training step and the ways to spread a model."""
+
+import functools
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from engine.utils import to_device
+from engine.utils.devices import device_of
+
+from .objective import Losses, Objective
+from .wrappers import plain_name, unwrap_model
+
+
+class StepPrecision(Protocol):
+    """What a strategy needs of `engine.solver.Precision`."""
+
+    def autocast(self) -> AbstractContextManager[Any]: ...
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor: ...
+
+
+class Strategy:
+    """The whole model in one process. Subclasses spread it, and override what that changes.
+
+    Under a `sharded` strategy no rank has the whole model, so every rank must make each call.
+    """
+
+    name = "single"
+    sharded = False
+    runs_whole_model = True  # whether calling the model on a rank runs all of its layers
+
+    # Setting up
+
+    def building(self) -> AbstractContextManager[Any]:
+        """The context in which to construct the model."""
+        return nullcontext()
+
+    def prepare(self, model: nn.Module) -> nn.Module:
+        """Spread `model`, and return what to train. Build the optimizer afterwards."""
+        _STRATEGIES[unwrap_model(model)] = self
+        return self.spread(model)
+
+    def spread(self, model: nn.Module) -> nn.Module:
+        """Wrap, shard or split `model`."""
+        return model
+
+    def distribute_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        """The optimizer to use in place of `optimizer`. Its own result comes back unchanged."""
+        return optimizer
+
+    def warm_up(self, model: nn.Module) -> None:
+        """Do whatever would make the first step differ from later ones. All ranks call this."""
+
+    # The step
+
+    def forward_backward(
+        self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
+    ) -> Losses:
+        """Leave in `.grad` the mean gradient over all micro-batches of all ranks.
+
+        Returns this rank's mean losses, detached and still on the device.
+        """
+        count = len(micro_batches)
+        means: Losses = {}
+        for number, batch in enumerate(micro_batches, 1):
+            with self.accumulating(objective) if number < count else nullcontext():
+                with precision.autocast():
+                    losses = objective.losses(batch)
+                if count > 1:
+                    losses = {name: loss / count for name, loss in losses.items()}
+                precision.scale(functools.reduce(operator.add, losses.values())).backward()
+            for name, loss in losses.items():
+                means[name] = means[name] + loss.detach() if name in means else loss.detach()
+        return means
+
+    def accumulating(self, objective: Objective) -> AbstractContextManager[Any]:
+        """A context for the forward and backward passes whose gradients stay on this rank."""
+        return nullcontext()
+
+    def tensor_norms(self, tensors: Sequence[torch.Tensor], p: float) -> list[torch.Tensor]:
+        """The p-norm of each gradient, whole, even where this rank holds only a part of it."""
+        return [torch.linalg.vector_norm(_values(tensor), p) for tensor in tensors]
+
+    def total_norm(self, tensors: Sequence[torch.Tensor], p: float) -> torch.Tensor:
+        """The p-norm of all the model's gradients, given those that this rank holds."""
+        return nn.utils.get_total_norm([_values(tensor) for tensor in tensors], p)
+
+    # Evaluation
+
+    @contextmanager
+    def evaluation(self, model: nn.Module) -> Iterator[None]:
+        """Within this, all ranks hold the model that a checkpoint would. All ranks call it."""
+        yield
+
+    def infer(
+        self, model: Callable[[Any], Any], batches: Iterable[Any]
+    ) -> Iterator[tuple[Any, Any]]:
+        """Yield each of this rank's batches with its output. Ranks may have unequal numbers."""
+        device = device_of(model)
+        network = unwrap_model(model) if isinstance(model, nn.Module) else model
+        for batch in batches:
+            batch = to_device(batch, device) if isinstance(model, nn.Module) else batch
+            yield batch, network(batch)
+
+    # State
+
+    def model_state(self, model: nn.Module) -> dict[str, Any]:
+        """The weights under the names that they have in the bare model."""
+        model = unwrap_model(model)
+        state = model.state_dict()
+        plain = OrderedDict((plain_name(model, key), value) for key, value in state.items())
+        versions = getattr(state, "_metadata", {})
+        plain.__dict__["_metadata"] = {plain_name(model, key): v for key, v in versions.items()}
+        return plain
+
+    def model_shapes(self, model: nn.Module) -> dict[str, tuple[int, ...] | None]:
+        """The whole shape of each entry of `model_state`; None where any value will do."""
+        model = unwrap_model(model)
+        return {
+            plain_name(model, key): tuple(value.shape) if _has_shape(value) else None
+            for key, value in model.state_dict(keep_vars=True).items()
+        }
+
+    def load_model_state(self, model: nn.Module, state: Mapping[str, Any]) -> None:
+        """Load whole tensors for some or all of the names in `model_shapes`."""
+        model = unwrap_model(model)
+        present = model.state_dict(keep_vars=True)
+        names = {plain_name(model, key): key for key in present}
+        renamed = OrderedDict((names[name], value) for name, value in state.items())
+        renamed.__dict__["_metadata"] = getattr(present, "_metadata", None)
+        model.load_state_dict(renamed, strict=False)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return optimizer.state_dict()
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        optimizer.load_state_dict(state)
+
+
+_STRATEGIES: "WeakKeyDictionary[nn.Module, Strategy]" = WeakKeyDictionary()
+
+
+def strategy_of(model: object) -> Strategy:
+    """The strategy that prepared `model`, or the one that suits the way its user wrapped it."""
+    from .build import recognise_strategy
+
+    if not isinstance(model, nn.Module):
+        return Strategy()
+    return _STRATEGIES.get(unwrap_model(model)) or recognise_strategy(model)
+
+
+def _values(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
+def _has_shape(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)

@@ -1,0 +1,59 @@
+"""Keeping DDP, DataParallel and `torch.compile` out of sight."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+_WRAPPER_TYPES = (DistributedDataParallel, DataParallel)
+
+
+def wrapped_name(module: object) -> str | None:
+    """The name under which `module` holds the model that it wraps; None if it wraps none."""
+    if isinstance(module, _WRAPPER_TYPES):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in getattr(module, "_modules", ()) else None
+
+
+def unwrap_model(model: nn.Module) -> nn.Module:
+    """The model inside any stack of DDP, DataParallel and `torch.compile` wrappers."""
+    while name := wrapped_name(model):
+        model = getattr(model, name)
+    return model
+
+
+def plain_name(model: nn.Module, name: str) -> str:
+    """The dotted `name` of something in `model`, as it would be without any wrappers."""
+    kept = []
+    module: nn.Module | None = model
+    for part in name.split("."):
+        if part != wrapped_name(module):
+            kept.append(part)
+        module = module._modules.get(part) if module is not None else None
+    return ".".join(kept)
+
+
+class Transparent(nn.Module):
+    """A mix-in for wrappers: public attributes that the wrapper lacks are those of `self.module`.
+
+    Call `become_transparent` once the wrapper has set its own attributes.
+    """
+
+    def become_transparent(self) -> None:
+        self.__dict__["_transparent"] = True
+
+    def _forwards(self, name: str) -> bool:
+        own = name in self.__dict__ or name == "module" or hasattr(type(self), name)
+        return not own and "_transparent" in self.__dict__ and not name.startswith("__")
+
+    def __getattr__(self, name: str) -> Any:
+        if self._forwards(name):
+            return getattr(self._modules["module"], name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch gives its wrappers private attributes late; only the model's own go through.
+        if self._forwards(name) and (name[0] != "_" or hasattr(self._modules["module"], name)):
+            setattr(self._modules["module"], name, value)
+        else:
+            super().__setattr__(name, value)
