@@ -1,0 +1,23 @@
+"""Catalogs, samplers and loaders."""
+
+from .build import build_test_loader, build_train_loader, load_dataset
+from .catalog import DatasetCatalog, MetadataCatalog
+from .counter_random import CounterRandom
+from .datasets import DatasetFromList
+from .loaders import TrainLoader
+from .samplers import InferenceSampler, RepeatFactorTrainingSampler, StreamSampler, TrainingSampler
+
+__all__ = [
+    "CounterRandom",
+    "DatasetCatalog",
+    "DatasetFromList",
+    "InferenceSampler",
+    "MetadataCatalog",
+    "RepeatFactorTrainingSampler",
+    "StreamSampler",
+    "TrainLoader",
+    "TrainingSampler",
+    "build_test_loader",
+    "build_train_loader",
+    "load_dataset",
+]

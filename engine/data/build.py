@@ -1,0 +1,158 @@
+"""The `DATASETS` and `DATALOADER` sections of a config, turned into loaders."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, Sampler
+
+from engine import comm
+from engine.config import CfgNode
+from engine.config.imports import import_user_modules
+from engine.utils import InputError, preserved_random_state
+from engine.utils.devices import available_cores
+
+from .catalog import DatasetCatalog
+from .datasets import DatasetFromList
+from .fetching import Fetcher
+from .iterable import plain_loader
+from .loaders import EvaluationLoader, TrainLoader
+from .samplers import RepeatFactorTrainingSampler, StreamSampler, TrainingSampler
+
+_MAX_AUTO_WORKERS = 8
+
+
+def load_dataset(names: str | Sequence[str]) -> Any:
+    """The catalog's data sets of these names, joined into one."""
+    datasets = []
+    for name in [names] if isinstance(names, str) else names:
+        # A data set that draws its samples or its split must do so alike on every rank and launch.
+        with preserved_random_state(seed=0):
+            dataset = DatasetCatalog.get(name)
+        if not isinstance(dataset, IterableDataset) and len(dataset) == 0:
+            raise InputError(f"The data set {name!r} has no samples.")
+        datasets.append(_as_dataset(dataset))
+    if len(datasets) == 1:
+        return datasets[0]
+    iterable = [isinstance(dataset, IterableDataset) for dataset in datasets]
+    if any(iterable) and not all(iterable):
+        raise InputError(f"Of {names}, only some are iterable data sets, so they cannot be joined.")
+    joined: Any = ChainDataset(datasets) if any(iterable) else ConcatDataset(datasets)
+    joined.collate_fn = getattr(datasets[0], "collate_fn", None)
+    return joined
+
+
+def _as_dataset(dataset: Any) -> Any:
+    return DatasetFromList(dataset) if isinstance(dataset, list) else dataset
+
+
+def build_train_loader(
+    cfg: CfgNode,
+    *,
+    dataset: Any = None,
+    mapper: Callable[[Any], Any] | None = None,
+    sampler: Sampler[int] | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+) -> Any:
+    """A loader of this rank's micro-batches; an update takes `SOLVER.ACCUMULATE_STEPS` of them.
+
+    Args:
+        dataset: used in place of `DATASETS.TRAIN`. An iterable one must shard itself by rank.
+        mapper: applied to each sample.
+        sampler: used in place of `DATALOADER.SAMPLER_TRAIN`. Only a `StreamSampler` resumes.
+        collate_fn: by default the data set's `collate_fn`, else torch's.
+    """
+    import_user_modules(cfg.IMPORTS)
+    batch_size = micro_batch_size(cfg)
+    if dataset is None and not cfg.DATASETS.TRAIN:
+        raise InputError("DATASETS.TRAIN is empty. Name a registered data set or a path.")
+    fetcher = _fetcher(cfg.DATASETS.TRAIN, dataset, mapper, collate_fn)
+    options = _loader_options(cfg, fetcher, batch_size)
+    if sampler is None and not isinstance(fetcher.dataset, IterableDataset):
+        sampler = _build_sampler(cfg, fetcher.dataset)
+    if isinstance(sampler, StreamSampler):
+        return TrainLoader(fetcher, sampler, **options)
+    return plain_loader(fetcher, sampler=sampler, drop_last=True, **options)
+
+
+def build_test_loader(
+    cfg: CfgNode,
+    dataset_name: str = "",
+    *,
+    dataset: Any = None,
+    mapper: Callable[[Any], Any] | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+) -> Any:
+    """A loader of this rank's share of one data set. The rest is as in `build_train_loader`."""
+    import_user_modules(cfg.IMPORTS)
+    fetcher = _fetcher(dataset_name, dataset, mapper, collate_fn)
+    shares = comm.get_world_size() * cfg.SOLVER.ACCUMULATE_STEPS
+    batch_size = cfg.TEST.IMS_PER_BATCH or max(cfg.SOLVER.IMS_PER_BATCH // shares, 1)
+    options = _loader_options(cfg, fetcher, batch_size)
+    if isinstance(fetcher.dataset, IterableDataset):
+        return plain_loader(fetcher, **options)
+    return EvaluationLoader(fetcher, **options)
+
+
+def use_model_collate(loader: Any, model: object) -> None:
+    """Let `model.collate_fn` collate for one of our loaders, unless the loader was given one."""
+    fetcher = getattr(loader, "fetcher", None)
+    if isinstance(fetcher, Fetcher) and fetcher.collate_fn is None:
+        fetcher.collate_fn = getattr(model, "collate_fn", None)
+
+
+def micro_batch_size(cfg: CfgNode) -> int:
+    """The samples that one rank puts through the model at a time."""
+    total, steps, ranks = (
+        cfg.SOLVER.IMS_PER_BATCH,
+        cfg.SOLVER.ACCUMULATE_STEPS,
+        comm.get_world_size(),
+    )
+    size, rest = divmod(total, ranks * steps)
+    if rest:
+        sharers = f"{ranks} ranks" if ranks > 1 else "1 rank"
+        sharers += f" with {steps} accumulation steps" if steps > 1 else ""
+        nearest = " or ".join(str(n * ranks * steps) for n in (size, size + 1) if n)
+        raise InputError(
+            f"SOLVER.IMS_PER_BATCH is {total}, which {sharers} cannot share equally. Use {nearest}."
+        )
+    return size
+
+
+def _fetcher(names: Any, dataset: Any, mapper: Any, collate_fn: Any) -> Fetcher:
+    dataset = load_dataset(names) if dataset is None else _as_dataset(dataset)
+    return Fetcher(dataset, mapper, collate_fn)
+
+
+def _build_sampler(cfg: CfgNode, dataset: Any) -> StreamSampler:
+    seed = cfg.SEED if cfg.SEED >= 0 else None
+    if cfg.DATALOADER.SAMPLER_TRAIN == "TrainingSampler":
+        return TrainingSampler(len(dataset), seed=seed)
+    if not (isinstance(dataset[0], dict) and "annotations" in dataset[0]):
+        raise InputError(
+            "RepeatFactorTrainingSampler needs samples that are dicts with `annotations`. For "
+            "other data, pass sampler=RepeatFactorTrainingSampler(factors) to build_train_loader."
+        )
+    factors = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(
+        (dataset[index] for index in range(len(dataset))),
+        cfg.DATALOADER.REPEAT_THRESHOLD,
+        cfg.DATALOADER.REPEAT_SQRT,
+    )
+    return RepeatFactorTrainingSampler(factors, seed=seed)
+
+
+def _loader_options(cfg: CfgNode, fetcher: Fetcher, batch_size: int) -> dict[str, Any]:
+    device = torch.device(cfg.MODEL.DEVICE).type
+    workers = cfg.DATALOADER.NUM_WORKERS
+    if workers < 0:
+        # On a CPU the model wants every core, and a batched fetch is cheaper than its transport.
+        useful = device != "cpu" and not fetcher.batched
+        useful &= not isinstance(fetcher.dataset, IterableDataset)  # each worker would repeat it
+        spare = available_cores() // comm.get_local_size() - 1 if useful else 0
+        workers = min(max(spare, 0), _MAX_AUTO_WORKERS)
+    return {
+        "batch_size": batch_size,
+        "num_workers": workers,
+        "prefetch_factor": cfg.DATALOADER.PREFETCH_FACTOR,
+        "pin_memory": device == "cuda",
+    }

@@ -1,0 +1,99 @@
+"""The trainer's view of any loader: an endless run of batches on the device."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from engine.utils import InputError, to_device
+
+from .loaders import TrainLoader
+from .workers import start_iterator
+
+logger = logging.getLogger(__name__)
+
+
+def make_feed(loader: Iterable[Any], device: torch.device, epoch: int = 0) -> "Feed":
+    """The feed that suits `loader`. One that counts no epochs of its own starts at `epoch`."""
+    if isinstance(loader, TrainLoader):
+        return StreamFeed(loader, device)
+    return Feed(loader, device, epoch)
+
+
+class Feed:
+    """Runs through `loader` again and again, telling it of each new epoch."""
+
+    def __init__(self, loader: Any, device: torch.device, epoch: int = 0) -> None:
+        self.loader = loader
+        self._device = device
+        self._iterator: Iterator[Any] | None = None
+        self._passes = epoch
+        self._taken = 0  # in this pass
+        try:
+            self._length: int | None = len(loader)
+        except TypeError:
+            self._length = None
+
+    @property
+    def epoch(self) -> int:
+        """The number of finished epochs. Without a length, the end of one is noticed late."""
+        return self._passes + (0 < self._taken == self._length)
+
+    def start(self) -> Iterator[Any]:
+        """The loader's iterator, made now if there is none."""
+        if self._iterator is None:
+            batch_sampler = getattr(self.loader, "batch_sampler", None)
+            parts = [self.loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
+            parts += [getattr(self.loader, name, None) for name in ("sampler", "dataset")]
+            for part in {id(part): part for part in parts}.values():
+                if hasattr(part, "set_epoch"):
+                    part.set_epoch(self._passes)
+            self._iterator = start_iterator(self.loader)
+        return self._iterator
+
+    def __iter__(self) -> "Feed":
+        return self
+
+    def __next__(self) -> Any:
+        for _ in range(2):
+            for batch in self.start():
+                self._taken += 1
+                return to_device(batch, self._device)
+            self._iterator, self._passes, self._taken = None, self._passes + 1, 0
+        raise InputError(
+            "The training loader yields no batch. Check that the data is not empty or, with "
+            "drop_last, smaller than a batch; a generator must last as long as the training."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        if not hasattr(self.loader, "state_dict"):
+            return {"passes": self.epoch, "taken": 0}
+        return {"passes": self._passes, "taken": self._taken, "loader": self.loader.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._iterator, self._passes, self._taken = None, state["passes"], state["taken"]
+        if "loader" in state and hasattr(self.loader, "load_state_dict"):
+            self.loader.load_state_dict(state["loader"])
+        else:
+            logger.warning("The loader has no state_dict, so its epoch starts again: not exact.")
+
+
+class StreamFeed(Feed):
+    """A `TrainLoader` is already endless, knows its position and moves its own batches."""
+
+    def __init__(self, loader: TrainLoader, device: torch.device) -> None:
+        super().__init__(loader, device)
+        loader.device = device
+
+    @property
+    def epoch(self) -> int:
+        return self.loader.position // self.loader.sampler.epoch_size
+
+    def start(self) -> Iterator[Any]:
+        if self._iterator is None:
+            self._iterator = iter(self.loader)
+        return self._iterator
+
+    def __next__(self) -> Any:
+        return next(self._iterator or self.start())

@@ -1,0 +1,63 @@
+"""Turning indices into a batch, with random numbers that depend on the position alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import TensorDataset, default_collate
+
+from engine.utils.random_state import preserved_cpu_generators, seed_cpu_generators
+
+from .counter_random import CounterRandom
+
+
+@dataclass
+class Fetcher:
+    """Reads, maps and collates the samples of a map-style data set.
+
+    Seeding the generators for each sample costs more than a tiny model's step, so a data set can
+    avoid it: with `deterministic = True`, or with `fetch_batch(indices, random)`, which returns
+    a whole batch and draws only from the `CounterRandom`.
+    """
+
+    dataset: Any
+    mapper: Callable[[Any], Any] | None = None
+    collate_fn: Callable[[list[Any]], Any] | None = None
+
+    @property
+    def batched(self) -> bool:
+        """Whether a batch is fetched in one call."""
+        if self.mapper or self.collate_fn or getattr(self.dataset, "collate_fn", None):
+            return False
+        # A subclass that overrides __getitem__ alone expects it to be called.
+        for ancestor in type(self.dataset).__mro__:
+            if ancestor is TensorDataset or "fetch_batch" in vars(ancestor):
+                return True
+            if "__getitem__" in vars(ancestor):
+                break
+        return False
+
+    def __call__(self, indices: torch.Tensor, random: CounterRandom) -> Any:
+        dataset = self.dataset
+        if self.batched:
+            if hasattr(dataset, "fetch_batch"):
+                return dataset.fetch_batch(indices, random)
+            return [tensor.index_select(0, indices.to(tensor.device)) for tensor in dataset.tensors]
+
+        seed_each = self.mapper or not getattr(dataset, "deterministic", False)
+        samples: list[Any] = []
+        with preserved_cpu_generators():
+            for index, seed in zip(indices.tolist(), random.seeds(), strict=True):
+                if seed_each or not samples:  # the collate function may draw, too
+                    seed_cpu_generators(seed)
+                samples.append(self.mapper(dataset[index]) if self.mapper else dataset[index])
+            return self.collate(samples)
+
+    def collate(self, samples: list[Any]) -> Any:
+        collate_fn = self.collate_fn or getattr(self.dataset, "collate_fn", None)
+        return (collate_fn or default_collate)(samples)
+
+    def map_and_collate(self, samples: list[Any]) -> Any:
+        """The batch of samples that someone else has read."""
+        return self.collate(list(map(self.mapper, samples)) if self.mapper else samples)

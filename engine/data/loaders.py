@@ -1,0 +1,131 @@
+"""The loaders for map-style data sets."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from engine import comm
+
+from .counter_random import CounterRandom
+from .fetching import Fetcher
+from .prefetch import on_device
+from .samplers import InferenceSampler, StreamSampler
+from .workers import start_iterator
+
+
+class BatchLoader:
+    """Fetches batches, each named by its positions, here or in worker processes."""
+
+    def __init__(
+        self,
+        fetcher: Fetcher,
+        batch_size: int,
+        num_workers: int = 0,
+        prefetch_factor: int = 2,
+        pin_memory: bool = False,
+    ) -> None:
+        self.fetcher = fetcher
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+        self._worker_options = {"prefetch_factor": prefetch_factor, "pin_memory": pin_memory}
+
+    @property
+    def dataset(self) -> Any:
+        return self.fetcher.dataset
+
+    def fetch(self, positions: range) -> Any:
+        """The batch of the samples at `positions`."""
+        raise NotImplementedError
+
+    def _fetch_all(self, batches: Iterable[range]) -> Iterator[Any]:
+        if not self.num_workers:
+            return map(self.fetch, batches)
+        options: dict[str, Any] = {
+            "dataset": _ByPositions(self),
+            "sampler": batches,
+            "batch_size": None,
+            "collate_fn": _as_it_is,
+            "num_workers": self.num_workers,
+            "generator": torch.Generator(),  # or it would draw from the model's
+        }
+        return start_iterator(DataLoader(**options, **self._worker_options))
+
+
+class TrainLoader(BatchLoader):
+    """This rank's micro-batches of an endless stream. Its workers last as long as its iterator.
+
+    Attributes:
+        batch_size: the samples in one micro-batch of this rank.
+        position: the samples that all ranks together have taken. It is the loader's whole state.
+        device: where batches are put; None leaves them on the CPU.
+    """
+
+    def __init__(self, fetcher: Fetcher, sampler: StreamSampler, **options: Any) -> None:
+        super().__init__(fetcher, **options)
+        self.sampler = sampler
+        self.position = 0
+        self.device: torch.device | None = None
+
+    @property
+    def epoch_size(self) -> int:
+        return self.sampler.epoch_size
+
+    def fetch(self, positions: range) -> Any:
+        random = CounterRandom(self.sampler.seed, positions)
+        return self.fetcher(self.sampler.indices(positions), random)
+
+    def __iter__(self) -> Iterator[Any]:
+        rank, ranks = comm.get_rank(), comm.get_world_size()
+        stride = self.batch_size * ranks
+        starts = itertools.count(self.position, stride)
+        batches = self._fetch_all(range(start + rank, start + stride, ranks) for start in starts)
+        for batch in on_device(batches, self.device):
+            self.position += stride
+            yield batch
+
+    def state_dict(self) -> dict[str, int]:
+        return {"position": self.position, "seed": self.sampler.seed}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """Go to a saved position. It holds for iterators made afterwards."""
+        self.position = state["position"]
+        self.sampler.seed = state["seed"]
+
+
+class EvaluationLoader(BatchLoader):
+    """This rank's share of one pass over a data set.
+
+    Whole batches are dealt out, so the model sees the same ones on any number of ranks.
+    """
+
+    def __init__(self, fetcher: Fetcher, **options: Any) -> None:
+        super().__init__(fetcher, **options)
+        size, step = len(self.dataset), self.batch_size
+        share = InferenceSampler(math.ceil(size / step))
+        self._batches = [range(i * step, min((i + 1) * step, size)) for i in share]
+
+    def fetch(self, positions: range) -> Any:
+        indices = torch.arange(positions.start, positions.stop)
+        return self.fetcher(indices, CounterRandom(0, positions))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._fetch_all(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+
+class _ByPositions:
+    def __init__(self, loader: BatchLoader) -> None:
+        self._loader = loader
+
+    def __getitem__(self, positions: range) -> Any:
+        return self._loader.fetch(positions)
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,39 @@
+"""Copying the next batch to the GPU while the model works on this one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from engine.utils.tensors import tensors_in, to_device
+
+
+def on_device(batches: Iterator[Any], device: torch.device | None) -> Iterator[Any]:
+    """`batches`, an endless stream on the CPU, on `device`."""
+    if device is None or device.type == "cpu":
+        return batches
+    if device.type == "cuda":
+        return _on_side_stream(batches, device)
+    return (to_device(batch, device) for batch in batches)
+
+
+def _on_side_stream(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
+    side = torch.cuda.Stream(device)
+
+    def begin_copy() -> Any:
+        batch = next(batches)
+        with torch.cuda.stream(side):
+            return to_device(batch, device, pin=True)
+
+    upcoming = begin_copy()
+    while True:
+        main = torch.cuda.current_stream(device)
+        main.wait_stream(side)
+        batch = upcoming
+        for tensor in tensors_in(batch):
+            tensor.record_stream(main)
+        # The next copy may reuse freed memory, even of objects whose tensors we cannot mark, so
+        # it waits for the work queued so far. It still overlaps with this batch's step.
+        side.wait_stream(main)
+        upcoming = begin_copy()
+        yield batch
