@@ -1,0 +1,16 @@
+"""Evaluators, the loop that feeds them, and their results."""
+
+from .evaluator import EVALUATOR_REGISTRY, DatasetEvaluator, DatasetEvaluators
+from .inference import inference_context, inference_on_dataset
+from .results import flatten_results_dict, print_csv_format, verify_results
+
+__all__ = [
+    "EVALUATOR_REGISTRY",
+    "DatasetEvaluator",
+    "DatasetEvaluators",
+    "flatten_results_dict",
+    "inference_context",
+    "inference_on_dataset",
+    "print_csv_format",
+    "verify_results",
+]

@@ -1,0 +1,89 @@
+"""One pass of a model over a data set."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from engine.data.build import use_model_collate
+from engine.data.workers import start_iterator
+from engine.parallel import strategy_of
+from engine.utils import preserved_random_state, report_progress
+
+from .evaluator import DatasetEvaluator, DatasetEvaluators
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_REPORTS = 10
+
+
+@contextmanager
+def inference_context(model: nn.Module) -> Iterator[None]:
+    """Put `model` in eval mode; afterwards each of its modules gets its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(modes[0][1])  # a model may override this to do more than set flags
+        for module, training in modes:
+            module.training = training
+
+
+def inference_on_dataset(
+    model: Callable[[Any], Any],
+    data_loader: Iterable[Any],
+    evaluator: DatasetEvaluator | Sequence[DatasetEvaluator] | None,
+    callbacks: dict[str, Callable[[], None]] | None = None,
+) -> dict[str, Any]:
+    """Run `model` over this rank's `data_loader` and return what `evaluator` makes of it.
+
+    The model runs in eval mode, without gradients, and leaves the random state untouched.
+
+    Args:
+        evaluator: None only runs the model.
+        callbacks: functions under `on_start`, `before_inference`, `after_inference`, `on_end`.
+    """
+    if not hasattr(evaluator, "process"):
+        evaluator = DatasetEvaluators(evaluator or [])  # type: ignore[arg-type]
+    scorer: Any = evaluator
+    use_model_collate(data_loader, model)
+
+    def call(name: str) -> None:
+        if callbacks and name in callbacks:
+            callbacks[name]()
+
+    def batches() -> Iterator[Any]:
+        for batch in _with_progress(data_loader):
+            call("before_inference")
+            yield batch
+
+    with preserved_random_state():
+        scorer.reset()
+        with torch.no_grad(), ExitStack() as stack:
+            if isinstance(model, nn.Module):
+                stack.enter_context(inference_context(model))
+            call("on_start")
+            for inputs, outputs in strategy_of(model).infer(model, batches()):
+                call("after_inference")
+                scorer.process(inputs, outputs)
+            call("on_end")
+        return scorer.evaluate() or {}
+
+
+def _with_progress(loader: Any) -> Iterator[Any]:
+    try:
+        total = f" of {len(loader)}"
+    except TypeError:
+        total = ""
+    reported = time.monotonic()
+    for done, batch in enumerate(start_iterator(loader)):
+        report_progress()
+        if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+            reported = time.monotonic()
+            logger.info("Evaluated %d%s batches.", done, total)
+        yield batch

@@ -1,0 +1,71 @@
+"""Showing, storing and checking an evaluation's results."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from engine.utils.errors import EXIT_FAILED
+from engine.utils.file_io import write_text
+
+logger = logging.getLogger(__name__)
+
+
+def flatten_results_dict(results: Mapping[str, Any]) -> dict[str, Any]:
+    """`{"a": {"b": 1}}` as `{"a/b": 1}`, to any depth."""
+    flat = {}
+    for key, value in results.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}/{rest}": leaf for rest, leaf in flatten_results_dict(value).items()}
+        else:
+            flat[str(key)] = value
+    return flat
+
+
+def print_csv_format(results: Mapping[str, Any]) -> None:
+    """Log `{task: {metric: value}}` for a spreadsheet, without per-class (`AP-cat`) metrics."""
+    for task, metrics in results.items():
+        if not isinstance(metrics, Mapping):
+            logger.info("copypaste: %s=%s", task, metrics)
+            continue
+        main = {name: v for name, v in flatten_results_dict(metrics).items() if "-" not in name}
+        logger.info("copypaste: Task: %s", task)
+        logger.info("copypaste: %s", ",".join(main))
+        logger.info("copypaste: %s", ",".join(map(_formatted, main.values())))
+
+
+def _formatted(value: Any) -> str:
+    try:
+        return f"{float(value):.4f}"
+    except (TypeError, ValueError):
+        return str(value)
+
+
+def write_results(output_dir: str, results: Mapping[str, Any]) -> None:
+    """Store `{dataset: {task: {metric: value}}}` as the run's `results.json`."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    text = json.dumps(results, indent=2, default=plain)
+    write_text(os.path.join(output_dir, "results.json"), text + "\n")
+
+
+def verify_results(cfg: Any, results: Mapping[str, Any]) -> bool:
+    """Return True if `results` meet `TEST.EXPECTED_RESULTS`; otherwise exit with code 1."""
+    found = flatten_results_dict(results)
+    misses = []
+    for task, metric, expected, tolerance in cfg.TEST.EXPECTED_RESULTS:
+        name = f"{task}/{metric}"
+        if name not in found:
+            misses.append(f"{name} is not among the results ({', '.join(found)})")
+        elif not abs(found[name] - expected) <= tolerance:
+            misses.append(f"{name} is {found[name]:.4f}, not {expected} ± {tolerance}")
+    if misses:
+        logger.error("TEST.EXPECTED_RESULTS is not met: %s.", "; ".join(misses))
+        sys.exit(EXIT_FAILED)
+    if cfg.TEST.EXPECTED_RESULTS:
+        logger.info("The results are as expected.")
+    return True

@@ -1,0 +1,51 @@
+"""The `MODEL` section of a config, turned into a model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from engine.config import CfgNode
+from engine.config.imports import import_user_modules
+from engine.utils import InputError, Registry
+from engine.utils.devices import resolve_device
+
+META_ARCH_REGISTRY = Registry("model")
+
+
+def model_class(cfg: CfgNode) -> Any:
+    """What `MODEL.META_ARCHITECTURE` names; None if it is empty."""
+    import_user_modules(cfg.IMPORTS)
+    name = cfg.MODEL.META_ARCHITECTURE
+    return META_ARCH_REGISTRY.get(name) if name else None
+
+
+def build_model(cfg: CfgNode) -> nn.Module:
+    """Build `MODEL.META_ARCHITECTURE` on `MODEL.DEVICE`, without loading `MODEL.WEIGHTS`.
+
+    A model that puts its parameters on several devices, or on `meta`, is left where it is.
+    """
+    device = resolve_device(cfg.MODEL.DEVICE)
+    factory = model_class(cfg)
+    if factory is None:
+        raise InputError(
+            "MODEL.META_ARCHITECTURE is empty. Name a model of META_ARCH_REGISTRY, or pass "
+            "--config-file, for example quickstart/digits.yaml."
+        )
+    model = factory(cfg)
+    places = {parameter.device for parameter in model.parameters() if not parameter.is_cpu}
+    if len(places) <= 1 and torch.device("meta") not in places:
+        model.to(device)
+    if cfg.MODEL.CHANNELS_LAST:
+        for parameter in model.parameters():
+            if parameter.ndim == 4:
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+    return model
+
+
+def compile_model(cfg: CfgNode, model: nn.Module) -> None:
+    """Compile `model` in place if `MODEL.COMPILE` says so, which leaves its names as they are."""
+    settings = cfg.MODEL.COMPILE
+    if settings.ENABLED:
+        mode = None if settings.MODE == "default" else settings.MODE
+        model.forward = torch.compile(model.forward, backend=settings.BACKEND, mode=mode)

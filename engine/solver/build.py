@@ -1,0 +1,161 @@
+"""The `SOLVER` section of a config, turned into objects."""
+
+import logging
+import math
+from typing import Any
+
+import torch
+from fvcore.common import param_scheduler
+from torch import nn
+from torch.optim import Optimizer
+
+from engine.config import CfgNode
+from engine.parallel import strategy_of, unwrap_model
+from engine.utils import InputError
+
+from . import optimizers
+from .clipping import GradientClipper
+from .precision import Precision
+from .schedules import LRMultiplier, WarmupParamScheduler
+
+logger = logging.getLogger(__name__)
+
+
+def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
+    """The configured optimizer over `model`'s trainable parameters. Its `step` also clips."""
+    solver = cfg.SOLVER
+    kind = optimizers.optimizer_class(solver.OPTIMIZER)
+    extra = dict(solver.OPTIMIZER_ARGS)
+    common = {
+        "lr": solver.BASE_LR,
+        "momentum": solver.MOMENTUM,
+        "nesterov": solver.NESTEROV if kind is torch.optim.SGD else None,
+        "weight_decay": solver.WEIGHT_DECAY,
+        "fused": True if optimizers.can_fuse(model) and "foreach" not in extra else None,
+    }
+    # Groups are told apart by their role, so that editing a rate never regroups the parameters.
+    norm = {"weight_decay": solver.WEIGHT_DECAY_NORM}
+    bias = {
+        "weight_decay": solver.WEIGHT_DECAY_BIAS,
+        "lr": None if solver.BIAS_LR_FACTOR == 1 else solver.BASE_LR * solver.BIAS_LR_FACTOR,
+    }
+    groups = optimizers.parameter_groups(
+        unwrap_model(model), optimizers.accepted(kind, norm), optimizers.accepted(kind, bias)
+    )
+    optimizer = optimizers.make_optimizer(kind, groups, optimizers.accepted(kind, common) | extra)
+    optimizer = strategy_of(model).distribute_optimizer(optimizer)
+    clip = solver.CLIP_GRADIENTS
+    if clip.ENABLED:
+        GradientClipper(clip.CLIP_TYPE, clip.CLIP_VALUE, clip.NORM_TYPE).attach(optimizer, model)
+    return optimizer
+
+
+def build_lr_scheduler(cfg: CfgNode, optimizer: Optimizer) -> LRMultiplier:
+    """The configured schedule, with its warm-up. Step it once after each update."""
+    solver = cfg.SOLVER
+    if solver.MAX_EPOCHS:
+        raise InputError(
+            "SOLVER.MAX_EPOCHS is not yet a number of iterations. Pass the config through "
+            "engine.solver.resolve_epochs(cfg, data_loader) first."
+        )
+    length = max(solver.MAX_ITER, 1)
+    schedule = WarmupParamScheduler(
+        _decay(solver, length),
+        solver.WARMUP_FACTOR,
+        min(solver.WARMUP_ITERS / length, 1.0),
+        solver.WARMUP_METHOD,
+        solver.RESCALE_INTERVAL,
+    )
+    return LRMultiplier(optimizer, schedule, length)
+
+
+def _decay(solver: CfgNode, length: int) -> param_scheduler.ParamScheduler:
+    if solver.LR_SCHEDULER_NAME == "WarmupCosineLR":
+        if solver.BASE_LR_END > solver.BASE_LR:
+            raise InputError(
+                f"SOLVER.BASE_LR_END is {solver.BASE_LR_END}, above SOLVER.BASE_LR. Lower it."
+            )
+        return param_scheduler.CosineParamScheduler(1, solver.BASE_LR_END / (solver.BASE_LR or 1))
+    if solver.LR_SCHEDULER_NAME == "WarmupStepWithFixedGammaLR":
+        if not (solver.NUM_DECAYS and solver.GAMMA):
+            raise InputError("This schedule needs SOLVER.NUM_DECAYS and SOLVER.GAMMA above 0.")
+        return param_scheduler.StepWithFixedGammaParamScheduler(
+            base_value=1.0, num_decays=solver.NUM_DECAYS, gamma=solver.GAMMA, num_updates=length
+        )
+    if list(solver.STEPS) != sorted(solver.STEPS) or min(solver.STEPS, default=1) < 1:
+        raise InputError(f"SOLVER.STEPS is {solver.STEPS}. It must be positive and rising.")
+    reached = sorted({step for step in solver.STEPS if step < length})
+    if unreached := [step for step in solver.STEPS if step >= length]:
+        logger.info("Training ends before the learning rate would decay at %s.", unreached)
+    factors = [solver.GAMMA ** sum(step <= at for step in solver.STEPS) for at in [0, *reached]]
+    return param_scheduler.MultiStepParamScheduler(factors, length, reached)
+
+
+def build_precision(cfg: CfgNode) -> Precision:
+    """The precision that `SOLVER.AMP` asks for."""
+    amp = cfg.SOLVER.AMP
+    dtype = getattr(torch, amp.DTYPE, None) if amp.ENABLED else torch.float32
+    return Precision(dtype, torch.device(cfg.MODEL.DEVICE).type)
+
+
+def resolve_epochs(cfg: CfgNode, data_loader: Any) -> CfgNode:
+    """`cfg`, or a copy in which `SOLVER.MAX_EPOCHS` has become `SOLVER.MAX_ITER`."""
+    solver = cfg.SOLVER
+    if not solver.MAX_EPOCHS:
+        return cfg
+    if hasattr(data_loader, "epoch_size"):
+        steps_per_epoch = data_loader.epoch_size / solver.IMS_PER_BATCH
+    else:
+        try:
+            steps_per_epoch = len(data_loader) / solver.ACCUMULATE_STEPS
+        except TypeError:
+            raise InputError(
+                "SOLVER.MAX_EPOCHS is set, but the training data has no length. Set "
+                "SOLVER.MAX_ITER instead."
+            ) from None
+    length = math.ceil(round(solver.MAX_EPOCHS * steps_per_epoch, 6))
+    return _edited(cfg, {"SOLVER.MAX_ITER": length})
+
+
+def auto_scale_workers(cfg: CfgNode, num_workers: int) -> CfgNode:
+    """`cfg`, or a copy scaled from `SOLVER.REFERENCE_WORLD_SIZE` to `num_workers` ranks.
+
+    Each rank keeps its batch. The rate grows with the total batch, and lengths that are counted
+    in iterations shrink with it.
+    """
+    solver = cfg.SOLVER
+    if solver.REFERENCE_WORLD_SIZE in (0, num_workers):
+        return cfg
+    scale = num_workers / solver.REFERENCE_WORLD_SIZE
+    if solver.IMS_PER_BATCH * num_workers % solver.REFERENCE_WORLD_SIZE:
+        raise InputError(
+            f"SOLVER.IMS_PER_BATCH is {solver.IMS_PER_BATCH}, which cannot be scaled from "
+            f"{solver.REFERENCE_WORLD_SIZE} ranks to {num_workers}. Make it a multiple of "
+            "SOLVER.REFERENCE_WORLD_SIZE."
+        )
+
+    def shrunk(iterations: int) -> int:
+        return max(round(iterations / scale), 1) if iterations else 0
+
+    values = {
+        "SOLVER.REFERENCE_WORLD_SIZE": num_workers,
+        "SOLVER.IMS_PER_BATCH": round(solver.IMS_PER_BATCH * scale),
+        "SOLVER.BASE_LR": solver.BASE_LR * scale,
+        "SOLVER.WARMUP_ITERS": shrunk(solver.WARMUP_ITERS),
+        "SOLVER.STEPS": tuple(map(shrunk, solver.STEPS)),
+        "SOLVER.CHECKPOINT_PERIOD": shrunk(solver.CHECKPOINT_PERIOD),
+        "TEST.EVAL_PERIOD": shrunk(cfg.TEST.EVAL_PERIOD),
+    }
+    if not solver.MAX_EPOCHS:
+        values["SOLVER.MAX_ITER"] = shrunk(solver.MAX_ITER)
+    logger.info("Scaled the config: %s", ", ".join(f"{k} {v}" for k, v in values.items()))
+    return _edited(cfg, values)
+
+
+def _edited(cfg: CfgNode, values: dict[str, Any]) -> CfgNode:
+    copy = cfg.clone()
+    copy.defrost()
+    copy.merge_from_list([item for pair in values.items() for item in pair])
+    if cfg.is_frozen():
+        copy.freeze()
+    return copy

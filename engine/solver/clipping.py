@@ -1,0 +1,66 @@
+"""Gradient clipping."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from engine.parallel import Strategy, strategy_of
+from engine.utils import InputError
+
+
+@dataclass(frozen=True)
+class GradientClipper:
+    """Limits gradients to `limit`.
+
+    Attributes:
+        kind: `value` for each element, `norm` for each tensor, `full_model` for all as one.
+    """
+
+    kind: str
+    limit: float
+    norm_type: float = 2.0
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("value", "norm", "full_model"):
+            raise InputError(
+                f"Gradients are clipped by value, norm or full_model, not {self.kind}."
+            )
+
+    def attach(self, optimizer: Optimizer, model: nn.Module | None = None) -> None:
+        """Clip at the start of each `optimizer.step()`, whoever calls it.
+
+        Pass the `model` if it is spread over ranks in any other way than DDP.
+        """
+        strategy = strategy_of(model)
+        optimizer.register_step_pre_hook(lambda stepping, *_: self._clip(stepping, strategy))
+
+    @torch.no_grad()
+    def _clip(self, optimizer: Optimizer, strategy: Strategy) -> None:
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        _finish_unscaling(optimizer, gradients)
+        if self.kind == "value":
+            for gradient in gradients:
+                gradient.clamp_(-self.limit, self.limit)
+        elif self.kind == "norm":
+            norms = strategy.tensor_norms(gradients, self.norm_type)
+            for gradient, norm in zip(gradients, norms, strict=True):
+                gradient.mul_(self._shrinkage(norm))
+        else:
+            factor = self._shrinkage(strategy.total_norm(gradients, self.norm_type))
+            for device in {gradient.device for gradient in gradients}:
+                torch._foreach_mul_([g for g in gradients if g.device == device], factor.to(device))
+
+    def _shrinkage(self, norm: torch.Tensor) -> torch.Tensor:
+        return (self.limit / (norm + 1e-6)).clamp(max=1.0)
+
+
+def _finish_unscaling(optimizer: Optimizer, gradients: list[torch.Tensor]) -> None:
+    """`GradScaler.step` leaves a fused optimizer to unscale inside its kernel: too late to clip."""
+    scale = vars(optimizer).get("grad_scale")
+    if scale is not None:
+        for gradient in gradients:
+            gradient.div_(scale.to(gradient.device))
+        vars(optimizer)["grad_scale"] = None

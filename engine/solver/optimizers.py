@@ -1,0 +1,132 @@
+"""Making any `torch.optim` optimizer by name, on its fastest implementation."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from engine.utils import InputError, did_you_mean
+
+_NORM_LAYERS = (
+    nn.modules.batchnorm._NormBase,
+    nn.GroupNorm,
+    nn.LayerNorm,
+    nn.LocalResponseNorm,
+    nn.RMSNorm,
+)
+
+
+def optimizer_class(name: str) -> type[Optimizer]:
+    """The optimizer of `torch.optim` that is called `name`, in any case."""
+    classes = {
+        found: value
+        for found, value in vars(torch.optim).items()
+        if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
+    }
+    for found, value in classes.items():
+        if found.lower() == name.lower():
+            return value
+    raise InputError(
+        f"SOLVER.OPTIMIZER is {name!r}, which torch.optim lacks.{did_you_mean(name, classes)} "
+        f"It has {', '.join(sorted(classes))}."
+    )
+
+
+def parameter_groups(
+    model: nn.Module, norm: Mapping[str, float], bias: Mapping[str, float]
+) -> list[dict[str, Any]]:
+    """Group the trainable parameters by their settings, of which `bias` overrides `norm`."""
+    groups: dict[tuple[Any, ...], dict[str, Any]] = {}
+    seen = set()
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if not parameter.requires_grad or parameter in seen:
+                continue
+            seen.add(parameter)
+            settings = dict(norm) if isinstance(module, _NORM_LAYERS) else {}
+            settings |= bias if name == "bias" else {}
+            group = groups.setdefault(tuple(sorted(settings.items())), {"params": [], **settings})
+            group["params"].append(parameter)
+    if not groups:
+        raise InputError(f"{type(model).__name__} has no parameter that requires a gradient.")
+    return list(groups.values())
+
+
+def accepted(kind: type[Optimizer], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `settings` that are set and that the optimizer takes."""
+    parameters = inspect.signature(kind).parameters
+    return {
+        key: value for key, value in settings.items() if key in parameters and value is not None
+    }
+
+
+def can_fuse(model: nn.Module) -> bool:
+    """Whether torch's fused optimizer kernels serve all of `model`'s parameters."""
+    if any(getattr(module, "sparse", False) is True for module in model.modules()):
+        return False
+    return all(
+        p.is_floating_point() if p.is_cuda else p.is_cpu and p.dtype == torch.float32
+        for p in model.parameters()
+        if p.requires_grad
+    )
+
+
+def make_optimizer(
+    kind: type[Optimizer], groups: list[dict[str, Any]], settings: Mapping[str, Any]
+) -> Optimizer:
+    """Construct the optimizer; what it refuses is bad input."""
+    try:
+        if kind.__name__ == "Muon":
+            return _muon_with_adamw(kind, groups, settings)
+        optimizer = kind(groups, **settings)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{kind.__name__} refuses the settings in SOLVER: {error}") from error
+    if isinstance(optimizer, torch.optim.SGD):
+        optimizer.register_step_pre_hook(_start_momentum_at_zero)
+    return optimizer
+
+
+def _start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
+    """Fused SGD fails if only some parameters have had a gradient, or the first step is skipped."""
+    if len(optimizer.state) < sum(len(group["params"]) for group in optimizer.param_groups):
+        for group in optimizer.param_groups:
+            needed = group["fused"] and group["momentum"] and not group["dampening"]
+            for parameter in group["params"]:
+                state = optimizer.state[parameter]
+                if needed and "momentum_buffer" not in state:
+                    state["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+class _SideBySide(Optimizer):
+    """Several kinds of optimizer as one. Each group names its kind by index, under `member`."""
+
+    def __init__(self, members: list[Optimizer]) -> None:
+        self._members = members
+        groups = [g | {"member": i} for i, each in enumerate(members) for g in each.param_groups]
+        super().__init__(groups, {})
+
+    def step(self, closure: Any = None) -> Any:
+        loss = closure() if closure else None
+        for index, member in enumerate(self._members):
+            member.state = self.state
+            member.param_groups = [g for g in self.param_groups if g["member"] == index]
+            member.step()
+        return loss
+
+
+def _muon_with_adamw(
+    muon: type[Optimizer], groups: list[dict[str, Any]], settings: Mapping[str, Any]
+) -> Optimizer:
+    """Muon updates only matrices, and its documentation hands the other parameters to AdamW."""
+    members = []
+    rest = {key: settings[key] for key in ("lr", "weight_decay")}
+    for kind, arguments, matrices in ((muon, settings, True), (torch.optim.AdamW, rest, False)):
+        own = [
+            g | {"params": [p for p in g["params"] if (p.ndim == 2) == matrices]} for g in groups
+        ]
+        if own := [group for group in own if group["params"]]:
+            members.append(kind(own, **arguments))
+    return _SideBySide(members)

@@ -1,0 +1,68 @@
+"""Mixed precision."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from engine.events import get_event_storage
+
+_NO_AUTOCAST = nullcontext()
+
+
+class Precision:
+    """Autocast to `dtype`, with a gradient scaler for float16. In float32 it does nothing.
+
+    Args:
+        dtype: None picks float16 on CUDA and bfloat16 elsewhere.
+        scaler: used in place of the default one.
+        log_scale: record the scaler's scale at each step, which waits for the device.
+    """
+
+    def __init__(
+        self,
+        dtype: torch.dtype | None = torch.float32,
+        device_type: str = "cpu",
+        scaler: GradScaler | None = None,
+        log_scale: bool = False,
+    ) -> None:
+        self._log_scale = log_scale
+        self.dtype = dtype or (torch.float16 if device_type == "cuda" else torch.bfloat16)
+        self.device_type = device_type
+        if scaler is None and self.dtype == torch.float16:
+            scaler = GradScaler(device_type)
+        self.scaler = scaler
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The context for a forward pass."""
+        if self.dtype == torch.float32:
+            return _NO_AUTOCAST
+        return torch.autocast(self.device_type, self.dtype)
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The tensor to call `backward` on."""
+        return self.scaler.scale(loss) if self.scaler else loss
+
+    def unscale(self, optimizer: Optimizer) -> None:
+        """Give the gradients their true size."""
+        if self.scaler:
+            self.scaler.unscale_(optimizer)
+
+    def step(self, optimizer: Optimizer) -> None:
+        """Update the weights, unless the scaled gradients overflowed."""
+        if self.scaler:
+            self.scaler.step(optimizer)
+            self.scaler.update()
+            if self._log_scale:
+                get_event_storage().put_scalar("[metric]grad_scaler", self.scaler.get_scale())
+        else:
+            optimizer.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.scaler.state_dict() if self.scaler else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.scaler and state:
+            self.scaler.load_state_dict(state)

@@ -1,0 +1,89 @@
+"""Learning-rate schedules, on fvcore's parameter schedulers."""
+
+from typing import Any
+
+from fvcore.common import param_scheduler
+from fvcore.common.param_scheduler import ParamScheduler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from engine.utils import InputError
+
+_END = 1 - 1e-12  # fvcore's schedulers are defined on [0, 1)
+
+
+class WarmupParamScheduler(ParamScheduler):
+    """`scheduler` with a warm-up over its beginning.
+
+    Args:
+        warmup_factor: the warm-up starts at this share of the scheduler's first value.
+        warmup_length: the share of training that it lasts.
+        warmup_method: `linear` rises to meet the scheduler; `constant` stays low, then jumps.
+        rescale_interval: run all of `scheduler` after the warm-up, rather than only its rest.
+    """
+
+    def __init__(
+        self,
+        scheduler: ParamScheduler,
+        warmup_factor: float,
+        warmup_length: float,
+        warmup_method: str = "linear",
+        rescale_interval: bool = False,
+    ) -> None:
+        if warmup_method not in ("linear", "constant"):
+            raise InputError(f"The warm-up method is {warmup_method!r}. Use linear or constant.")
+        start = warmup_factor * scheduler(0.0)
+        meeting = scheduler(0.0 if rescale_interval else min(warmup_length, _END))
+        end = meeting if warmup_method == "linear" else start
+        self._warmup = param_scheduler.LinearParamScheduler(start, end)
+        self._scheduler = scheduler
+        self._length = warmup_length
+        self._rescale = rescale_interval
+
+    def __call__(self, where: float) -> float:
+        if where < self._length:
+            return self._warmup(where / self._length)
+        if self._rescale:
+            where = (where - self._length) / (1 - self._length)
+        return self._scheduler(where)
+
+
+class LRMultiplier(LRScheduler):
+    """Multiplies each group's initial rate by `multiplier(iteration / max_iter)`."""
+
+    def __init__(
+        self, optimizer: Optimizer, multiplier: ParamScheduler, max_iter: int, last_iter: int = -1
+    ) -> None:
+        if not isinstance(multiplier, ParamScheduler):
+            raise InputError(f"LRMultiplier needs an fvcore ParamScheduler, not {multiplier!r}.")
+        self._multiplier = multiplier
+        self._max_iter = max(max_iter, 1)
+        super().__init__(optimizer, last_epoch=last_iter)
+        self._first_lrs = list(self.base_lrs)
+
+    def get_lr(self) -> list[Any]:
+        factor = self._multiplier(min(self.last_epoch / self._max_iter, _END))
+        return [rate * factor for rate in self.base_lrs]
+
+    def step(self, epoch: int | None = None) -> None:
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        self._last_lr = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = rate
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "last_epoch": self.last_epoch,
+            "base_lrs": list(self.base_lrs),
+            "first_lrs": self._first_lrs,
+            "last_lrs": self._last_lr,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go to the saved iteration. Rates or a schedule that were edited since take effect."""
+        self.last_epoch = state_dict["last_epoch"]
+        if state_dict.get("first_lrs") == self._first_lrs:
+            self.base_lrs = list(state_dict["base_lrs"])  # a hook may have changed them
+        self._last_lr = self.get_lr()
+        if self._last_lr != state_dict.get("last_lrs"):
+            self.step(self.last_epoch)
