@@ -1,0 +1,279 @@
+"""`DetectionCheckpointer`: fvcore's checkpointer, made safe."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from fvcore.common.checkpoint import Checkpointer
+from torch import nn
+
+from engine import comm
+from engine.events.step_losses import NonFiniteError
+from engine.parallel import strategy_of, unwrap_model
+from engine.parallel.wrappers import plain_name
+from engine.utils import InputError, PathManager
+from engine.utils.file_io import write_text
+from engine.utils.tensors import tensors_in
+
+from . import recovery
+from .archive import FORMAT_VERSION, cannot_save, write_archive
+from .background import BackgroundWork, Snapshots
+from .matching import match_weights
+from .plain import from_plain, to_plain
+from .run_folder import RunFolder
+from .sources import Source
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    """How a save goes about its work.
+
+    Attributes:
+        together: every rank takes part, so each one's own state can be gathered.
+        background: return once the state is copied, and write while training goes on.
+        latest: point `last_checkpoint` at the file.
+        afterwards: runs on rank 0 once the file and the pointer are on disk.
+    """
+
+    together: bool = False
+    background: bool = False
+    latest: bool = True
+    afterwards: Callable[[], None] | None = None
+
+
+class DetectionCheckpointer(Checkpointer):
+    """Saves and loads a model, with any objects that have `state_dict` and `load_state_dict`.
+
+    Files are written atomically and verified when they are read.
+
+    Args:
+        model: the model, wrapped or not.
+        save_dir: a local folder, or `s3://...`.
+        save_to_disk: whether this process writes; by default only rank 0 does.
+        checkpointables: the other objects, each saved under its keyword.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        save_dir: str = "",
+        *,
+        save_to_disk: bool | None = None,
+        **checkpointables: Any,
+    ) -> None:
+        writes = comm.is_main_process() if save_to_disk is None else save_to_disk
+        super().__init__(
+            unwrap_model(model), os.fspath(save_dir), save_to_disk=writes, **checkpointables
+        )
+        self.path_manager = PathManager
+        self.logger = logger
+        self.resumed = False
+        self._strategy = strategy_of(model)
+        self._options = SaveOptions()
+        self._snapshots = Snapshots()
+        self._background = BackgroundWork()
+
+    # Saving
+
+    def save(self, name: str, **kwargs: Any) -> None:
+        """Write `name.pth`, with `kwargs` as extra entries, and return once it is on disk.
+
+        One rank may call this alone, so it holds only that rank's random state: a run resumes from
+        it, but not to the same bits. `save_together` has no such limit.
+        """
+        options = self._options
+        if os.path.basename(name) != name:
+            raise InputError(f"A checkpoint's name cannot hold a folder, as {name!r} does.")
+        if self._strategy.sharded and not options.together:
+            raise InputError(
+                f"Under {self._strategy.name} no rank has the whole model, so one cannot save "
+                "alone. Call checkpointer.save_together, and register its hook, on every rank."
+            )
+        writes = self.save_dir and self.save_to_disk
+        content = self._collect(kwargs, options.together) if writes or options.together else {}
+        if writes:
+            self._background.wait()
+            content = to_plain(content)
+            content = self._snapshots.take(content) if options.background else _on_cpu(content)
+            self._background.start(lambda: self._write(name, content, options))
+        if not options.background:
+            self._background.wait()
+            if options.together:
+                comm.synchronize()
+
+    def save_together(self, name: str, **kwargs: Any) -> None:
+        """Like `save`, with the state of every rank. All ranks must call this."""
+        with self.saving(SaveOptions(together=True)):
+            self.save(name, **kwargs)
+
+    @contextmanager
+    def saving(self, options: SaveOptions) -> Iterator[None]:
+        """Have `save` follow `options` within the block."""
+        before, self._options = self._options, options
+        try:
+            yield
+        finally:
+            self._options = before
+
+    def wait(self, block: bool = True) -> None:
+        """Wait for a save in the background and raise its error; without `block`, only raise."""
+        self._background.wait() if block else self._background.check()
+
+    def _collect(self, extras: dict[str, Any], together: bool) -> dict[str, Any]:
+        content = {
+            "format_version": FORMAT_VERSION,
+            "model": self._strategy.model_state(self.model),
+        }
+        if metadata := getattr(self.model, "checkpoint_metadata", None):
+            content["metadata"] = metadata
+        for key, each in self.checkpointables.items():
+            gathers = together and hasattr(each, "gather_state_dict")
+            content[key] = state = each.gather_state_dict() if gathers else each.state_dict()
+            if isinstance(state, dict) and "iteration" in state:
+                content["iteration"] = state["iteration"]
+        return content | extras
+
+    def _write(self, name: str, content: dict[str, Any], options: SaveOptions) -> None:
+        path = os.path.join(self.save_dir, f"{name}.pth")
+        self._require_finite(content["model"], path)
+        write_archive(content, path)
+        if options.latest and name != "model_best":
+            self.tag_last_checkpoint(f"{name}.pth")
+        logger.info("Saved %s", path)
+        if options.afterwards:
+            options.afterwards()
+
+    def _require_finite(self, weights: dict[str, Any], path: str) -> None:
+        parameters = {plain_name(self.model, name) for name, _ in self.model.named_parameters()}
+        for name, value in weights.items():
+            if isinstance(value, torch.Tensor) and _is_broken(value, name in parameters):
+                raise NonFiniteError(
+                    f"{name} is no longer finite, so {path} was not written. Earlier checkpoints "
+                    "are unharmed. Lower the learning rate or clip gradients."
+                )
+
+    def tag_last_checkpoint(self, last_filename_basename: str) -> None:
+        pointer = os.path.join(self.save_dir, recovery.POINTER)
+        try:
+            write_text(pointer, last_filename_basename)
+        except OSError as error:
+            raise cannot_save(pointer, error) from error
+
+    # Loading
+
+    def has_checkpoint(self) -> bool:
+        return bool(self.save_dir) and recovery.has_checkpoint(self.save_dir)
+
+    def get_checkpoint_file(self) -> str:
+        name = recovery.read_pointer(self.save_dir, self.path_manager)
+        return os.path.join(self.save_dir, name) if name else ""
+
+    def load(
+        self, path: str, checkpointables: list[str] | None = None, *, strict: bool = False
+    ) -> dict[str, Any]:
+        """Load the file at `path`, if one is given, and return the entries that nothing took.
+
+        Args:
+            path: may end in `?matching_heuristics=True` to match keys by suffix, and in
+                `trusted=True` to allow any pickle.
+            checkpointables: the names of those to load besides the model; by default all.
+            strict: refuse a file that lacks some of the model's weights.
+        """
+        self._background.wait()
+        if not path:
+            return {}
+        source = Source.parse(path)
+        content = source.read(source.local_path(self.path_manager))
+        return self.restore(source, content, checkpointables, strict=strict)
+
+    def resume_or_load(self, path: str, *, resume: bool = True) -> dict[str, Any]:
+        """Resume from the newest good checkpoint, if asked and there is one; else load `path`.
+
+        From `path` only the weights are taken. All ranks must call this, and all get the file
+        that rank 0 sees. `self.resumed` tells which of the two happened.
+        """
+        self._background.wait()
+        self.resumed = comm.broadcast(resume and self.has_checkpoint())
+        if resume and not self.resumed and self.save_dir:
+            logger.warning("There is no checkpoint in %s to resume: starting anew.", self.save_dir)
+        found = recovery.find_checkpoint(self.save_dir if resume else "", path, self.path_manager)
+        only = None if self.resumed else []
+        extras = self.restore(*found, only, strict=self.resumed) if found else {}
+        folder = RunFolder.at(self.save_dir) if self.save_dir else None
+        # While a job resumes, a call that does not is loading some other model, such as a teacher.
+        if folder and (resume or not folder.meant_to_resume):
+            folder.begin(extras.get("iteration", -1) + 1 if self.resumed else None)
+        return extras
+
+    def restore(
+        self, source: Source, content: dict[str, Any], names: list[str] | None, *, strict: bool
+    ) -> dict[str, Any]:
+        """Hand a checkpoint's `content` to the model and to the checkpointables of these names."""
+        taken = [
+            key for key in (self.checkpointables if names is None else names) if key in content
+        ]
+        for key in taken:
+            if hasattr(self.checkpointables[key], "review_state_dict"):
+                self.checkpointables[key].review_state_dict(content[key])
+        by_suffix = source.matching_heuristics or content.get("matching_heuristics") is True
+        self._load_weights(replace(source, matching_heuristics=by_suffix), content["model"], strict)
+        for key in taken:
+            self.checkpointables[key].load_state_dict(from_plain(content[key], source.trusted))
+        skipped = {"model", "format_version", *taken}
+        # Another run's trainer state is of no use beside its weights, and may be large.
+        return {
+            key: value
+            if key in ("trainer", *self.checkpointables)
+            else from_plain(value, source.trusted)
+            for key, value in content.items()
+            if key not in skipped
+        }
+
+    def _load_weights(self, source: Source, weights: dict[str, Any], strict: bool) -> None:
+        shapes = self._strategy.model_shapes(self.model)
+        if not shapes and not weights:
+            return
+        match = match_weights(
+            shapes, weights, by_suffix=source.matching_heuristics, source=source.path
+        )
+        match = replace(match, missing=self._untied(match.missing, match.state))
+        if strict and (match.missing or match.wrong_shape or (self.resumed and match.unexpected)):
+            raise InputError(
+                f"{source.path} holds another model than the config describes.\n{match.table()}\n"
+                "Use the config of that run or, to train on from the weights that fit, start a "
+                "new run with MODEL.WEIGHTS."
+            )
+        state = match.state
+        for key in [key for key in state if not isinstance(state[key], torch.Tensor)]:
+            state[key] = from_plain(state[key], source.trusted)
+        self._strategy.load_model_state(self.model, state)
+        logger.info("Loaded %d of %d weights from %s", len(state), len(shapes), source.path)
+        if table := match.table():
+            logger.warning("These did not load:\n%s", table)
+
+    def _untied(self, missing: list[str], found: dict[str, Any]) -> list[str]:
+        """Those of `missing` that no loaded weight stands in for: safetensors stores each once."""
+        named = self.model.named_parameters(remove_duplicate=False)
+        identities = {plain_name(self.model, name): id(parameter) for name, parameter in named}
+        loaded = {identities[name] for name in found if name in identities}
+        return [name for name in missing if identities.get(name) not in loaded]
+
+
+def _on_cpu(content: dict[str, Any]) -> dict[str, Any]:
+    """A file with GPU tensors would not open on a machine without GPUs."""
+    on_cpu = all(tensor.is_cpu for tensor in tensors_in(content))
+    return content if on_cpu else Snapshots().take(content)
+
+
+def _is_broken(value: torch.Tensor, is_parameter: bool) -> bool:
+    """A buffer may hold infinities, as an attention mask does, but no NaN."""
+    if not value.is_floating_point() or not value.numel() or value.is_sparse:
+        return False
+    extremes = torch.stack(torch.aminmax(value.float() if value.element_size() == 1 else value))
+    return not extremes.isfinite().all() if is_parameter else bool(extremes.isnan().any())
