@@ -1,0 +1,80 @@
+"""From a command line to a config and a launch."""
+
+import argparse
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from engine.config import CfgNode, get_cfg
+from engine.launcher import DEFAULT_TIMEOUT, launch
+from engine.utils import did_you_mean, exit_on_bad_input
+
+_EXAMPLES = """\
+examples:
+  %(prog)s --config-file quickstart/digits.yaml --num-gpus 2
+  %(prog)s --config-file mine.yaml --num-gpus 8 --resume SOLVER.BASE_LR 0.01
+  %(prog)s --config-file mine.yaml --eval-only MODEL.WEIGHTS output/model_final.pth
+"""
+
+
+class _Parser(argparse.ArgumentParser):
+    """Whatever is not a flag goes to `opts`, wherever it stands."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, rest = super().parse_known_args(args, namespace)
+        parsed.opts = [word for word in rest if not word.startswith("--")]
+        return parsed, [word for word in rest if word.startswith("--") and word != "--"]
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = self.parse_known_args(args, namespace)
+        if unknown:
+            flags = [flag for action in self._actions for flag in action.option_strings]
+            self.error(f"unknown flag {unknown[0]}.{did_you_mean(unknown[0], flags)}")
+        return parsed
+
+
+def default_argument_parser(epilog: str | None = None) -> argparse.ArgumentParser:
+    """A parser of the flags that all tools share. `KEY VALUE` overrides end up in `opts`."""
+    parser = _Parser(
+        usage="%(prog)s [flags] [KEY VALUE ...]",
+        epilog=epilog or _EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--config-file", default="", metavar="FILE", help="a YAML config, or a bundled one's name")
+    add("--resume", action="store_true", help="go on from the newest checkpoint in OUTPUT_DIR")
+    add("--eval-only", action="store_true", help="score MODEL.WEIGHTS, and train nothing")
+    add("--num-gpus", type=int, default=1, metavar="N", help="GPUs, or CPU ranks, on each machine")
+    add("--num-machines", type=int, default=1, metavar="M", help="the number of machines")
+    add("--machine-rank", type=int, default=0, metavar="R", help="this machine's index")
+    add("--dist-url", default="auto", metavar="URL", help="tcp://HOST:PORT of machine 0")
+    add("--max-restarts", type=int, default=0, metavar="K", help="restarts after a crash or hang")
+    return parser
+
+
+def load_config(args: argparse.Namespace) -> CfgNode:
+    """The frozen config of `--config-file` with the command line's overrides."""
+    cfg = get_cfg()
+    if args.config_file:
+        cfg.merge_from_file(args.config_file)
+    cfg.merge_from_list(args.opts)
+    cfg.freeze()
+    return cfg
+
+
+def launch_from_args(main_func: Callable[[argparse.Namespace], Any], args: Any) -> None:
+    """`launch` `main_func(args)` as the flags and the config say."""
+    with exit_on_bad_input():
+        cfg = load_config(args)
+    launch(
+        main_func,
+        args.num_gpus,
+        args.num_machines,
+        args.machine_rank,
+        args.dist_url,
+        args=(args,),
+        timeout=max(DEFAULT_TIMEOUT, timedelta(seconds=min(2 * cfg.WATCHDOG.TIMEOUT, 1e8))),
+        max_restarts=args.max_restarts,
+        device=cfg.MODEL.DEVICE,
+        devices_per_rank=cfg.PARALLEL.DEVICES_PER_RANK,
+    )

@@ -1,0 +1,96 @@
+"""What a process does once, before it builds anything."""
+
+import logging
+import os
+import platform
+from typing import Any
+
+import torch
+
+from engine import comm
+from engine.checkpoint.recovery import has_checkpoint
+from engine.checkpoint.run_folder import RunFolder
+from engine.config import CfgNode, import_user_modules
+from engine.utils import InputError, seed_all_rng, setup_logger
+from engine.utils.devices import resolve_device
+from engine.utils.random_state import new_seed
+
+logger = logging.getLogger(__name__)
+
+
+def default_setup(cfg: CfgNode, args: Any) -> None:
+    """Set up logging, the run folder, `IMPORTS`, the seeds and torch's switches.
+
+    What a launch decides is written into `cfg`, frozen or not, so that `config.yaml` repeats the
+    job: a negative `SEED` becomes the chosen one. If the job is a restart, `args.resume` is set.
+
+    Args:
+        args: those of `default_argument_parser`, or None.
+    """
+    rank, training = comm.get_rank(), not getattr(args, "eval_only", False)
+    setup_logger(distributed_rank=rank)
+    resolve_device(cfg.MODEL.DEVICE)
+    import_user_modules(cfg.IMPORTS)
+
+    if training and cfg.OUTPUT_DIR:
+        _claim_run_folder(cfg, args)
+    else:
+        _decide(cfg, {})
+        setup_logger(cfg.OUTPUT_DIR, rank)
+
+    seed_all_rng((cfg.SEED + rank) % 2**63)
+    apply_torch_switches(cfg)
+    logger.info(
+        "Rank %d of %d on %s; Python %s, torch %s; seed %d; run folder %s",
+        *(rank, comm.get_world_size(), _describe_device(cfg)),
+        *(platform.python_version(), torch.__version__, cfg.SEED, cfg.OUTPUT_DIR),
+    )
+
+
+def _claim_run_folder(cfg: CfgNode, args: Any) -> None:
+    folder = RunFolder.at(cfg.OUTPUT_DIR)
+    resume = folder.should_resume(getattr(args, "resume", False))
+    if hasattr(args, "resume"):
+        args.resume = resume
+    continues = resume and comm.broadcast(has_checkpoint(cfg.OUTPUT_DIR))
+    _decide(cfg, folder.saved_config() if continues else {})
+    folder.claim(cfg, resume)
+    setup_logger(cfg.OUTPUT_DIR, comm.get_rank())
+    folder.hold_logs()
+
+
+def _decide(cfg: CfgNode, first_launch: dict[str, Any]) -> None:
+    """Fix the values that are left to the launch, or take them from the run's first one."""
+    seed = first_launch.get("SEED", -1)
+    if seed >= 0 and cfg.SEED >= 0 and seed != cfg.SEED:
+        raise InputError(
+            f"SEED is {cfg.SEED}, but the run to resume has {seed}, and its random state goes on. "
+            "Leave SEED as it was, or start a new run."
+        )
+    frozen = cfg.is_frozen()
+    cfg.defrost()
+    if cfg.SEED < 0:
+        cfg.SEED = seed if seed >= 0 else comm.broadcast(new_seed())
+    if cfg.SOLVER.REFERENCE_WORLD_SIZE and not cfg.SOLVER.SCALE_TO_WORLD_SIZE:
+        first_size = first_launch.get("SOLVER", {}).get("SCALE_TO_WORLD_SIZE")
+        cfg.SOLVER.SCALE_TO_WORLD_SIZE = first_size or comm.get_world_size()
+    if frozen:
+        cfg.freeze()
+
+
+def apply_torch_switches(cfg: CfgNode) -> None:
+    """Set torch's process-wide options from `cfg`."""
+    torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK and not cfg.DETERMINISTIC
+    if cfg.DETERMINISTIC:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS's condition for it
+        torch.use_deterministic_algorithms(True)
+    if cfg.FLOAT32_PRECISION:
+        torch.set_float32_matmul_precision(cfg.FLOAT32_PRECISION)
+        torch.backends.cudnn.allow_tf32 = cfg.FLOAT32_PRECISION != "highest"
+
+
+def _describe_device(cfg: CfgNode) -> str:
+    device = torch.device(cfg.MODEL.DEVICE)
+    if device.type == "cuda":
+        return f"cuda:{torch.cuda.current_device()} ({torch.cuda.get_device_name(device)})"
+    return f"{device} ({torch.get_num_threads()} threads)"

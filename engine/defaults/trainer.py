@@ -1,0 +1,245 @@
+"""`DefaultTrainer`: a `SimpleTrainer` whose every part comes from a config."""
+
+import logging
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from engine import comm, solver
+from engine.checkpoint import DetectionCheckpointer
+from engine.checkpoint.run_folder import RunFolder
+from engine.config import CfgNode, import_user_modules
+from engine.data import DatasetCatalog, build_test_loader, build_train_loader
+from engine.data.build import use_model_collate
+from engine.evaluation import (
+    DatasetEvaluator,
+    inference_on_dataset,
+    print_csv_format,
+    verify_results,
+)
+from engine.evaluation.results import write_results
+from engine.events import WRITER_REGISTRY, EventWriter
+from engine.modeling.build import build_model, compile_model, model_class
+from engine.parallel import build_strategy, strategy_of, unwrap_model
+from engine.train_loop import HookBase, SimpleTrainer
+from engine.utils import InputError, preserved_random_state
+from engine.utils.logger import ensure_logger
+
+from . import wiring
+from .config_changes import config_state, review_changes
+from .eval_only import load_for_evaluation
+
+logger = logging.getLogger(__name__)
+
+
+class DefaultTrainer(SimpleTrainer):
+    """Builds the model, the data, the optimizer, the schedule and the usual hooks from `cfg`.
+
+    ::
+
+        trainer = DefaultTrainer(cfg)
+        trainer.resume_or_load(resume=True)
+        results = trainer.train()
+
+    Override a `build_*` method to change one part. A model's class may also offer its own
+    `build_train_loader`, `build_test_loader` and `build_evaluator`, to bring its task with it.
+    """
+
+    def __init__(self, cfg: CfgNode) -> None:
+        ensure_logger(comm.get_rank())
+        import_user_modules(cfg.IMPORTS)
+        scaled_to = cfg.SOLVER.SCALE_TO_WORLD_SIZE or comm.get_world_size()
+        self._given_cfg = cfg
+        self._config_state = config_state(cfg, scaled_to if cfg.SOLVER.REFERENCE_WORLD_SIZE else 0)
+        cfg = self.auto_scale_workers(cfg, scaled_to)
+
+        model = self.prepare_model(cfg)
+        loader = self.build_loader_for(cfg, model)
+        self.cfg = cfg = solver.resolve_epochs(cfg, loader)
+        super().__init__(
+            model,
+            loader,
+            self._build_objectives(model),
+            accumulate_steps=cfg.SOLVER.ACCUMULATE_STEPS,
+            precision=solver.build_precision(cfg),
+        )
+        self.max_iter = cfg.SOLVER.MAX_ITER
+        self.watchdog_timeout = cfg.WATCHDOG.TIMEOUT
+        self.scheduler = self.build_lr_scheduler(cfg, self.optimizer)
+        self.checkpointer = DetectionCheckpointer(
+            model, cfg.OUTPUT_DIR, trainer=weakref.proxy(self)
+        )
+        self._folder = RunFolder.at(cfg.OUTPUT_DIR) if cfg.OUTPUT_DIR else None
+        self._check_evaluation()
+        self.register_hooks(self.build_hooks())
+
+    def resume_or_load(self, resume: bool = True) -> None:
+        """Go on from the newest good checkpoint in `OUTPUT_DIR`, or else load `MODEL.WEIGHTS`.
+
+        Without `resume`, or without a checkpoint, a new run starts from those weights. An earlier
+        run's files are then moved to a subfolder.
+        """
+        if self._folder:
+            resume = self._folder.should_resume(resume)
+            self._folder.claim(self._given_cfg, resume)
+        self.checkpointer.resume_or_load(self.cfg.MODEL.WEIGHTS, resume=resume)
+        self.start_iter = self.iter + 1 if self.resumed else 0
+
+    def train(self) -> dict[str, Any]:  # type: ignore[override]
+        """Train to `SOLVER.MAX_ITER`. Returns the final evaluation's results, on every rank."""
+        if self._folder and not self._folder.in_use:
+            self._folder.claim(self._given_cfg, self.resumed)
+            self._folder.begin(self.start_iter if self.resumed else None)
+        try:
+            super().train(self.start_iter, self.max_iter)
+        finally:
+            if self._folder:
+                self._folder.release()
+        results = self.results or {}
+        if comm.is_main_process():
+            verify_results(self.cfg, results)
+        return results
+
+    # The parts
+
+    @classmethod
+    def build_model(cls, cfg: CfgNode) -> nn.Module:
+        return build_model(cfg)
+
+    @classmethod
+    def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> Optimizer:
+        return solver.build_optimizer(cfg, model)
+
+    @classmethod
+    def build_lr_scheduler(cls, cfg: CfgNode, optimizer: Optimizer) -> Any:
+        return solver.build_lr_scheduler(cfg, optimizer)
+
+    @classmethod
+    def build_train_loader(cls, cfg: CfgNode) -> Any:
+        return getattr(model_class(cfg), "build_train_loader", build_train_loader)(cfg)
+
+    @classmethod
+    def build_test_loader(cls, cfg: CfgNode, dataset_name: str) -> Any:
+        return getattr(model_class(cfg), "build_test_loader", build_test_loader)(cfg, dataset_name)
+
+    @classmethod
+    def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> DatasetEvaluator:
+        output_dir = os.path.join(cfg.OUTPUT_DIR, "inference")
+        if build := getattr(model_class(cfg), "build_evaluator", None):
+            return build(cfg, dataset_name, output_dir)
+        return wiring.catalog_evaluator(dataset_name, output_dir)
+
+    def build_hooks(self) -> list[HookBase]:
+        return wiring.default_hooks(weakref.proxy(self))
+
+    def build_writers(self) -> list[EventWriter]:
+        """Rank 0's writers: the default ones and those in `WRITERS`."""
+        cfg = self.cfg
+        extra = [WRITER_REGISTRY.build(w, cfg=cfg, output_dir=cfg.OUTPUT_DIR) for w in cfg.WRITERS]
+        return wiring.default_writers(cfg.OUTPUT_DIR, self.max_iter) + extra
+
+    auto_scale_workers = staticmethod(solver.auto_scale_workers)
+
+    @classmethod
+    def prepare_model(cls, cfg: CfgNode) -> nn.Module:
+        """`build_model`'s result, compiled and spread over the devices as `cfg` says."""
+        strategy = build_strategy(cfg)
+        with strategy.building():
+            model = cls.build_model(cfg)
+        compile_model(cfg, model)
+        return strategy.prepare(model)
+
+    @classmethod
+    def build_loader_for(cls, cfg: CfgNode, model: nn.Module) -> Any:
+        """`build_train_loader`'s result, collating as `model` wants it."""
+        loader = cls.build_train_loader(cfg)
+        use_model_collate(loader, model)
+        return loader
+
+    def _build_objectives(self, model: Any) -> Any:
+        def build_optimizer(module: nn.Module) -> Optimizer:
+            optimizer = self.build_optimizer(self.cfg, unwrap_model(module))
+            return strategy_of(model).distribute_optimizer(optimizer)
+
+        if hasattr(model, "objectives"):
+            return model.objectives(build_optimizer)
+        return build_optimizer(model)
+
+    # Evaluation
+
+    @classmethod
+    def test(
+        cls,
+        cfg: CfgNode,
+        model: nn.Module,
+        evaluators: DatasetEvaluator | Sequence[DatasetEvaluator] | None = None,
+    ) -> dict[str, Any]:
+        """Score `model` on each of `DATASETS.TEST`, and write `results.json`.
+
+        Args:
+            evaluators: one for each data set; by default those of `build_evaluator`.
+
+        Returns:
+            `{dataset: {task: {metric: value}}}` on every rank; for one data set, its own dict.
+        """
+        names = cfg.DATASETS.TEST
+        given = [evaluators] if isinstance(evaluators, DatasetEvaluator) else evaluators
+        if given is not None and len(given) != len(names):
+            raise InputError(
+                f"DATASETS.TEST has {len(names)} entries, for {len(given)} evaluators."
+            )
+        results = {}
+        for index, name in enumerate(names):
+            with preserved_random_state():
+                loader = cls.build_test_loader(cfg, name)
+                evaluator = given[index] if given else cls.build_evaluator(cfg, name)
+            results[name] = comm.broadcast(inference_on_dataset(model, loader, evaluator))
+            logger.info("Results on %s:", name)
+            print_csv_format(results[name])
+        if results and cfg.OUTPUT_DIR and comm.is_main_process():
+            write_results(cfg.OUTPUT_DIR, results)
+        return results[names[0]] if len(results) == 1 else results
+
+    @classmethod
+    def evaluate(cls, cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
+        """What `--eval-only` does: `test` `MODEL.WEIGHTS` or, with `resume`, the latest checkpoint.
+
+        A file that does not hold all of the model's weights is refused.
+        """
+        cfg, model = load_for_evaluation(cfg, resume, cls.prepare_model)
+        results = cls.test(cfg, model)
+        if comm.is_main_process():
+            verify_results(cfg, results)
+        return results
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether there is anything to evaluate."""
+        return bool(self.cfg.DATASETS.TEST) or self._overrides("test")
+
+    def _check_evaluation(self) -> None:
+        """Find a wrong test set or evaluator now, rather than after the training."""
+        if not self._overrides("test"):
+            with preserved_random_state():
+                for name in self.cfg.DATASETS.TEST:
+                    if not self._overrides("build_test_loader"):
+                        DatasetCatalog.resolve(name)
+                    self.build_evaluator(self.cfg, name)
+
+    def _overrides(self, method: str) -> bool:
+        own = getattr(getattr(self, method), "__func__", None)
+        return own is not getattr(DefaultTrainer, method).__func__
+
+    # The saved state
+
+    def review_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Before anything is loaded: show what was edited, and refuse what cannot be."""
+        if "config" in state_dict:
+            review_changes(state_dict["config"], self._config_state)
+
+    def _shared_state(self) -> dict[str, Any]:
+        return super()._shared_state() | {"config": self._config_state}

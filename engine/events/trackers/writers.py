@@ -1,0 +1,172 @@
+"""The writers for Weights & Biases and MLflow."""
+
+import importlib.util
+import json
+import os
+import secrets
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from engine import comm
+from engine.utils import InputError, PathManager, import_extra, read_text
+from engine.utils.file_io import is_remote, write_text
+from engine.utils.growing_file import GrowingFile
+
+from ..storage import get_event_storage
+from ..writers import WRITER_REGISTRY, ScalarWriter
+from .relay import Relay
+
+
+class _TrackerWriter(ScalarWriter):
+    """Mirrors a run in a tracker, from rank 0.
+
+    The tracker run's id is kept in `output_dir`. Whatever the tracker lacks after a kill or an
+    outage is sent from the `metrics.json` there, and whatever it holds is not sent again.
+    """
+
+    tracker: str  # the name of its module, and of the extra that brings it
+
+    def __init__(
+        self,
+        output_dir: str,
+        cfg: Mapping[str, Any] | None,
+        timeout: float,
+        window_size: int,
+        options: dict[str, Any],
+    ) -> None:
+        super().__init__(window_size)
+        if importlib.util.find_spec(self.tracker) is None:
+            import_extra(self.tracker, self.tracker)  # for its message
+        if not isinstance(timeout, int | float) or not timeout >= 0:
+            raise InputError(f"{type(self).__name__}'s timeout is {timeout!r}. Give it in seconds.")
+        self._output_dir = os.fspath(output_dir)
+        self._timeout = timeout
+        # The client imports none of the classes that a config may hold.
+        self._arguments = json.loads(json.dumps({"config": cfg or {}, **options}, default=str))
+        self._resumed = False
+        self._last_image = -1
+        self._relay: Relay | None = None
+
+    def rewind(self, iteration: int) -> None:
+        super().rewind(iteration)
+        self._resumed = True
+
+    def write(self) -> None:
+        if not comm.is_main_process():
+            return
+        rows: dict[int, dict[str, Any]] = self.new_scalars()
+        # The images stay in the storage, where other writers look for them.
+        images = [entry for entry in get_event_storage().images if entry[2] > self._last_image]
+        for name, image, iteration in images:
+            rows.setdefault(iteration, {})[name] = _as_bytes(image)
+            self._last_image = iteration
+        self._started().send(dict(sorted(rows.items())))
+
+    def close(self) -> None:
+        if self._relay is not None:
+            relay, self._relay = self._relay, None
+            relay.close(failed=sys.exc_info()[0] is not None, timeout=self._timeout)
+
+    def _started(self) -> Relay:
+        if self._relay is None:
+            opening = self.tracker, {"run_id": self._run_id(), **self._arguments}
+            self._relay = Relay(type(self).__name__, opening, self._history, self._resumed)
+            self._resumed = True  # so a trainer that trains on after `close` keeps its run
+        return self._relay
+
+    def _run_id(self) -> str:
+        path = os.path.join(self._output_dir, f"{self.tracker}_run_id.txt")
+        run_id = read_text(path).strip() if self._resumed and PathManager.isfile(path) else ""
+        if not run_id:
+            run_id = secrets.token_hex(8)
+            write_text(path, run_id + "\n")
+        return run_id
+
+    def _history(self) -> str:
+        return GrowingFile(os.path.join(self._output_dir, "metrics.json")).read()
+
+
+@WRITER_REGISTRY.register()
+class WandbWriter(_TrackerWriter):
+    """Sends scalars, images and the config to Weights & Biases.
+
+    Args:
+        name: the run's; by default that of `output_dir`.
+        timeout: the seconds that the end of training waits for the tracker.
+        init_arguments: passed to `wandb.init`, such as `entity`, `group`, `tags` or `mode`.
+    """
+
+    tracker = "wandb"
+
+    def __init__(
+        self,
+        output_dir: str,
+        cfg: Mapping[str, Any] | None = None,
+        project: str | None = None,
+        name: str | None = None,
+        timeout: float = 60.0,
+        window_size: int = 20,
+        **init_arguments: Any,
+    ) -> None:
+        if taken := sorted(init_arguments.keys() & {"id", "resume", "resume_from", "fork_from"}):
+            raise InputError(
+                f"WandbWriter sets {taken[0]} itself: a resumed job continues the run whose id is "
+                "in wandb_run_id.txt in its folder. Leave the argument out."
+            )
+        local = "." if is_remote(output_dir) else output_dir
+        options = {
+            "project": project or os.environ.get("WANDB_PROJECT", "hookline"),
+            "name": name or os.environ.get("WANDB_NAME", _folder_name(output_dir)),
+            "dir": os.environ.get("WANDB_DIR", os.path.abspath(local)),
+            **init_arguments,
+        }
+        settings = {"console": "off", "program": sys.argv[0]}
+        options["settings"] = settings | init_arguments.get("settings", {})
+        super().__init__(output_dir, cfg, timeout, window_size, options)
+
+
+@WRITER_REGISTRY.register()
+class MLflowWriter(_TrackerWriter):
+    """Sends scalars, images and the config to MLflow.
+
+    Args:
+        tracking_uri: the server or store; by default MLflow's own choice.
+        experiment: created if it does not exist.
+        name: the run's; by default that of `output_dir`.
+        timeout: the seconds that the end of training waits for the tracker.
+    """
+
+    tracker = "mlflow"
+
+    def __init__(
+        self,
+        output_dir: str,
+        cfg: Mapping[str, Any] | None = None,
+        tracking_uri: str | None = None,
+        experiment: str | None = None,
+        name: str | None = None,
+        tags: Mapping[str, Any] | None = None,
+        timeout: float = 60.0,
+        window_size: int = 20,
+    ) -> None:
+        options = {
+            "tracking_uri": tracking_uri,
+            "experiment": str(experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "hookline")),
+            "name": str(name or _folder_name(output_dir)),
+            "tags": {key: str(value) for key, value in (tags or {}).items()},
+        }
+        super().__init__(output_dir, cfg, timeout, window_size, options)
+
+
+def _folder_name(path: str) -> str:
+    return os.path.basename(os.path.abspath(path))
+
+
+def _as_bytes(image: torch.Tensor) -> Any:
+    """A `[channels, height, width]` tensor as the `[height, width, channels]` array of bytes."""
+    if image.is_floating_point():
+        image = (image.float().clamp(0, 1) * 255).round()
+    return image.to(torch.uint8).movedim(0, -1).numpy() if image.ndim == 3 else image.byte().numpy()

@@ -1,0 +1,100 @@
+"""Keeping the best model."""
+
+import logging
+import math
+from contextlib import ExitStack
+from typing import Any
+
+from fvcore.common.checkpoint import Checkpointer
+
+from engine import comm
+from engine.checkpoint.checkpointer import SaveOptions
+from engine.checkpoint.periodic import save_with
+from engine.loop.hook_base import Priority
+from engine.loop.period import Period
+from engine.train_loop import HookBase
+from engine.utils import InputError, did_you_mean
+
+from .registry import HOOK_REGISTRY
+
+logger = logging.getLogger(__name__)
+
+
+@HOOK_REGISTRY.register()
+class BestCheckpointer(HookBase):
+    """Saves `file_prefix` whenever `val_metric` is at its best so far. A tie is no gain.
+
+    Args:
+        eval_period: how often to look, as for `EvalHook`. It also looks at the end.
+        val_metric: a key of `metrics.json`.
+        mode: `max` or `min`.
+    """
+
+    priority = Priority.SELECTION
+    same_on_all_ranks = True
+
+    def __init__(
+        self,
+        eval_period: int | str,
+        checkpointer: Checkpointer,
+        val_metric: str,
+        mode: str = "max",
+        file_prefix: str = "model_best",
+    ) -> None:
+        if mode not in ("max", "min"):
+            raise InputError(f"BestCheckpointer's mode is {mode!r}. Use max or min.")
+        self._period = Period.of(eval_period)
+        self._checkpointer = checkpointer
+        self._metric = val_metric
+        self._sign = 1 if mode == "max" else -1
+        self._file_prefix = file_prefix
+        self.best_metric: float | None = None
+        self.best_iter: int | None = None
+
+    def after_step(self) -> None:
+        # The last iteration's evaluation comes in after_train.
+        if self._period.is_due(self.trainer) and self.trainer.iter + 1 != self.trainer.max_iter:
+            self._consider()
+
+    def after_train(self) -> None:
+        if self.trainer.error is None:
+            self._consider()
+
+    def _consider(self) -> None:
+        trainer = self.trainer
+        value, iteration = latest_metric(self, self._metric)
+        if iteration < trainer.finished_iter:  # it was scored on weights that are gone
+            return
+        if not math.isfinite(value):
+            logger.warning("%s is %s, which cannot be the best.", self._metric, value)
+        elif self.best_metric is None or self._sign * value > self._sign * self.best_metric:
+            self.best_metric, self.best_iter = value, trainer.finished_iter
+            logger.info("%s is %.5g, the best so far.", self._metric, value)
+            options = SaveOptions(together=trainer.on_all_ranks(self), latest=False)
+            with ExitStack() as stack:
+                for hook in trainer.hooks:
+                    stack.enter_context(hook.around_evaluation())
+                save_with(self._checkpointer, self._file_prefix, options, iteration=self.best_iter)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metric": (self._metric, self._sign), "best": (self.best_metric, self.best_iter)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["metric"] == (self._metric, self._sign):
+            self.best_metric, self.best_iter = state_dict["best"]
+
+
+def latest_metric(hook: HookBase, name: str) -> tuple[float, int]:
+    """Rank 0's newest value of `name`, and its iteration. An unknown name is bad input."""
+    trainer = hook.trainer
+    together = trainer.on_all_ranks(hook)
+    if together:
+        trainer.storage.losses.share()
+    latest = trainer.storage.latest()
+    latest = comm.broadcast(latest) if together else latest
+    if name not in latest:
+        raise InputError(
+            f"{type(hook).__name__} watches {name}, which has not appeared."
+            f"{did_you_mean(name, latest)} The metrics are: {', '.join(sorted(latest))}."
+        )
+    return latest[name]

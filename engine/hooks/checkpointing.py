@@ -1,0 +1,75 @@
+"""Saving during training."""
+
+from fvcore.common.checkpoint import Checkpointer
+
+from engine import checkpoint
+from engine.checkpoint import DetectionCheckpointer
+from engine.checkpoint.checkpointer import SaveOptions
+from engine.loop.hook_base import Priority
+from engine.loop.period import Period
+from engine.train_loop import HookBase
+from engine.utils.signals import Interrupted
+
+from .registry import HOOK_REGISTRY
+
+
+@HOOK_REGISTRY.register()
+class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
+    """Saves every `period` in the background, and at the end, on a signal and before evaluation.
+
+    Register it on every rank for checkpoints that resume exactly; on rank 0 alone it works too.
+    """
+
+    priority = Priority.CHECKPOINT
+    same_on_all_ranks = True
+
+    def __init__(
+        self,
+        checkpointer: Checkpointer,
+        period: int | str,
+        max_iter: int | None = None,
+        max_to_keep: int | None = None,
+        file_prefix: str = "model",
+    ) -> None:
+        self._period = Period.of(period)
+        super().__init__(checkpointer, self._period.count, max_iter, max_to_keep, file_prefix)
+
+    def before_train(self) -> None:
+        self.max_iter = self.trainer.max_iter
+        self._saved_at = self.trainer.finished_iter  # a resumed run's state is already on disk
+        self._final_is_current = False
+
+    def after_step(self) -> None:
+        trainer = self.trainer
+        self._wait(block=False)
+        if self._period.is_due(trainer):
+            self.save_numbered(trainer.iter, self._options(background=True))
+            self._saved_at = trainer.iter
+        if trainer.is_last_step:
+            self.save_final(trainer.iter, self._options())
+            self._final_is_current = True
+
+    def secure_progress(self) -> None:
+        self.save_numbered(self.trainer.iter, self._options(), keep=False)
+
+    def on_exception(self, error: BaseException) -> None:
+        if isinstance(error, Interrupted) and error.agreed:
+            if self._saved_at != self.trainer.finished_iter:
+                self.save_numbered(self.trainer.finished_iter, self._options())
+            self._wait()
+
+    def after_train(self) -> None:
+        trainer = self.trainer
+        # The final evaluation may have changed a hook's state, such as the best score, and a stop
+        # request is now fulfilled.
+        changed = trainer.results is not None or trainer.stop_reason is not None
+        if trainer.error is None and (changed or not self._final_is_current):
+            self.save_final(trainer.finished_iter, self._options())
+        self._wait()
+
+    def _options(self, background: bool = False) -> SaveOptions:
+        return SaveOptions(together=self.trainer.on_all_ranks(self), background=background)
+
+    def _wait(self, block: bool = True) -> None:
+        if isinstance(self.checkpointer, DetectionCheckpointer):
+            self.checkpointer.wait(block)

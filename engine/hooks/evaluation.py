@@ -1,0 +1,104 @@
+"""Evaluating during training."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from engine import comm
+from engine.evaluation import flatten_results_dict
+from engine.loop.hook_base import Priority
+from engine.loop.period import Period
+from engine.parallel import strategy_of, unwrap_model
+from engine.train_loop import HookBase
+from engine.utils import InputError, preserved_random_state, report_progress
+from engine.utils.signals import stop_signals
+
+from .registry import HOOK_REGISTRY
+
+
+@HOOK_REGISTRY.register()
+class EvalHook(HookBase):
+    """Calls `eval_function` every `eval_period`, and records the numbers that it returns.
+
+    The run is saved first, so an evaluation that fails or is interrupted loses nothing.
+
+    Args:
+        eval_period: iterations, or epochs as in `"2 epochs"`; 0 evaluates only at the end.
+        eval_function: returns a nested dict of numbers, at least on rank 0.
+        eval_after_train: whether to evaluate at the end.
+    """
+
+    priority = Priority.EVALUATION
+
+    def __init__(
+        self,
+        eval_period: int | str,
+        eval_function: Callable[[], Mapping[str, Any] | None],
+        eval_after_train: bool = True,
+    ) -> None:
+        self._period = Period.of(eval_period)
+        self._function = eval_function
+        self._eval_after_train = eval_after_train
+        self._evaluated_at: int | None = None
+
+    def after_step(self) -> None:
+        trainer = self.trainer
+        if not self._period.is_due(trainer):
+            return
+        if trainer.iter + 1 == trainer.max_iter and self._eval_after_train:
+            return
+        if trainer.on_all_ranks(self):
+            trainer.storage.losses.share()
+            trainer.secure_progress()
+        self._evaluate()
+
+    def after_train(self) -> None:
+        trainer = self.trainer
+        due = self._eval_after_train and self._evaluated_at != trainer.finished_iter
+        if due and trainer.error is None:
+            if trainer.on_all_ranks(self):
+                comm.synchronize()  # rank 0 may still be writing the final checkpoint
+            self._evaluate()
+
+    def _evaluate(self) -> None:
+        trainer = self.trainer
+        with evaluation_context(self):
+            results = self._function()
+        if trainer.on_all_ranks(self):
+            results = comm.broadcast(results)
+        trainer.results, self._evaluated_at = results or {}, trainer.finished_iter
+        for name, value in _numbers(results or {}).items():
+            trainer.storage.put_scalar(name, value, smoothing_hint=False)
+        trainer.storage.request_write()
+
+
+@contextmanager
+def evaluation_context(hook: HookBase) -> Iterator[None]:
+    """Evaluate within this, once progress is secure: training will not notice, and signals act."""
+    trainer = hook.trainer
+    together = trainer.on_all_ranks(hook)
+    with ExitStack() as stack:
+        stack.enter_context(preserved_random_state())
+        if (model := getattr(trainer, "model", None)) is not None:
+            if together:
+                stack.enter_context(strategy_of(model).evaluation(model))
+            # A user's own evaluation loop shows the watchdog that it is alive by running the model.
+            tick = unwrap_model(model).register_forward_hook(lambda *_: report_progress())
+            stack.callback(tick.remove)
+        for each in trainer.hooks:
+            stack.enter_context(each.around_evaluation())
+        if together:
+            stack.enter_context(stop_signals.deferred(False))
+        yield
+
+
+def _numbers(results: object) -> dict[str, float]:
+    if not isinstance(results, Mapping):
+        raise InputError(f"An evaluation must return a dict of numbers, not {results!r}.")
+    numbers = {}
+    for name, value in flatten_results_dict(results).items():
+        try:
+            numbers[name] = float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"The evaluation's {name} is {value!r}, not a number.") from None
+    return numbers

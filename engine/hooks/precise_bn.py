@@ -1,0 +1,74 @@
+"""BatchNorm statistics that belong to the current weights."""
+
+import itertools
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from engine.data import TrainLoader
+from engine.data.feed import make_feed
+from engine.events import EventStorage
+from engine.loop.hook_base import Priority
+from engine.loop.period import Period
+from engine.parallel import strategy_of, unwrap_model
+from engine.train_loop import HookBase
+from engine.utils import InputError, preserved_random_state, report_progress
+from engine.utils.devices import device_of
+
+from .registry import HOOK_REGISTRY
+
+logger = logging.getLogger(__name__)
+
+
+@HOOK_REGISTRY.register()
+class PreciseBN(HookBase):
+    """Replaces BatchNorm's moving averages with true ones, every `period` and at the end.
+
+    Args:
+        period: as for `EvalHook`, which runs after this.
+        data_loader: a loader of its own, which gives the `num_iter` batches to average over.
+    """
+
+    priority = Priority.WEIGHTS
+
+    def __init__(
+        self, period: int | str, model: nn.Module, data_loader: Iterable[Any], num_iter: int
+    ) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # fvcore.nn still uses TorchScript
+            from fvcore.nn import precise_bn
+        self._fvcore = precise_bn
+        self._period = Period.of(period)
+        self._model = unwrap_model(model)
+        self._loader = data_loader
+        self._num_iter = num_iter
+        strategy = strategy_of(model)
+        if not strategy.runs_whole_model:
+            raise InputError(
+                f"PreciseBN needs the whole forward pass, which {strategy.name} splits."
+            )
+
+    def after_step(self) -> None:
+        if self._period.is_due(self.trainer) or self.trainer.is_last_step:
+            self.update_stats()
+
+    def update_stats(self) -> None:
+        """Recompute the statistics now."""
+        if not self._fvcore.get_bn_modules(self._model):
+            logger.info("PreciseBN has no BatchNorm layer in training mode to update.")
+            return
+        if isinstance(self._loader, TrainLoader):  # a place that a resumed run finds again
+            self._loader.position = self.trainer.iter * self._num_iter * self._loader.batch_size
+        # The model may record metrics of its own, which are not those of training.
+        with preserved_random_state(), EventStorage(self.trainer.iter):
+            self._fvcore.update_bn_stats(self._model, self._inputs(), self._num_iter)
+
+    def _inputs(self) -> Iterator[Any]:
+        plain_model = getattr(self.trainer, "loss_fn", None) is not None
+        feed = make_feed(self._loader, device_of(self._model), epoch=self.trainer.epoch)
+        for batch in itertools.islice(feed, self._num_iter):
+            report_progress()
+            yield batch[0] if plain_model else batch

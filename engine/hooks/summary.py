@@ -1,0 +1,55 @@
+"""Describing the model at the start of a run."""
+
+import logging
+
+from engine import comm
+from engine.modeling.summary import FlopCounter, parameter_table
+from engine.parallel import unwrap_model
+from engine.train_loop import HookBase
+
+logger = logging.getLogger(__name__)
+
+
+class ModelSummary(HookBase):
+    """Logs the model's wrapper and parameters and, with `count_flops`, the first step's FLOPs."""
+
+    # Being last, it counts only the model's work, and within whatever other hooks have entered.
+    priority = float("inf")
+
+    def __init__(self, count_flops: bool = True) -> None:
+        self._count_flops = count_flops
+        self._counter: FlopCounter | None = None
+
+    def before_train(self) -> None:
+        model, ranks = self.trainer.model, comm.get_world_size()
+        bare = unwrap_model(model)
+        logger.info(
+            "Model: %s, wrapper: %s, strategy: %s on %d rank%s\n%s",
+            type(bare).__name__,
+            "none" if bare is model else type(model).__name__,
+            self.trainer.strategy.name,
+            ranks,
+            "s" * (ranks > 1),
+            parameter_table(bare),
+        )
+
+    def before_step(self) -> None:
+        if self._count_flops and self.trainer.iter == 0:
+            self._counter = FlopCounter().__enter__()
+
+    def after_backward(self) -> None:
+        if flops := self._stop_counting():
+            logger.info("FLOPs: %.4g G in this rank's forward and backward passes.", flops / 1e9)
+
+    def after_step(self) -> None:
+        self._stop_counting()
+
+    def on_exception(self, error: BaseException) -> None:
+        self._stop_counting()
+
+    def _stop_counting(self) -> int:
+        counter, self._counter = self._counter, None
+        if counter is None:
+            return 0
+        counter.__exit__(None, None, None)
+        return counter.flops

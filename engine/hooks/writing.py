@@ -1,0 +1,48 @@
+"""Running the writers."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from engine.events import EventWriter
+from engine.loop.hook_base import Priority
+from engine.train_loop import HookBase
+from engine.utils import InputError
+
+from .registry import HOOK_REGISTRY
+
+
+@HOOK_REGISTRY.register()
+class PeriodicWriter(HookBase):
+    """Runs `writers` every `period` iterations, after each evaluation, and at the end."""
+
+    priority = Priority.WRITER
+
+    def __init__(self, writers: Iterable[EventWriter], period: int = 20) -> None:
+        self._writers = list(writers)
+        self._period = self.loss_period = period
+        if period < 1 or not all(isinstance(writer, EventWriter) for writer in self._writers):
+            raise InputError("PeriodicWriter takes a list of EventWriters and a period above 0.")
+        self._every_step = [w.after_step for w in self._writers if hasattr(w, "after_step")]
+
+    def before_train(self) -> None:
+        trainer = self.trainer
+        for writer in self._writers if trainer.resumed else ():
+            writer.rewind(trainer.start_iter - bool(trainer.unfinished_hook))
+
+    def after_step(self) -> None:
+        trainer = self.trainer
+        for call in self._every_step:
+            call()
+        due = (trainer.iter + 1) % self._period == 0 or trainer.is_last_step
+        if due or trainer.storage.write_requested_at == trainer.iter:
+            self._write()
+
+    def after_train(self) -> None:
+        with ExitStack() as closing:
+            for writer in self._writers:
+                closing.callback(writer.close)
+            self._write()
+
+    def _write(self) -> None:
+        for writer in self._writers:
+            writer.write()

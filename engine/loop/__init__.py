@@ -1,0 +1,1 @@
+"""The machinery behind `train_loop.py`: hooks in order, stopping together, each rank's state."""

@@ -1,0 +1,35 @@
+"""How often a hook acts."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from engine.utils import InputError
+
+
+@dataclass(frozen=True)
+class Period:
+    """Every `count` iterations or epochs; never, if `count` is 0."""
+
+    count: int
+    in_epochs: bool = False
+
+    @classmethod
+    def of(cls, value: "int | str | Period") -> "Period":
+        """The period that `100`, `"epoch"` or `"2 epochs"` means."""
+        if isinstance(value, Period):
+            return value
+        if isinstance(value, str):
+            if epochs := re.fullmatch(r"(\d*)\s*epochs?", value.strip()):
+                return cls(int(epochs[1] or 1), in_epochs=True)
+        elif value is not None and value >= 0 and value == int(value):
+            return cls(int(value))
+        raise InputError(f"A period is a number of iterations, or like '2 epochs'; not {value!r}.")
+
+    def is_due(self, trainer: Any) -> bool:
+        """Whether a period ends with the trainer's current step. Ask in `after_step`."""
+        if not self.count:
+            return False
+        if self.in_epochs:
+            return trainer.finished_epochs // self.count > trainer.epoch // self.count
+        return (trainer.iter + 1) % self.count == 0

@@ -1,0 +1,62 @@
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import cloudpickle
+import pytest
+import torch
+
+from engine import comm, launch
+
+ROOT = Path(__file__).parents[1]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+            item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+
+
+def _run_and_store(pickled_call, folder):
+    function, args = pickle.loads(pickled_call)
+    Path(folder, str(comm.get_rank())).write_bytes(cloudpickle.dumps(function(*args)))
+
+
+@pytest.fixture(scope="session")
+def run_ranks():
+    """`run_ranks(function, n, *args)`: what `function(*args)` returns on each of n CPU ranks.
+
+    The ranks come from the session's fork server, so after the first call they start at once.
+    One rank runs in this process. A failed job raises SystemExit with its exit code.
+    """
+
+    def run(function, ranks, *args, device="cpu", **options):
+        with tempfile.TemporaryDirectory() as folder:
+            call = cloudpickle.dumps((function, args))
+            launch(_run_and_store, ranks, args=(call, folder), device=device, **options)
+            files = sorted(Path(folder).iterdir(), key=lambda file: int(file.name))
+            return [pickle.loads(file.read_bytes()) for file in files]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def train_net():
+    """`train_net(*words)`: run tools/train_net.py as a user would. It costs several seconds."""
+
+    def run(*words, tool="train_net.py", expect=0, env=(), **options):
+        done = subprocess.run(
+            [sys.executable, ROOT / "tools" / tool, *map(str, words)],
+            env={**os.environ, "PYTHONPATH": str(ROOT), **dict(env)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            **options,
+        )
+        assert done.returncode == expect, done.stdout
+        return done.stdout
+
+    return run
