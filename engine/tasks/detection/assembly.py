@@ -17,8 +17,7 @@ from torchvision.ops import MultiScaleRoIAlign
 from torchvision.ops.poolers import LevelMapper
 
 from engine.config import CfgNode
-from engine.utils import InputError, did_you_mean
-from engine.utils.tensors import map_tensors
+from engine.utils import InputError, did_you_mean, map_tensors
 
 from ..vision.libraries import argument_names, check_arguments, copy_pretrained
 from ..vision.model import pixel_statistics, wants_download

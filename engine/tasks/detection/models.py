@@ -1,5 +1,7 @@
 """torchvision's detectors as models that bring their loaders and evaluator with them."""
 
+import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -74,6 +76,8 @@ class Detector(VisionModel):
     def build_evaluator(
         cls, cfg: CfgNode, name: str, output_dir: str | None = None
     ) -> COCOEvaluator:
+        if output_dir and len(cfg.DATASETS.TEST) > 1:  # each needs a results file of its own
+            output_dir = os.path.join(output_dir, re.sub(r"\W+", "_", name).strip("_")[-200:])
         return COCOEvaluator(name, output_dir=output_dir, image_root=cfg.DATASETS.IMAGE_ROOT)
 
 

@@ -9,8 +9,7 @@ import torch.distributed as dist
 
 from engine import comm
 from engine.config import CfgNode
-from engine.utils import InputError, PathManager
-from engine.utils.shared_memory import shared_memory
+from engine.utils import InputError, PathManager, shared_memory
 
 from ..vision.images import image_size
 from ..vision.model import choose_classes

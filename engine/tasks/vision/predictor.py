@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from engine import checkpoint
+from engine.checkpoint import DetectionCheckpointer, read_metadata
 from engine.config import CfgNode, get_cfg
 from engine.modeling import build_model
-from engine.utils import InputError, PathManager, read_text
-from engine.utils.tensors import map_tensors
+from engine.utils import InputError, PathManager, map_tensors, read_text
 
 from .images import as_image
 from .model import VisionModel
@@ -30,16 +29,14 @@ class DefaultPredictor:
             raise InputError("MODEL.WEIGHTS is empty. Name a checkpoint, such as model_final.pth.")
         self.cfg = cfg.clone()
         self.cfg.defrost()
-        VisionModel.configure_from_checkpoint(self.cfg, checkpoint.read_metadata(cfg.MODEL.WEIGHTS))
+        VisionModel.configure_from_checkpoint(self.cfg, read_metadata(cfg.MODEL.WEIGHTS))
         model = build_model(self.cfg)
         if not isinstance(model, VisionModel):
             raise InputError(
                 f"{cfg.MODEL.META_ARCHITECTURE} is not one of the built-in detectors or the "
                 "ImageClassifier. Load its weights with DetectionCheckpointer and call it yourself."
             )
-        checkpoint.DetectionCheckpointer(model).load(
-            cfg.MODEL.WEIGHTS, checkpointables=[], strict=True
-        )
+        DetectionCheckpointer(model).load(cfg.MODEL.WEIGHTS, checkpointables=[], strict=True)
         self.model, self.classes = model.eval(), model.classes
 
     @classmethod
