@@ -2,6 +2,7 @@
 
 from .console import CommonMetricPrinter
 from .storage import EventStorage, get_event_storage, has_event_storage
+from .trackers import MLflowWriter, WandbWriter
 from .writers import WRITER_REGISTRY, EventWriter, JSONWriter, TensorboardXWriter
 
 __all__ = [
@@ -10,7 +11,9 @@ __all__ = [
     "EventStorage",
     "EventWriter",
     "JSONWriter",
+    "MLflowWriter",
     "TensorboardXWriter",
+    "WandbWriter",
     "get_event_storage",
     "has_event_storage",
 ]

@@ -66,8 +66,8 @@ class Wandb:
             self._run.log(row | {"iteration": iteration}, step=step, commit=True)
             self._next_step = step + 1
 
-    def finish(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
+    def finish(self, exit_code: int) -> None:
+        self._run.finish(exit_code=exit_code)
 
 
 def _offline_records(log: bytes) -> Iterator[bytes]:
@@ -137,8 +137,9 @@ class MLflow:
                     metrics.append(self._entities.Metric(mlflow_name(name), value, now, step))
         self._client.log_batch(self._id, metrics, synchronous=True)  # it splits long batches
 
-    def finish(self, failed: bool) -> None:
-        self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
+    def finish(self, exit_code: int) -> None:
+        status = "KILLED" if exit_code > 128 else "FAILED" if exit_code else "FINISHED"
+        self._client.set_terminated(self._id, status)
 
 
 def mlflow_name(name: str) -> str:
@@ -178,7 +179,7 @@ def _serve(messages: Iterator[tuple[str, Any]]) -> None:
     sent: dict[str, int] = {}
     for kind, content in messages:
         if kind == "finish":
-            tracker.finish(failed=content)
+            tracker.finish(exit_code=content)
             return
         new: Rows = {}
         for iteration, values in (_rows_in(content) if kind == "history" else content).items():

@@ -50,7 +50,7 @@ class Relay:
         self._behind = behind
         self._waiting: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._closing = threading.Event()
-        self._failed = False
+        self._exit_code = 0
         self._given_up = False
         self._process: subprocess.Popen[bytes] | None = None
         self._thread = threading.Thread(target=self._supervise, name=name, daemon=True)
@@ -63,9 +63,9 @@ class Relay:
             self._waiting = queue.SimpleQueue()  # the next client catches up on these
         self._waiting.put(("rows", rows))
 
-    def close(self, failed: bool, timeout: float) -> None:
+    def close(self, exit_code: int, timeout: float) -> None:
         """Give the client `timeout` seconds to send what is left and end the tracker's run."""
-        self._failed = failed
+        self._exit_code = exit_code
         self._closing.set()
         deadline = time.monotonic() + timeout
         while self._thread.is_alive() and time.monotonic() < deadline:
@@ -139,7 +139,7 @@ class Relay:
                 yield self._waiting.get(block=not closing, timeout=0.2)
             except queue.Empty:
                 if closing:
-                    yield "finish", self._failed
+                    yield "finish", self._exit_code
                     return
 
 

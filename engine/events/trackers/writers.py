@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from engine import comm
-from engine.utils import InputError, PathManager, import_extra, read_text
+from engine.utils import InputError, import_extra, read_text
 from engine.utils.file_io import is_remote, write_text
 from engine.utils.growing_file import GrowingFile
+from engine.utils.signals import Interrupted
 
 from ..storage import get_event_storage
 from ..writers import WRITER_REGISTRY, ScalarWriter
@@ -68,7 +69,7 @@ class _TrackerWriter(ScalarWriter):
     def close(self) -> None:
         if self._relay is not None:
             relay, self._relay = self._relay, None
-            relay.close(failed=sys.exc_info()[0] is not None, timeout=self._timeout)
+            relay.close(_exit_code(), self._timeout)
 
     def _started(self) -> Relay:
         if self._relay is None:
@@ -78,12 +79,15 @@ class _TrackerWriter(ScalarWriter):
         return self._relay
 
     def _run_id(self) -> str:
-        path = os.path.join(self._output_dir, f"{self.tracker}_run_id.txt")
-        run_id = read_text(path).strip() if self._resumed and PathManager.isfile(path) else ""
-        if not run_id:
-            run_id = secrets.token_hex(8)
-            write_text(path, run_id + "\n")
-        return run_id
+        path = os.path.join(self._output_dir, "trackers.json")
+        try:
+            ids = dict(json.loads(read_text(path)))
+        except (ValueError, TypeError):  # missing or damaged; a new run gets the whole history
+            ids = {}
+        if not (self._resumed and self.tracker in ids):
+            ids[self.tracker] = secrets.token_hex(8)
+            write_text(path, json.dumps(ids) + "\n")
+        return str(ids[self.tracker])
 
     def _history(self) -> str:
         return GrowingFile(os.path.join(self._output_dir, "metrics.json")).read()
@@ -104,7 +108,7 @@ class WandbWriter(_TrackerWriter):
     def __init__(
         self,
         output_dir: str,
-        cfg: Mapping[str, Any] | None = None,
+        cfg: Mapping[str, Any] | None,
         project: str | None = None,
         name: str | None = None,
         timeout: float = 60.0,
@@ -114,7 +118,7 @@ class WandbWriter(_TrackerWriter):
         if taken := sorted(init_arguments.keys() & {"id", "resume", "resume_from", "fork_from"}):
             raise InputError(
                 f"WandbWriter sets {taken[0]} itself: a resumed job continues the run whose id is "
-                "in wandb_run_id.txt in its folder. Leave the argument out."
+                "in trackers.json in its folder. Leave the argument out."
             )
         local = "." if is_remote(output_dir) else output_dir
         options = {
@@ -144,7 +148,7 @@ class MLflowWriter(_TrackerWriter):
     def __init__(
         self,
         output_dir: str,
-        cfg: Mapping[str, Any] | None = None,
+        cfg: Mapping[str, Any] | None,
         tracking_uri: str | None = None,
         experiment: str | None = None,
         name: str | None = None,
@@ -159,6 +163,12 @@ class MLflowWriter(_TrackerWriter):
             "tags": {key: str(value) for key, value in (tags or {}).items()},
         }
         super().__init__(output_dir, cfg, timeout, window_size, options)
+
+
+def _exit_code() -> int:
+    """Writers are closed while whatever ended the training is on its way up."""
+    error = sys.exc_info()[1]
+    return 128 + error.signal if isinstance(error, Interrupted) else int(error is not None)
 
 
 def _folder_name(path: str) -> str:
