@@ -21,6 +21,7 @@ DATASETS:
 INPUT:
   FORMAT: L
   SIZE: 28
+  TEST_CROP: 0
   RANDOM_FLIP: horizontal
 
 SOLVER:

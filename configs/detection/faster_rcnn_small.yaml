@@ -4,7 +4,7 @@ OUTPUT_DIR: output/faster_rcnn_small
 SEED: 1
 
 MODEL:
-  META_ARCHITECTURE: FasterRCNN
+  META_ARCHITECTURE: FasterRCNN  # or MaskRCNN, RetinaNet, FCOS
   BACKBONE:
     NAME: timm/resnet18.a1_in1k
     PRETRAINED: true
@@ -15,16 +15,17 @@ MODEL:
     OUT_CHANNELS: 64
   ANCHOR_GENERATOR:
     SCALE: 3
+  RPN:
+    PRE_NMS_TOPK_TRAIN: 500
+    POST_NMS_TOPK_TRAIN: 300
+    PRE_NMS_TOPK_TEST: 500
+    POST_NMS_TOPK_TEST: 300
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 128
   ROI_BOX_HEAD:
     FC_DIM: 512
-  ROI_MASK_HEAD:  # for MODEL.META_ARCHITECTURE MaskRCNN
+  ROI_MASK_HEAD:
     CONV_DIM: 32
-  ARGS:
-    rpn_pre_nms_top_n_train: 500
-    rpn_post_nms_top_n_train: 300
-    rpn_pre_nms_top_n_test: 500
-    rpn_post_nms_top_n_test: 300
-    box_batch_size_per_image: 128
   CHANNELS_LAST: true
 
 INPUT:

@@ -80,6 +80,6 @@ class ByteBatches(Dataset):
             return images
         margin = (self.max_shift, self.max_shift)
         padded = np.pad(images, ((0, 0), (0, 0), margin, margin))
-        windows = sliding_window_view(padded, images.shape[2:], axis=(2, 3))  # type: ignore[call-overload]
+        windows = sliding_window_view(padded, images.shape[2:], axis=(2, 3))
         top, left = (draws[:, -2:] * (2 * self.max_shift + 1)).astype(np.int64).T
         return np.ascontiguousarray(windows[np.arange(len(images)), :, top, left])

@@ -1,6 +1,7 @@
 """The image classifier, which brings its loaders and evaluator with it."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional
 from engine.config import CfgNode
 from engine.data import build_test_loader, build_train_loader, load_dataset
 from engine.modeling import META_ARCH_REGISTRY
+from engine.utils import InputError
 
 from ..vision.model import VisionModel, pixel_statistics, wants_download
 from .datasets import build_dataset, match_labels, model_classes
@@ -33,6 +35,14 @@ class ImageClassifier(VisionModel):
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__(model_classes(cfg))
+        if len(self.classes) < 2:
+            raise InputError(
+                f"The only class is {self.classes[0]!r}. Give a classifier a folder for each of "
+                "two or more."
+            )
+        for key in ("MODEL.LABEL_SMOOTHING", "INPUT.MIN_CROP_AREA", "INPUT.TEST_CROP"):
+            if (share := attrgetter(key)(cfg)) > 1:
+                raise InputError(f"{key} is {share}. Use a share from 0 to 1.")
         self.size, self.label_smoothing = cfg.INPUT.SIZE, cfg.MODEL.LABEL_SMOOTHING
         self.transform = CentralCrop(cfg)
         network = build_network(

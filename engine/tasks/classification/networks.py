@@ -3,15 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from engine.utils import InputError
 
 from ..vision.libraries import (
     Network,
-    argument_names,
     check_arguments,
     find_library,
+    settings_of,
     timm_network,
     torchvision_network,
 )
@@ -67,12 +68,26 @@ def build_network(
     if name not in _BUILT_IN:
         library, model = find_library(name, others=_BUILT_IN)
         build = timm_network if library == "timm" else torchvision_network
-        return build(model, pretrained, arguments, num_classes=num_classes)
+        network = build(model, pretrained, arguments, num_classes=num_classes)
+        _check_size(name, network.module, size)
+        return network
     if pretrained:
         raise InputError(f"{name} has no pretrained weights. Turn MODEL.BACKBONE.PRETRAINED off.")
-    check_arguments(arguments, argument_names(_BUILT_IN[name]), name)
+    check_arguments(arguments, settings_of(_BUILT_IN[name]), name)
     try:
         module = _BUILT_IN[name](channels, size, num_classes, **arguments)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} cannot be built with MODEL.ARGS {arguments}: {error}") from error
     return Network(module, mean=(0.5,) * channels, std=(0.5,) * channels)
+
+
+def _check_size(name: str, module: nn.Module, size: int) -> None:
+    """Transformers are built for one size of image, and many other networks have a least one."""
+    try:
+        with torch.no_grad():
+            module.eval()(torch.zeros(1, 3, size, size))
+    except (AssertionError, RuntimeError) as error:
+        raise InputError(
+            f"{name} cannot take INPUT.SIZE {size}: {error} Use the size it was made for."
+        ) from error
+    module.train()

@@ -11,6 +11,7 @@ import torch
 from engine.data import DatasetCatalog, MetadataCatalog
 from engine.utils import InputError
 
+from ..vision.images import find_images
 from .arrays import ImageArrays
 from .folders import ClassFolders
 from .idx import IDX_NAME, IdxImages
@@ -53,7 +54,7 @@ def _register(name: str, load: Callable[[], Any]) -> None:
 
 def _resolve_path(name: str) -> None:
     path = os.path.expanduser(name)
-    if os.path.isdir(path):
+    if any(find_images(path)):  # a folder without any may be meant for another task
         _register(name, partial(ClassFolders, path))
     elif IDX_NAME.search(path):
         _register(name, partial(IdxImages, path))

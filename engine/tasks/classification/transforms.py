@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from engine.config import CfgNode
-from engine.utils import InputError, import_extra
+from engine.utils import import_extra
 
 from ..vision.images import as_image, to_tensor
 from ..vision.keys import flip_axes
@@ -19,9 +19,6 @@ class CentralCrop:
 
     def __init__(self, cfg: CfgNode) -> None:
         self.mode, self.size, self.share = cfg.INPUT.FORMAT, cfg.INPUT.SIZE, cfg.INPUT.TEST_CROP
-        for key in ("TEST_CROP", "MIN_CROP_AREA"):
-            if cfg.INPUT[key] > 1:
-                raise InputError(f"INPUT.{key} is {cfg.INPUT[key]}. Use a share from 0 to 1.")
 
     def __call__(self, source: object) -> torch.Tensor:
         return to_tensor(self.crop(as_image(source, self.mode)))

@@ -19,7 +19,7 @@ from torchvision.ops.poolers import LevelMapper
 from engine.config import CfgNode
 from engine.utils import InputError, did_you_mean, map_tensors
 
-from ..vision.libraries import argument_names, check_arguments, copy_pretrained
+from ..vision.libraries import check_arguments, copy_pretrained, settings_of
 from ..vision.model import pixel_statistics, wants_download
 from .backbone import PyramidBackbone, build_body
 
@@ -53,7 +53,7 @@ class BatchingTransform(GeneralizedRCNNTransform):
 def build_detector(kind: str, cfg: CfgNode, num_classes: int) -> nn.Module:
     """torchvision's class `kind`, for images of floats from 0 to 255 that are already resized."""
     detector_class = getattr(detection, kind)
-    check_arguments(cfg.MODEL.ARGS, argument_names(detector_class) - _NOT_FROM_ARGS, kind)
+    check_arguments(cfg.MODEL.ARGS, settings_of(detector_class, without=_NOT_FROM_ARGS), kind)
     two_stage = kind.endswith("RCNN")
     options = cfg.MODEL.BACKBONE
     body = build_body(options.NAME, wants_download(cfg) and not cfg.MODEL.PRETRAINED_DETECTOR)
@@ -68,7 +68,7 @@ def build_detector(kind: str, cfg: CfgNode, num_classes: int) -> nn.Module:
     )
     parts = _PARTS[kind](cfg, backbone, num_classes)
     try:
-        detector = detector_class(backbone, **parts, **cfg.MODEL.ARGS)
+        detector = detector_class(backbone, **{**parts, **cfg.MODEL.ARGS})
     except (TypeError, ValueError, AssertionError) as error:
         raise InputError(f"{kind} cannot be built from this config: {error}") from error
     detector.transform = BatchingTransform(*pixel_statistics(cfg, body))
@@ -126,8 +126,14 @@ def _pooler(backbone: PyramidBackbone, size: int) -> MultiScaleRoIAlign:
 
 
 def _faster_rcnn_parts(cfg: CfgNode, backbone: PyramidBackbone, num_classes: int) -> dict[str, Any]:
-    width = cfg.MODEL.ROI_BOX_HEAD.FC_DIM
+    rpn, heads, width = cfg.MODEL.RPN, cfg.MODEL.ROI_HEADS, cfg.MODEL.ROI_BOX_HEAD.FC_DIM
     return {
+        "rpn_pre_nms_top_n_train": rpn.PRE_NMS_TOPK_TRAIN,
+        "rpn_post_nms_top_n_train": rpn.POST_NMS_TOPK_TRAIN,
+        "rpn_pre_nms_top_n_test": rpn.PRE_NMS_TOPK_TEST,
+        "rpn_post_nms_top_n_test": rpn.POST_NMS_TOPK_TEST,
+        "box_batch_size_per_image": heads.BATCH_SIZE_PER_IMAGE,
+        "box_score_thresh": heads.SCORE_THRESH_TEST,
         "rpn_anchor_generator": _anchors(cfg, backbone, usual_scale=8),
         "box_roi_pool": _pooler(backbone, 7),
         "box_head": TwoMLPHead(backbone.out_channels * 7 * 7, width),

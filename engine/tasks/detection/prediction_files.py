@@ -51,7 +51,7 @@ def write_predictions(
             failures.append(str(error))
             continue
         output = _confident(predictor(image), threshold)
-        entry = {"file_name": path, "width": image.width, "height": image.height}
+        entry: dict[str, Any] = {"file_name": path, "width": image.width, "height": image.height}
         if pictures:
             entry["picture"] = os.path.relpath(path, common) + _PICTURE_SUFFIX
             with atomic_write(os.path.join(output_dir, entry["picture"])) as file:

@@ -60,7 +60,8 @@ def _as_coco(
     objects: Sequence[Sequence[Record]],
 ) -> dict[str, Any]:
     """A COCO file with ids of our own, because the scorer takes an id of 0 to mean "no match"."""
-    images, entries = [], []
+    images = []
+    entries: list[dict[str, Any]] = []
     for image_id, (record, annotations) in enumerate(zip(records, objects, strict=True), start=1):
         height, width = record.get("height", 0), record.get("width", 0)
         images.append({"id": image_id, "height": height, "width": width})

@@ -41,6 +41,8 @@ def _opened(path: str) -> Iterator["Image"]:
     pillow = import_extra("PIL.Image", "vision")
     try:
         with PathManager.open(path, "rb") as file, pillow.open(file) as image:
+            if image.format == "TIFF":
+                image.load()  # Pillow turns these upright itself, and only then drops the tag
             yield image
     except InputError:
         raise
@@ -57,7 +59,7 @@ def _upright_size(image: "Image") -> tuple[int, int]:
 
 
 def image_size(path: str) -> tuple[int, int]:
-    """The width and height of the image as a viewer shows it, without decoding it."""
+    """The width and height of the image as a viewer shows it."""
     with _opened(path) as image:
         return _upright_size(image)
 

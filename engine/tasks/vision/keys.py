@@ -23,8 +23,15 @@ key("MODEL.ANCHOR_GENERATOR.SCALE", 0.0, "Detection: an anchor's side, in stride
     "0 takes the detector's usual one.", minimum=0)
 key("MODEL.ANCHOR_GENERATOR.RATIOS", (0.5, 1.0, 2.0), "Detection: the anchors' heights over "
     "their widths.", items=float)
-key("MODEL.ROI_BOX_HEAD.FC_DIM", 1024, "Detection: the width of R-CNN's box head.", minimum=1)
-key("MODEL.ROI_MASK_HEAD.CONV_DIM", 256, "Detection: the width of the mask head.", minimum=1)
+key("MODEL.RPN.PRE_NMS_TOPK_TRAIN", 2000, "R-CNN: proposals of each level in training.", minimum=1)
+key("MODEL.RPN.POST_NMS_TOPK_TRAIN", 2000, "R-CNN: those kept for each image.", minimum=1)
+key("MODEL.RPN.PRE_NMS_TOPK_TEST", 1000, "R-CNN: proposals from each level otherwise.", minimum=1)
+key("MODEL.RPN.POST_NMS_TOPK_TEST", 1000, "R-CNN: those kept for each image.", minimum=1)
+key("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 512, "R-CNN: proposals that the heads learn from.",
+    minimum=1)
+key("MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.05, "R-CNN: a detection's least score.", minimum=0)
+key("MODEL.ROI_BOX_HEAD.FC_DIM", 1024, "R-CNN: the width of the box head.", minimum=1)
+key("MODEL.ROI_MASK_HEAD.CONV_DIM", 256, "R-CNN: the width of the mask head.", minimum=1)
 key("MODEL.LABEL_SMOOTHING", 0.0, "Classification: the share of each target that is spread over "
     "all classes.", minimum=0)
 key("MODEL.PIXEL_MEAN", (), "Vision: subtracted from each channel's values of 0 to 255. Empty "

@@ -22,20 +22,26 @@ class Network:
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
 
-def argument_names(*functions: Callable[..., Any]) -> set[str]:
-    """The names of the arguments that `functions` take by keyword."""
-    parameters = [p for f in functions for p in inspect.signature(f).parameters.values()]
-    return {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+def settings_of(*functions: Callable[..., Any], without: Collection[str] = ()) -> dict[str, Any]:
+    """The arguments that `functions` take by keyword, with their defaults."""
+    return {
+        p.name: p.default
+        for function in functions
+        for p in inspect.signature(function).parameters.values()
+        if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name not in without
+    }
 
 
-def check_arguments(arguments: Iterable[str], known: Collection[str], owner: str) -> None:
-    """Refuse a key of `MODEL.ARGS` that `owner` does not take. Many would ignore it in silence."""
-    for name in arguments:
+def check_arguments(arguments: Mapping[str, Any], known: Mapping[str, Any], owner: str) -> None:
+    """Refuse a `MODEL.ARGS` that `owner` would ignore in silence, or trip over much later."""
+    for name, value in arguments.items():
         if name not in known:
             raise InputError(
                 f"MODEL.ARGS.{name} is not a setting of {owner}.{did_you_mean(name, known)} "
                 f"It takes: {', '.join(sorted(known))}."
             )
+        if isinstance(known[name], int | float) and isinstance(value, str):
+            raise InputError(f"MODEL.ARGS.{name} is {value!r}. Give a value like {known[name]}.")
 
 
 def find_library(name: str, others: Iterable[str] = ()) -> tuple[str, str]:
@@ -82,8 +88,8 @@ def _build(
     """`builder(**fixed, **arguments)`, where `arguments` come from the config."""
     if arguments:
         plain = builder(**fixed)  # only its class knows what the builder passes on
-        known = argument_names(builder, type(plain)) - {"weights", "progress", "pretrained"}
-        check_arguments(arguments, known - set(fixed), name)
+        ours = ("weights", "progress", "pretrained", *fixed)
+        check_arguments(arguments, settings_of(builder, type(plain), without=ours), name)
     try:
         return builder(**fixed, **arguments)
     except (TypeError, ValueError, AssertionError) as error:

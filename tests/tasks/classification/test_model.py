@@ -61,6 +61,10 @@ def test_pretrained_network_keeps_all_but_its_head(tmp_path, monkeypatch):
         (("mlp", "MODEL.BACKBONE.PRETRAINED", True), "no pretrained weights"),
         (("mlp", "MODEL.PIXEL_STD", [1.0]), "needs 3 of each"),
         (("mlp", "MODEL.CLASSES", ["a", "a"]), "names a twice"),
+        (("mlp", "MODEL.CLASSES", ["a"]), "The only class is 'a'"),
+        (("mlp", "INPUT.TEST_CROP", 224), "Use a share from 0 to 1"),
+        (("convnet", "MODEL.ARGS.dropout", "half"), "Give a value like 0.0"),
+        (("test_vit3",), "cannot take INPUT.SIZE 32"),
     ],
 )
 def test_mistakes_in_the_config_are_refused(choice, message):

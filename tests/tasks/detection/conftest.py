@@ -18,6 +18,8 @@ MODEL:
   BACKBONE: {NAME: timm/test_resnet}
   FPN: {STRIDES: [4, 8], OUT_CHANNELS: 32}
   ANCHOR_GENERATOR: {SCALE: 4, RATIOS: [1.0]}
+  RPN: {PRE_NMS_TOPK_TRAIN: 100, POST_NMS_TOPK_TRAIN: 40, POST_NMS_TOPK_TEST: 20}
+  ROI_HEADS: {BATCH_SIZE_PER_IMAGE: 32}
   ROI_BOX_HEAD: {FC_DIM: 64}
   ROI_MASK_HEAD: {CONV_DIM: 16}
 INPUT: {MIN_SIZE_TRAIN: [56, 64], MIN_SIZE_TEST: 64}
@@ -27,16 +29,6 @@ SOLVER:
   BASE_LR: 0.004
   LR_SCHEDULER_NAME: WarmupCosineLR
   WARMUP_ITERS: 5
-"""
-FEW_PROPOSALS = """
-MODEL:
-  ARGS:
-    rpn_pre_nms_top_n_train: 100
-    rpn_post_nms_top_n_train: 40
-    rpn_pre_nms_top_n_test: 100
-    rpn_post_nms_top_n_test: 20
-    box_batch_size_per_image: 32
-    box_detections_per_img: 10
 """
 
 
@@ -98,21 +90,13 @@ def write_shapes():
 
 
 @pytest.fixture(scope="session")
-def tiny_config(tmp_path_factory):
-    """The config file of a Mask R-CNN small enough to learn the shapes in seconds."""
-    folder = tmp_path_factory.mktemp("configs")
-    (folder / "detector.yaml").write_text(TINY_DETECTOR)
-    (folder / "rcnn.yaml").write_text("_BASE_: detector.yaml" + FEW_PROPOSALS)
-    return folder / "rcnn.yaml"
-
-
-@pytest.fixture(scope="session")
-def tiny_cfg(tiny_config):
-    """Builds the config of a tiny detector of any kind, with overrides."""
+def tiny_cfg(tmp_path_factory):
+    """Builds the config of a detector small enough to learn the shapes in seconds."""
+    file = tmp_path_factory.mktemp("configs") / "detector.yaml"
+    file.write_text(TINY_DETECTOR)
 
     def build(*overrides, kind="MaskRCNN"):
         cfg = get_cfg()
-        file = tiny_config if kind.endswith("RCNN") else tiny_config.with_name("detector.yaml")
         cfg.merge_from_file(str(file))
         cfg.merge_from_list(["MODEL.META_ARCHITECTURE", kind, *overrides])
         return cfg

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from engine.tasks.vision.images import read_image
+from engine.tasks.vision.images import image_size, read_image
 from engine.utils import InputError
 
 GREY = Image.new("RGB", (8, 6), (102, 102, 102))
@@ -46,3 +46,11 @@ def test_image_of_another_size_than_its_labels_is_named(tmp_path):
     GREY.save(tmp_path / "a.png")
     with pytest.raises(InputError, match=r"a.png is 8x6 pixels, but its labels are for 16x12"):
         read_image(str(tmp_path / "a.png"), size=(16, 12))
+
+
+@pytest.mark.parametrize("extension", ["jpg", "png", "webp", "tiff"])
+def test_exif_rotation_is_applied_once_in_every_format(tmp_path, extension):
+    path, exif = str(tmp_path / f"turned.{extension}"), Image.Exif()
+    exif[0x0112] = 6
+    GREY.save(path, exif=exif)
+    assert image_size(path) == read_image(path).size == read_image(path, size=(6, 8)).size == (6, 8)

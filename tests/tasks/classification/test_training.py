@@ -1,0 +1,79 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from engine import DefaultTrainer
+from engine.config import get_cfg
+from engine.tasks.detection import DefaultPredictor, write_predictions
+
+CONFIGS = Path(__file__).parents[3] / "configs"
+COLOURS = {"001": (200, 30, 30), "1.0": (30, 200, 30), "no": (30, 30, 200)}
+
+
+def train(cfg):
+    trainer = DefaultTrainer(cfg)
+    trainer.resume_or_load(resume=False)
+    return trainer.train()
+
+
+def evaluate(cfg):
+    return DefaultTrainer.evaluate(cfg)
+
+
+def write_folders(root, classes, images):
+    for name in classes:
+        (root / name).mkdir(parents=True)
+        for number in range(images):
+            colour = tuple(value + 5 * number for value in COLOURS[name])
+            Image.new("RGB", (20 + number, 24), colour).save(root / name / f"{number}.JPG")
+    return str(root)
+
+
+def test_from_class_folders_to_predictions(run_ranks, tmp_path):
+    """The class names would be a number or a boolean to YAML, and the test set lacks the first."""
+    cfg = get_cfg()
+    cfg.merge_from_file(str(CONFIGS / "classification/finetune.yaml"))
+    cfg.merge_from_list(["MODEL.BACKBONE.NAME", "convnet", "MODEL.BACKBONE.PRETRAINED", False])
+    cfg.merge_from_list(["INPUT.SIZE", 8, "SOLVER.IMS_PER_BATCH", 6, "TEST.EVAL_EPOCHS", 0])
+    cfg.DATASETS.TRAIN = (write_folders(tmp_path / "train", COLOURS, 8),)
+    cfg.DATASETS.TEST = (write_folders(tmp_path / "test", ["1.0", "no"], 1),)
+    cfg.OUTPUT_DIR, cfg.MODEL.DEVICE = str(tmp_path / "run"), "cpu"
+    expected = {"classification": dict.fromkeys(["top1", "top5", "top1-1.0", "top1-no"], 100)}
+    assert run_ranks(train, 2, cfg) == [expected] * 2
+
+    shutil.rmtree(tmp_path / "train")
+    cfg.MODEL.WEIGHTS = str(tmp_path / "run/model_final.pth")
+    assert run_ranks(evaluate, 3, cfg) == [expected] * 3
+
+    predictor = DefaultPredictor.from_run(cfg.OUTPUT_DIR)
+    entries = write_predictions(predictor, cfg.DATASETS.TEST, str(tmp_path / "out"))
+    assert [entry["classes"][0]["class"] for entry in entries] == ["1.0", "no"]
+    assert all((tmp_path / "out" / entry["picture"]).is_file() for entry in entries)
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted([*CONFIGS.glob("classification/*"), *CONFIGS.glob("detection/*")]),
+    ids=os.path.basename,
+)
+def test_recipe_builds_its_model(path):
+    cfg = get_cfg()
+    cfg.merge_from_file(str(path))
+    cfg.merge_from_list(["MODEL.DEVICE", "cpu", "MODEL.BACKBONE.PRETRAINED", False])
+    cfg.MODEL.CLASSES = ("a", "b")
+    assert DefaultTrainer.build_model(cfg).checkpoint_metadata == {"classes": ["a", "b"]}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not os.path.isdir("/usr/share/datasets/fashion-mnist"), reason="needs dataset-fashion-mnist"
+)
+def test_fashion_mnist(train_net, tmp_path):
+    config = CONFIGS / "classification/fashion_mnist.yaml"
+    train_net("--config-file", config, "--num-gpus", 2, "OUTPUT_DIR", tmp_path)
+    (results,) = json.loads((tmp_path / "results.json").read_text()).values()
+    assert results["classification"]["top1"] >= 93.4
