@@ -140,7 +140,7 @@ class _Reducer:
 def _swap_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Exchange the memory under two tensors, and so under all their views, if torch can.
 
-    No public call does this. Without it, each step copies its gradients in, and DDP copies them out.
+    No public call does this. Without it, each step copies the gradients in and out again.
     """
     swap = getattr(first.untyped_storage(), "_swap_data_ptr_", None)
     if swap is not None:

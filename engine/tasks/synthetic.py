@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import nn
@@ -10,12 +10,22 @@ from torch.utils.data import TensorDataset
 
 from engine import comm
 from engine.config import CfgNode
-from engine.data import build_test_loader, build_train_loader
+from engine.data import DatasetCatalog, build_test_loader, build_train_loader
 from engine.evaluation import DatasetEvaluator
 from engine.modeling import META_ARCH_REGISTRY
 from engine.utils import InputError, did_you_mean, import_extra
 
-SYNTHETIC = "synthetic"  # the data set's name; its shape follows from MODEL.ARGS
+SYNTHETIC = "synthetic"
+
+
+def _refuse_other_models() -> NoReturn:
+    raise InputError(
+        f"The data set {SYNTHETIC!r} takes its shape from SyntheticMLP or SyntheticResNet18, so it "
+        "serves no other model. Name your own data in DATASETS."
+    )
+
+
+DatasetCatalog.register(SYNTHETIC, _refuse_other_models)
 
 
 class SyntheticClassifier(nn.Module):

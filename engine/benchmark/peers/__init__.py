@@ -1,0 +1,1 @@
+"""Hookline beside a hand-written loop, Lightning, Accelerate and Detectron2."""

@@ -1,0 +1,234 @@
+"""One workload under a hand-written loop and under each peer; `arena` runs this as a script.
+
+It must not import Hookline, which would count toward the peers' memory and start-up time, and which
+Detectron2's environment need not have.
+"""
+
+import argparse
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Client
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parameters_to_vector
+
+
+class Stopwatch:
+    """Lets a training loop run only for the laps that the arena gives it, and times them."""
+
+    def __init__(self, address: str, model: nn.Module) -> None:
+        self._arena = Client(address, "AF_UNIX")
+        self._probe = list(model.parameters())[-2:]
+        self._initial = self._weights()
+        self._steps_left = 1  # the first lap is the first step
+        self._start = time.perf_counter()
+
+    def tick(self) -> None:
+        """Call after each step."""
+        self._steps_left -= 1
+        if self._steps_left:
+            return
+        distance = float((self._weights() - self._initial).norm())  # this also waits for a GPU
+        self._arena.send((time.perf_counter() - self._start, distance))
+        self._steps_left = self._arena.recv()
+        self._start = time.perf_counter()
+
+    def _weights(self) -> torch.Tensor:
+        return parameters_to_vector(self._probe).detach().cpu()
+
+
+class Workload:
+    """What `suites.save_workload` wrote, as one rank sees it."""
+
+    def __init__(self, args: argparse.Namespace, rank: int) -> None:
+        saved = torch.load(args.workload, weights_only=False)  # our own file, with a whole module
+        self.args, self.rank = args, rank
+        self.device = torch.device("cuda", rank) if saved["cuda"] else torch.device("cpu")
+        self.model: nn.Module = saved["model"].to(self.device)
+        self.bfloat16: bool = saved["bfloat16"]
+        self.sgd: dict[str, float] = saved["sgd"]
+        self.batch_size: int = saved["batch_size"] // args.ranks
+        self._cached = saved["batches"]
+        self.stopwatch = Stopwatch(args.arena, self.model)
+
+    def batches(self) -> Iterator[Any]:
+        """This rank's share of the cached batches, without end."""
+        return replay_share(self._cached, self.rank, self.args.ranks, self.device)
+
+    def distributed(self, model: nn.Module, **options: Any) -> nn.Module:
+        return DistributedDataParallel(model, **options) if self.args.ranks > 1 else model
+
+    def optimizer(self, **options: Any) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.model.parameters(), **self.sgd, **options)
+
+    def loss(self, model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if not self.bfloat16:  # even a disabled autocast would slow a tiny model down
+            return cross_entropy(model(inputs), targets)
+        with torch.autocast(self.device.type, torch.bfloat16):
+            return cross_entropy(model(inputs), targets)
+
+    def loop(self, model: nn.Module, optimizer: torch.optim.Optimizer, data: Iterable[Any]) -> None:
+        """The bare loop: no schedule, no logging, no checks."""
+        for inputs, targets in data:
+            optimizer.zero_grad()
+            self.loss(model, inputs, targets).backward()
+            optimizer.step()
+            self.stopwatch.tick()
+
+
+def replay_share(
+    batches: list[list[torch.Tensor]], rank: int, ranks: int, device: torch.device
+) -> Iterator[list[torch.Tensor]]:
+    """One rank's part of each batch, on its device, over and over."""
+    return itertools.cycle([[t.chunk(ranks)[rank].to(device) for t in batch] for batch in batches])
+
+
+def hand_written(work: Workload) -> None:
+    work.loop(work.distributed(work.model), work.optimizer(), work.batches())
+
+
+def tuned(work: Workload) -> None:
+    model = work.distributed(work.model, gradient_as_bucket_view=True)
+    work.loop(model, work.optimizer(fused=True), work.batches())
+
+
+def no_communication(work: Workload) -> None:
+    work.loop(work.model, work.optimizer(fused=True), work.batches())
+
+
+def torchvision_loader(work: Workload) -> None:
+    from torchvision import datasets, transforms
+
+    transform = transforms.Compose(
+        [transforms.RandomHorizontalFlip(), transforms.ToTensor(), transforms.Normalize(0.29, 0.35)]
+    )
+    loader = torch.utils.data.DataLoader(
+        datasets.FashionMNIST(work.args.workload.parent, transform=transform),
+        work.batch_size,
+        shuffle=True,
+        drop_last=True,
+        num_workers=work.args.workers,
+        persistent_workers=work.args.workers > 0,
+        pin_memory=work.device.type == "cuda",
+    )
+    epochs = itertools.chain.from_iterable(itertools.repeat(loader))
+    batches = ([tensor.to(work.device, non_blocking=True) for tensor in batch] for batch in epochs)
+    work.loop(work.model, work.optimizer(), batches)
+
+
+def accelerate(work: Workload) -> None:
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(
+        cpu=work.device.type == "cpu", mixed_precision="bf16" if work.bfloat16 else "no"
+    )
+    model, optimizer = accelerator.prepare(work.model, work.optimizer())
+    for inputs, targets in work.batches():
+        optimizer.zero_grad()
+        accelerator.backward(cross_entropy(model(inputs), targets))
+        optimizer.step()
+        work.stopwatch.tick()
+
+
+def lightning(work: Workload) -> None:
+    from lightning import LightningModule, Trainer
+
+    class Module(LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = work.model
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return work.optimizer()
+
+        def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+            loss = cross_entropy(self.model(batch[0]), batch[1])
+            self.log("loss", loss)
+            return loss
+
+        def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+            work.stopwatch.tick()
+
+    trainer = Trainer(
+        accelerator=work.device.type,
+        devices=work.args.ranks,
+        precision="bf16-mixed" if work.bfloat16 else "32-true",
+        max_epochs=1,
+    )
+    trainer.fit(Module(), work.batches())
+
+
+def detectron2(work: Workload) -> None:
+    from detectron2.engine import SimpleTrainer, hooks
+    from detectron2.utils.events import CommonMetricPrinter, JSONWriter
+
+    class Model(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = work.model
+
+        def forward(self, batch: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+            return {"loss": work.loss(self.model, *batch)}
+
+    # DefaultTrainer cannot wrap a model on CPU, so its hooks are put together here.
+    optimizer, length = work.optimizer(), 10**9
+    model = work.distributed(Model(), broadcast_buffers=False)
+    trainer = SimpleTrainer(model, work.batches(), optimizer)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [])
+    trainer.register_hooks([hooks.IterationTimer(), hooks.LRScheduler(optimizer, schedule)])
+    if work.rank == 0:
+        writers = [CommonMetricPrinter(length), JSONWriter("./metrics.json")]
+        trainer.register_hooks([hooks.PeriodicWriter(writers)])
+    trainer.register_hooks([hooks.CallbackHook(after_step=lambda _: work.stopwatch.tick())])
+    trainer.train(0, length)
+
+
+LOOPS: dict[str, Callable[[Workload], None]] = {
+    loop.__name__: loop
+    for loop in (
+        hand_written,
+        tuned,
+        no_communication,
+        torchvision_loader,
+        accelerate,
+        lightning,
+        detectron2,
+    )
+}
+
+
+def run_rank(rank: int, args: argparse.Namespace) -> None:
+    work = Workload(args, rank)
+    if work.device.type == "cuda":
+        torch.cuda.set_device(work.device)
+    if args.ranks > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(args.ranks))
+        os.environ.update(LOCAL_WORLD_SIZE=str(args.ranks), MASTER_ADDR="127.0.0.1")
+        # The peers adopt this group; left to themselves they would open a port to the network.
+        backend = "nccl" if work.device.type == "cuda" else "gloo"
+        store = Path("store").absolute().as_uri()
+        dist.init_process_group(backend, store, rank=rank, world_size=args.ranks)
+    LOOPS[args.loop](work)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("loop", choices=LOOPS)
+    parser.add_argument("--workload", type=Path, required=True)
+    parser.add_argument("--arena", required=True)
+    parser.add_argument("--ranks", type=int, required=True)
+    parser.add_argument("--rank", type=int, help="left out, all ranks are spawned from here")
+    parser.add_argument("--workers", type=int, default=0)
+    arguments = parser.parse_args()
+    if arguments.rank is None:
+        torch.multiprocessing.spawn(run_rank, (arguments,), arguments.ranks)
+    else:
+        run_rank(arguments.rank, arguments)

@@ -1,0 +1,119 @@
+"""A config's model, data and optimizer, saved so that every contender gets the very same ones."""
+
+import gzip
+import itertools
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from engine import DefaultTrainer
+from engine.config import get_cfg
+from engine.utils import seed_all_rng
+from engine.utils.devices import available_cores
+
+from ..rig import CACHED_BATCHES
+from .arena import Contender
+
+_SCRIPT = str(Path(__file__).with_name("contenders.py"))
+# The others have no schedule, and one weight decay for all parameters.
+_COMMON = ["OUTPUT_DIR", "run", "SOLVER.MAX_ITER", "1000000000", "SOLVER.WEIGHT_DECAY_NORM", "None"]
+
+
+class Workload:
+    """`configs/benchmark/<name>.yaml` on `ranks` ranks, with its files in `folder`."""
+
+    def __init__(self, name: str, ranks: int, overrides: Sequence[str], folder: Path) -> None:
+        self.title = f"{name}, {ranks} rank{'s' * (ranks > 1)}"
+        self.ranks = ranks
+        self._config = f"benchmark/{name}.yaml"
+        self._overrides = [*_COMMON, *overrides]
+        self._folder = folder
+        self.cfg = get_cfg()
+        self.cfg.merge_from_file(self._config)
+        self.cfg.merge_from_list(self._overrides)
+        self._save()
+
+    def hookline(
+        self, name: str = "Hookline", *overrides: str, cached: bool = True, **environment: str
+    ) -> Contender:
+        """Hookline with its default hooks and writers, under its own launcher."""
+        command = [sys.executable, "-m", "engine.benchmark.peers.hookline"]
+        command += ["--config-file", self._config, "--num-gpus", str(self.ranks)]
+        command += ["--batches", str(self._folder / "batches.pt")] if cached else []
+        command += [
+            *self._overrides,
+            "MODEL.WEIGHTS",
+            str(self._folder / "weights.pth"),
+            *overrides,
+        ]
+        # The job runs in a folder of its own, from which a mere checkout could not be imported.
+        root = {"PYTHONPATH": str(Path(__file__).parents[3])}
+        return Contender(name, self.ranks, [command], self._environment() | root | environment)
+
+    def peer(
+        self,
+        name: str,
+        loop: str,
+        *options: str,
+        python: str = sys.executable,
+        spawn: bool = False,
+        baseline: str | None = None,
+    ) -> Contender:
+        """A loop of `contenders`. Unless it should `spawn`, no launcher adds to its memory."""
+        command = [python, _SCRIPT, loop, "--ranks", str(self.ranks), *options]
+        command += ["--workload", str(self._folder / "workload.pt")]
+        commands = [command] if spawn else [[*command, f"--rank={r}"] for r in range(self.ranks)]
+        return Contender(name, self.ranks, commands, self._environment(), baseline)
+
+    def unpack_for_torchvision(self) -> None:
+        """Put the IDX files where torchvision's `FashionMNIST` looks for them."""
+        raw = self._folder / "FashionMNIST" / "raw"
+        raw.mkdir(parents=True)
+        for packed in Path(self.cfg.DATASETS.TRAIN[0]).parent.glob("*-ubyte.gz"):
+            (raw / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
+
+    def _environment(self) -> dict[str, str]:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        return {
+            "OMP_NUM_THREADS": str(max(available_cores() // self.ranks, 1)),
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+        }
+
+    def _save(self) -> None:
+        cfg, solver = self.cfg.clone(), self.cfg.SOLVER
+        cuda = cfg.MODEL.DEVICE.startswith("cuda")
+        cfg.MODEL.DEVICE = "cpu"  # the GPUs are for the contenders
+        seed_all_rng(0)
+        model: Any = DefaultTrainer.build_model(cfg)
+        batches = list(itertools.islice(DefaultTrainer.build_train_loader(cfg), CACHED_BATCHES))
+        torch.save(batches, self._folder / "batches.pt")
+        torch.save({"model": model.state_dict()}, self._folder / "weights.pth")
+        workload = {
+            "model": _without_our_classes(
+                model.layers if hasattr(model, "layers") else model.network
+            ),
+            "batches": batches,
+            "batch_size": solver.IMS_PER_BATCH,
+            "cuda": cuda,
+            "bfloat16": solver.AMP.ENABLED,
+            "sgd": {
+                "lr": solver.BASE_LR,
+                "momentum": solver.MOMENTUM,
+                "weight_decay": solver.WEIGHT_DECAY,
+            },
+        }
+        torch.save(workload, self._folder / "workload.pt")
+
+
+def _without_our_classes(model: nn.Module) -> nn.Module:
+    """Make each layer that only initialises itself in its own way a plain one of torch's."""
+    for module in model.modules():
+        module.__class__ = next(
+            kind for kind in type(module).__mro__ if not kind.__module__.startswith("engine.")
+        )
+    return model
