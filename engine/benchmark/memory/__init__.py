@@ -1,0 +1,5 @@
+"""`tools/benchmark.py --task memory`: each rank's memory, measured or predicted."""
+
+from .command import add_arguments, run
+
+__all__ = ["add_arguments", "run"]

@@ -1,0 +1,95 @@
+"""The largest batch that each strategy fits into a given amount of memory."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from engine.config import CfgNode
+from engine.memory.usage import format_bytes
+from engine.utils import InputError
+
+from .findings import Fit
+from .predicting import Predictor
+from .rehearsal import edited
+
+_STRATEGIES = ("ddp", "zero", "fsdp", "pipeline")
+_MOST_UNITS = 2**24  # ends the search for a model whose memory does not grow with its batch
+
+
+class _Need(NamedTuple):
+    peak: int  # of the fullest rank, in a step or at start-up
+    activations: int
+
+
+def compare_strategies(predictor: Predictor, limit: int) -> list[Fit]:
+    """Each strategy's fit. A job of one rank has only its own strategy."""
+    names = _STRATEGIES if predictor.world_size > 1 else (predictor.cfg.PARALLEL.STRATEGY,)
+    fits = []
+    for name in names:
+        cfg = edited(predictor.cfg, {"PARALLEL.STRATEGY": name})
+        try:
+            fits.append(_fit(predictor, cfg, limit))
+        except InputError as refusal:
+            fits.append(Fit(name, cfg.SOLVER.IMS_PER_BATCH, remark=str(refusal)))
+    return fits
+
+
+def _fit(predictor: Predictor, cfg: CfgNode, limit: int) -> Fit:
+    unit, batch = predictor.batch_unit(cfg), predictor.shareable(cfg)
+    start = batch // unit
+
+    @functools.cache
+    def need(units: int) -> _Need:
+        _, ranks = predictor.predict(edited(cfg, {"SOLVER.IMS_PER_BATCH": units * unit}))
+        return _Need(
+            max(max(rank.usage.peak_bytes, rank.peak_in(rank.startup) or 0) for rank in ranks),
+            max(rank.usage.highest["activations"] for rank in ranks),
+        )
+
+    def peak(units: int) -> int:
+        try:
+            return need(units).peak
+        except ValueError:  # as BatchNorm's, which cannot work with a lone value
+            if units > 1:
+                raise
+            return max(need(2).peak, limit + 1)
+
+    first = need(start)
+    growth = max(first.activations // start, 1)
+    if predictor.real_tensors:
+        units, at_largest = _extrapolate(need(start), need(start + 1), start, limit)
+        remark = f"estimated from batches of {batch} and {batch + unit}, on real tensors."
+    else:
+        units = largest_within(peak, limit, start, growth)
+        at_largest = peak(units) if units else None
+        remark = "" if units else f"even the smallest batch needs over {format_bytes(limit)}."
+    return Fit(cfg.PARALLEL.STRATEGY, batch, first.peak, units * unit, at_largest, remark)
+
+
+def largest_within(peak: Callable[[int], int], limit: int, start: int, growth: float) -> int:
+    """The largest n at which the rising `peak(n)` is at most `limit`; 0 if there is none.
+
+    Memory is linear in the batch but for a few bends, so following its slope takes few calls.
+    `growth` is a first guess at that slope.
+    """
+    fits, too_big = 0, _MOST_UNITS + 1
+    n, size = start, peak(start)
+    while True:
+        fits, too_big = (n, too_big) if size <= limit else (fits, n)
+        if too_big - fits <= 1:
+            return fits
+        if growth > 0:
+            guess = n + int((limit - size) // growth)
+        else:  # a level stretch, where start-up sets the peak
+            guess = min(16 * n, (fits + too_big) // 2) if size <= limit else fits + 1
+        guess = min(max(guess, fits + 1), too_big - 1)
+        guessed = peak(guess)
+        n, size, growth = guess, guessed, (guessed - size) / (guess - n)
+
+
+def _extrapolate(first: _Need, second: _Need, start: int, limit: int) -> tuple[int, int | None]:
+    """Real tensors would take the memory in question, so go on from two batches, erring low."""
+    slopes = (second.peak - first.peak, first.activations // start, 1)
+    growth = max(slopes) if first.peak <= limit else max(min(slopes[:2]), 1)
+    units = max(start + (limit - first.peak) // growth, 0)
+    return units, first.peak + (units - start) * growth if units else None

@@ -1,0 +1,51 @@
+"""The memory of a job that really runs."""
+
+import statistics
+
+import psutil
+import torch
+
+from engine import comm
+from engine.benchmark.timing import time_lap
+from engine.config import CfgNode
+
+from .batches import Batches, Shapes
+from .findings import Findings
+from .rehearsal import rehearse
+
+_TRACKED_STEPS = 3  # batches may differ in size
+_TIMED_STEPS = 3
+
+
+def measure(cfg: CfgNode, shapes: Shapes | None = None) -> Findings:
+    """Every rank's memory, on rank 0; the others' findings have no ranks. All must call this."""
+    memory, trainer = rehearse(cfg, Batches(_TRACKED_STEPS, shapes), steps=_TRACKED_STEPS)
+    # The tracker slows a step and keeps it from being compiled, so the rest is read without it.
+    device, on_cuda = memory.device, memory.device.type == "cuda"
+    trainer.step()
+    if on_cuda:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    memory.step_seconds = statistics.median(time_lap(trainer.step, 1) for _ in range(_TIMED_STEPS))
+    memory.rss_bytes = psutil.Process().memory_info().rss
+    if on_cuda:
+        memory.cuda = {
+            "allocated_bytes": torch.cuda.max_memory_allocated(device),
+            "reserved_bytes": torch.cuda.max_memory_reserved(device),
+        }
+        memory.foreign_gpus = _foreign_gpus(cfg.PARALLEL.DEVICES_PER_RANK)
+    batch = trainer.cfg.SOLVER.IMS_PER_BATCH
+    return Findings(trainer.strategy.name, comm.get_world_size(), batch, False, comm.gather(memory))
+
+
+def _foreign_gpus(per_rank: int) -> dict[int, int]:
+    """The bytes that this rank has reserved on each GPU of another that it has touched."""
+    if comm.get_local_size() == 1:
+        return {}
+    first = torch.cuda.current_device()
+    return {
+        index: torch.cuda.memory_reserved(index)
+        for index in range(torch.cuda.device_count())
+        # No public call asks for a context without making one.
+        if not first <= index < first + per_rank and torch._C._cuda_hasPrimaryContext(index)
+    }

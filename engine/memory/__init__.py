@@ -1,0 +1,6 @@
+"""Where the memory goes."""
+
+from .tracker import MemoryTracker
+from .usage import MemoryUsage
+
+__all__ = ["MemoryTracker", "MemoryUsage"]

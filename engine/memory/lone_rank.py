@@ -1,0 +1,45 @@
+"""One process standing in for one rank of a job of any size."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from engine import comm
+
+from .operators import OperatorMode, result_types, tensors_among
+from .weightless import is_fake
+
+
+@contextmanager
+def lone_rank(rank: int, world_size: int) -> Iterator[None]:
+    """Be `rank` of `world_size`. Collectives return at once, and what they bring is meaningless."""
+    if world_size == 1:
+        yield
+        return
+    # Importing this registers the backend.
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+    try:
+        comm.create_local_process_group(world_size)
+        with _IdleCollectives():
+            yield
+    finally:
+        dist.destroy_process_group()
+
+
+class _IdleCollectives(OperatorMode):
+    """What the fake backend lacks: it takes no fake tensors, and its futures have no value."""
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if operator.namespace != "c10d":
+            return operator(*args, **kwargs)
+        if not any(map(is_fake, tensors_among(*args))):
+            operator(*args, **kwargs)
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(tensors_among(args[0]))
+        work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+        return (args[0], work) if len(result_types(operator)) == 2 else work

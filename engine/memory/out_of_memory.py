@@ -1,0 +1,89 @@
+"""What can be told about memory once it has run out, with nothing recorded beforehand."""
+
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .holdings import holdings, module_names, storages_of
+from .operators import saved_for_backward, tensors_among
+
+# Only CUDA's caching allocator has an exception type. The others raise a plain RuntimeError.
+_SIGNS = (
+    "DefaultCPUAllocator",
+    "out of memory",
+    "std::bad_alloc",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+)
+
+
+@dataclass(frozen=True)
+class PostMortem:
+    """A device's memory at the moment of an error.
+
+    Attributes:
+        held: bytes by category. On CUDA `other` is the allocator's remainder; elsewhere unknown.
+        module: the innermost module that was running, if any.
+    """
+
+    held: dict[str, int]
+    phase: str
+    module: str
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` is an allocator's refusal."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+
+
+def post_mortem(
+    error: BaseException, owners: Sequence[nn.Module | Optimizer], device: torch.device
+) -> PostMortem:
+    """Count what `owners` hold on `device`, and the activations that `error`'s frames still do."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    found = holdings(owners) | {"activations": list(storages_of(_activations(frames)))}
+    counted: set[int] = set()
+    held = dict.fromkeys(found, 0)
+    for category, storages in found.items():
+        for storage, place in storages:
+            if place == device and id(storage) not in counted:
+                counted.add(id(storage))
+                held[category] += storage.nbytes()
+    if device.type == "cuda":
+        held["other"] = max(torch.cuda.memory_allocated(device) - sum(held.values()), 0)
+
+    selves = [frame.f_locals.get("self") for frame in frames]
+    names = {k: v for o in owners if isinstance(o, nn.Module) for k, v in module_names(o).items()}
+    running = [names[id(each)] for each in selves if id(each) in names]
+    return PostMortem(held, _phase(frames, selves), running[-1] if running else "")
+
+
+def _phase(frames: list[FrameType], selves: list[object]) -> str:
+    if any(frame.f_code is torch.autograd.backward.__code__ for frame in frames):
+        return "backward"
+    if any(isinstance(each, nn.Module) for each in selves):
+        return "forward"
+    return "optimizer" if any(isinstance(each, Optimizer) for each in selves) else "outside"
+
+
+def _activations(frames: Iterable[FrameType]) -> Iterator[torch.Tensor]:
+    """The results in the frames' variables, and all that autograd has saved on the way to them."""
+    variables = [value for frame in frames for value in frame.f_locals.values()]
+    shallow = [v for v in variables if isinstance(v, torch.Tensor | tuple)]  # a list may be huge
+    results = [tensor for tensor in tensors_among(*shallow) if tensor.grad_fn]
+    yield from results
+    pending = [tensor.grad_fn for tensor in results]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield from saved_for_backward(node)
+            pending += [earlier for earlier, _ in node.next_functions]
