@@ -25,7 +25,8 @@ class Snapshots:
             if tensor.layout != torch.strided or tensor.is_quantized:
                 return tensor.to("cpu", copy=True)
             form = (tensor.shape, tensor.stride(), tensor.dtype)
-            identity = (tensor.device, tensor.data_ptr(), form)  # tied weights stay tied
+            # Tied weights stay tied. The ids hold, since `state` keeps the storages alive.
+            identity = (id(tensor.untyped_storage()), tensor.storage_offset(), form)
             if identity not in copies:
                 free = spare.get(form)
                 buffer = free.pop() if free else torch.empty_like(tensor, device="cpu")

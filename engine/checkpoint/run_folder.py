@@ -25,7 +25,7 @@ from .recovery import POINTER
 logger = logging.getLogger(__name__)
 
 _RUN_FILE = re.compile(
-    r"config\.yaml|log\.txt(\.rank\d+)?|(metrics|results|launches|trackers)\.json|inference"
+    r"config\.yaml|log\.txt(\.rank\d+)?|(metrics|results|launches|trackers)\.json|inference|wandb"
     rf"|events\.out\.tfevents\..*|model_(\d{{7,}}|final|best)\.pth|{POINTER}"
 )
 # Its presence says that the files beside it are not yet those of the job that was last launched.
@@ -84,7 +84,7 @@ class RunFolder:
         self._awaiting, self.meant_to_resume = cfg, resume
 
     def hold_logs(self) -> None:
-        """Keep the logs in memory until `begin`, if the files in the folder may be another run's."""
+        """Keep the logs in memory until `begin`, if the folder may hold another run."""
         for log in log_files():
             log.held = not self._was_empty
 

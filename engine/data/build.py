@@ -43,7 +43,7 @@ def load_dataset(names: str | Sequence[str]) -> Any:
 
 
 def _as_dataset(dataset: Any) -> Any:
-    return DatasetFromList(dataset) if isinstance(dataset, list) else dataset
+    return DatasetFromList(dataset) if type(dataset) is list else dataset
 
 
 def build_train_loader(

@@ -57,7 +57,7 @@ class DefaultTrainer(SimpleTrainer):
         self._config_state = config_state(cfg, scaled_to if cfg.SOLVER.REFERENCE_WORLD_SIZE else 0)
         cfg = self.auto_scale_workers(cfg, scaled_to)
 
-        model = self.prepare_model(cfg)
+        model = self.prepare_model(cfg, training=True)
         loader = self.build_loader_for(cfg, model)
         self.cfg = cfg = solver.resolve_epochs(cfg, loader)
         super().__init__(
@@ -140,18 +140,24 @@ class DefaultTrainer(SimpleTrainer):
         """Rank 0's writers: the default ones and those in `WRITERS`."""
         cfg = self.cfg
         extra = [WRITER_REGISTRY.build(w, cfg=cfg, output_dir=cfg.OUTPUT_DIR) for w in cfg.WRITERS]
-        return wiring.default_writers(cfg.OUTPUT_DIR, self.max_iter) + extra
+        # TensorBoard's comes last, since it clears the images and histograms.
+        return extra + wiring.default_writers(cfg.OUTPUT_DIR, self.max_iter)
 
     auto_scale_workers = staticmethod(solver.auto_scale_workers)
 
     @classmethod
-    def prepare_model(cls, cfg: CfgNode) -> nn.Module:
+    def prepare_model(cls, cfg: CfgNode, training: bool = False) -> nn.Module:
         """`build_model`'s result, compiled and spread over the devices as `cfg` says."""
         strategy = build_strategy(cfg)
         with strategy.building():
             model = cls.build_model(cfg)
         compile_model(cfg, model)
-        return strategy.prepare(model)
+
+        def example_batch() -> Any:
+            with preserved_random_state():
+                return next(iter(cls.build_loader_for(cfg, model)))
+
+        return strategy.prepare(model, example_batch=example_batch if training else None)
 
     @classmethod
     def build_loader_for(cls, cfg: CfgNode, model: nn.Module) -> Any:

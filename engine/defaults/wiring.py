@@ -10,6 +10,7 @@ from engine.data import DatasetCatalog, MetadataCatalog
 from engine.evaluation import EVALUATOR_REGISTRY, DatasetEvaluator
 from engine.events import CommonMetricPrinter, EventWriter, JSONWriter, TensorboardXWriter
 from engine.hooks import HOOK_REGISTRY
+from engine.hooks.memory import OutOfMemoryReport
 from engine.hooks.summary import ModelSummary
 from engine.hooks.timing import RunStatistics
 from engine.train_loop import HookBase
@@ -43,6 +44,7 @@ def default_hooks(trainer: Any) -> list[HookBase]:
     period = _period(solver.CHECKPOINT_PERIOD, solver.CHECKPOINT_EPOCHS)
     made += [
         hooks.PeriodicCheckpointer(trainer.checkpointer, period, None, solver.MAX_TO_KEEP or None),
+        OutOfMemoryReport(),
         ModelSummary(count_flops=not cfg.MODEL.COMPILE.ENABLED and len(trainer.objectives) == 1),
     ]
     if comm.is_main_process():

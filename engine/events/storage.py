@@ -117,6 +117,11 @@ class EventStorage:
             raise KeyError(f"No metric is named {name}. There are: {', '.join(self.histories())}.")
         return self._histories[name]
 
+    def peek(self, name: str) -> tuple[float, int] | None:
+        """The newest value of `name` and its iteration, without reading losses from the device."""
+        history = self._histories.get(name)
+        return history.last(1)[0] if history else None
+
     def latest(self) -> dict[str, tuple[float, int]]:
         """Each scalar's newest value, with the iteration at which it was put."""
         return {name: history.last(1)[0] for name, history in self.histories().items()}

@@ -79,14 +79,14 @@ def evaluation_context(hook: HookBase) -> Iterator[None]:
     together = trainer.on_all_ranks(hook)
     with ExitStack() as stack:
         stack.enter_context(preserved_random_state())
+        for each in trainer.hooks:
+            stack.enter_context(each.around_evaluation())
         if (model := getattr(trainer, "model", None)) is not None:
             if together:
                 stack.enter_context(strategy_of(model).evaluation(model))
             # A user's own evaluation loop shows the watchdog that it is alive by running the model.
             tick = unwrap_model(model).register_forward_hook(lambda *_: report_progress())
             stack.callback(tick.remove)
-        for each in trainer.hooks:
-            stack.enter_context(each.around_evaluation())
         if together:
             stack.enter_context(stop_signals.deferred(False))
         yield

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from engine.utils import InputError
-from engine.utils.devices import available_cores, resolve_device
+from engine.utils.devices import resolve_device
 
 from . import slurm
 
@@ -19,14 +19,12 @@ class Placement:
         ranks: how many this launcher starts.
         device: the kind of device; empty if the job may use both CUDA and the CPU.
         first_gpu: the GPU of this launcher's first rank.
-        threads: the cores that each rank may use.
         machine: equal for the launchers of one machine.
         url: where the launchers meet; empty if there is only one.
     """
 
     ranks: int
     device: str
-    threads: int
     devices_per_rank: int = 1
     first_gpu: int = 0
     launcher: int = 0
@@ -68,16 +66,15 @@ def plan_placement(
         )
 
     if step:
-        cores = step.cores_per_task or available_cores() // step.tasks_here
         first_gpu = _first_gpu(device, step.local_id, devices)
         where = (step.task, step.tasks, step.node, url or step.url())
     else:
         _check_machines(machines, machine, url)
-        cores, first_gpu = available_cores(), _first_gpu(device, 0, devices)
+        first_gpu = _first_gpu(device, 0, devices)
         where = (machine, machines, machine, url if machines > 1 else "")
     if device == "mps" and ranks * where[1] > 1:
         raise InputError("Apple's MPS trains in one process. Use --num-gpus 1 or MODEL.DEVICE cpu.")
-    return Placement(ranks, device, max(cores // ranks, 1), devices_per_rank, first_gpu, *where)
+    return Placement(ranks, device, devices_per_rank, first_gpu, *where)
 
 
 def torchrun_placement(device: str | None, devices_per_rank: int) -> Placement | None:
@@ -89,7 +86,6 @@ def torchrun_placement(device: str | None, devices_per_rank: int) -> Placement |
     return Placement(
         ranks=1,
         device=device,
-        threads=max(available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1),
         devices_per_rank=devices_per_rank,
         first_gpu=_first_gpu(device, local_rank, devices_per_rank),
         launcher=rank,

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from engine import comm
 from engine.utils import InputError
+from engine.utils.devices import available_cores
 from engine.utils.errors import RunError
 from engine.utils.logger import log_to_files_only
 from engine.utils.signals import Interrupted, stop_signals
@@ -65,9 +66,11 @@ def run_rank(
     """Run the job as its launcher's `index`-th rank. Returns the exit code."""
     try:
         with stop_signals.handled(), job_store(store):
-            _claim_hardware(placement, index)
+            if placement.uses_cuda:
+                torch.cuda.set_device(placement.first_gpu + index * placement.devices_per_rank)
             if world_size > 1:
                 _join_process_groups(job, placement, store, rank, world_size)
+                _share_the_cores(placement)
             try:
                 job.main_func(*job.args)
             except SystemExit as end:
@@ -91,11 +94,15 @@ def stay_on_loopback() -> None:
         os.environ.setdefault(variable, interfaces[0])
 
 
-def _claim_hardware(placement: Placement, index: int) -> None:
+def _share_the_cores(placement: Placement) -> None:
+    """Give each rank its part of the cores, even if several launchers run on one host."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    place = socket.gethostname(), cores
+    threads = available_cores() // comm.all_gather(place).count(place)
+    if granted := os.environ.get("SLURM_CPUS_PER_TASK"):
+        threads = min(threads, int(granted) // placement.ranks)
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(placement.threads)
-    if placement.uses_cuda:
-        torch.cuda.set_device(placement.first_gpu + index * placement.devices_per_rank)
+        torch.set_num_threads(max(min(threads, torch.get_num_threads()), 1))
 
 
 def _join_process_groups(

@@ -49,15 +49,10 @@ class Step:
     local_id: int
     task_counts: list[int]
     first_node: str
-    cores_per_task: int
 
     @property
     def tasks(self) -> int:
         return sum(self.task_counts)
-
-    @property
-    def tasks_here(self) -> int:
-        return self.task_counts[self.node]
 
     @property
     def has_task_per_gpu(self) -> bool:
@@ -108,7 +103,6 @@ def current_step() -> Step | None:
         local_id=int(env.get("SLURM_LOCALID", 0)),
         task_counts=counts,
         first_node=expand_node_list(nodes)[0],
-        cores_per_task=int(env.get("SLURM_CPUS_PER_TASK", 0)),
     )
 
 

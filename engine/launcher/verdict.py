@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
         if isinstance(error, InputError):
             return cls(EXIT_BAD_INPUT, f"error: {error}{notes}")
         if isinstance(error, RunError):
-            return cls(EXIT_FAILED, f"error: {error}")
+            return cls(EXIT_FAILED, f"error: {error}{notes}")
         if isinstance(error, SystemExit) and isinstance(error.code, int):
             return cls(error.code, f"Rank {rank} exited with code {error.code}.")
         text = "".join(traceback.format_exception(error)).rstrip()

@@ -9,6 +9,7 @@ from engine.config import CfgNode
 from engine.config.imports import import_user_modules
 from engine.utils import InputError, Registry
 from engine.utils.devices import resolve_device
+from engine.utils.placement import is_built_on_host
 
 META_ARCH_REGISTRY = Registry("model")
 
@@ -34,12 +35,12 @@ def build_model(cfg: CfgNode) -> nn.Module:
         )
     model = factory(cfg)
     places = {parameter.device for parameter in model.parameters() if not parameter.is_cpu}
-    if len(places) <= 1 and torch.device("meta") not in places:
+    if len(places) <= 1 and torch.device("meta") not in places and not is_built_on_host():
         model.to(device)
     if cfg.MODEL.CHANNELS_LAST:
         for parameter in model.parameters():
             if parameter.ndim == 4:
-                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+                parameter.data = parameter.data.to(memory_format=torch.channels_last)
     return model
 
 

@@ -6,6 +6,8 @@ from tabulate import tabulate
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from engine.utils.tensors import tensors_in
+
 _MAX_ROWS = 12
 
 
@@ -42,6 +44,7 @@ class FlopCounter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if formula := self._formulas.get(getattr(func, "overloadpacket", None)):
+        formula = self._formulas.get(getattr(func, "overloadpacket", None))
+        if formula and not any(tensor.is_meta for tensor in tensors_in(result)):
             self.flops += formula(*args, **(kwargs or {}), out_val=result)
         return result

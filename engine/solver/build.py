@@ -42,6 +42,8 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
     groups = optimizers.parameter_groups(
         unwrap_model(model), optimizers.accepted(kind, norm), optimizers.accepted(kind, bias)
     )
+    if kind is torch.optim.LBFGS:  # it takes a single group
+        groups = [{"params": [p for group in groups for p in group["params"]]}]
     optimizer = optimizers.make_optimizer(kind, groups, optimizers.accepted(kind, common) | extra)
     optimizer = strategy_of(model).distribute_optimizer(optimizer)
     clip = solver.CLIP_GRADIENTS
@@ -76,18 +78,16 @@ def _decay(solver: CfgNode, length: int) -> param_scheduler.ParamScheduler:
                 f"SOLVER.BASE_LR_END is {solver.BASE_LR_END}, above SOLVER.BASE_LR. Lower it."
             )
         return param_scheduler.CosineParamScheduler(1, solver.BASE_LR_END / (solver.BASE_LR or 1))
+    steps = list(solver.STEPS)
     if solver.LR_SCHEDULER_NAME == "WarmupStepWithFixedGammaLR":
-        if not (solver.NUM_DECAYS and solver.GAMMA):
-            raise InputError("This schedule needs SOLVER.NUM_DECAYS and SOLVER.GAMMA above 0.")
-        return param_scheduler.StepWithFixedGammaParamScheduler(
-            base_value=1.0, num_decays=solver.NUM_DECAYS, gamma=solver.GAMMA, num_updates=length
-        )
-    if list(solver.STEPS) != sorted(solver.STEPS) or min(solver.STEPS, default=1) < 1:
+        parts = solver.NUM_DECAYS + 1
+        steps = [math.ceil(length * part / parts) for part in range(1, parts)]
+    elif steps != sorted(steps) or min(steps, default=1) < 1:
         raise InputError(f"SOLVER.STEPS is {solver.STEPS}. It must be positive and rising.")
-    reached = sorted({step for step in solver.STEPS if step < length})
-    if unreached := [step for step in solver.STEPS if step >= length]:
+    if unreached := [step for step in steps if step >= length]:
         logger.info("Training ends before the learning rate would decay at %s.", unreached)
-    factors = [solver.GAMMA ** sum(step <= at for step in solver.STEPS) for at in [0, *reached]]
+    reached = sorted({step for step in steps if step < length})
+    factors = [solver.GAMMA ** sum(step <= at for step in steps) for at in [0, *reached]]
     return param_scheduler.MultiStepParamScheduler(factors, length, reached)
 
 

@@ -70,7 +70,7 @@ def can_fuse(model: nn.Module) -> bool:
     return all(
         p.is_floating_point() if p.is_cuda else p.is_cpu and p.dtype == torch.float32
         for p in model.parameters()
-        if p.requires_grad
+        if p.requires_grad and not p.is_meta
     )
 
 

@@ -62,7 +62,7 @@ class LRMultiplier(LRScheduler):
         self._first_lrs = list(self.base_lrs)
 
     def get_lr(self) -> list[Any]:
-        factor = self._multiplier(min(self.last_epoch / self._max_iter, _END))
+        factor = self._multiplier(min(self.last_epoch, self._max_iter - 1) / self._max_iter)
         return [rate * factor for rate in self.base_lrs]
 
     def step(self, epoch: int | None = None) -> None:

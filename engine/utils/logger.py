@@ -110,6 +110,13 @@ def log_files(name: str = "engine") -> list[LogFile]:
     return [h for h in logging.getLogger(name).handlers if isinstance(h, LogFile)]
 
 
+def drop_log_files() -> None:
+    """Stop logging to files."""
+    for handler in log_files():
+        logging.getLogger("engine").removeHandler(handler)
+        handler.close()
+
+
 def ensure_logger(rank: int) -> None:
     """Log to the console, unless the program has set up logging in its own way."""
     if not logging.getLogger("engine").hasHandlers():

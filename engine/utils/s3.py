@@ -1,12 +1,26 @@
 """`s3://` paths for `PathManager`."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 from iopath.common.file_io import PathHandler
 
+from .errors import InputError
 from .extras import import_extra
+
+
+@contextmanager
+def _as_input_error(path: str) -> Iterator[None]:
+    import_extra("boto3", "s3")
+    from botocore.exceptions import BotoCoreError
+
+    try:
+        yield
+    except (OSError, BotoCoreError) as error:
+        raise InputError(f"Cannot reach {path}: {error}. Check the bucket and the keys.") from error
 
 
 class S3Handler(PathHandler):
@@ -61,7 +75,8 @@ class S3Handler(PathHandler):
         return self._isfile(path) or self._isdir(path)
 
     def _isfile(self, path: str, **kwargs: Any) -> bool:
-        return self._s3._isfile(path)
+        with _as_input_error(path):
+            return self._s3._isfile(path)
 
     def _isdir(self, path: str, **kwargs: Any) -> bool:
         return bool(self._ls(path))
@@ -69,7 +84,8 @@ class S3Handler(PathHandler):
     def _ls(self, path: str, **kwargs: Any) -> list[str]:
         folder = path.rstrip("/") + "/"
         prefix = folder.split("/", 3)[3]
-        names = (key.removeprefix(prefix).rstrip("/") for key in self._s3._ls(folder))
+        with _as_input_error(path):
+            names = [key.removeprefix(prefix).rstrip("/") for key in self._s3._ls(folder)]
         return [name for name in names if name]
 
     def _mkdirs(self, path: str, **kwargs: Any) -> None:

@@ -1,0 +1,118 @@
+#!/usr/bin/env python
+"""The parts of `train_net.py` in a loop of your own, with no trainer and no hooks.
+
+It takes the same flags. A resume goes on with the right samples, but only a trainer restores
+every rank's random state, saves on a signal and reports hangs.
+"""
+
+import argparse
+import contextlib
+from typing import Any
+
+import torch
+
+from engine import (
+    DefaultTrainer,
+    comm,
+    create_ddp_model,
+    default_argument_parser,
+    default_setup,
+    default_writers,
+    launch_from_args,
+    load_config,
+    solver,
+)
+from engine.checkpoint import DetectionCheckpointer, PeriodicCheckpointer
+from engine.config import CfgNode
+from engine.evaluation import flatten_results_dict
+from engine.events import EventStorage
+from engine.modeling import build_model
+from engine.utils import to_device
+
+
+def train(cfg: CfgNode, resume: bool) -> dict[str, Any]:
+    cfg = solver.auto_scale_workers(cfg, cfg.SOLVER.SCALE_TO_WORLD_SIZE or comm.get_world_size())
+    model: Any = create_ddp_model(build_model(cfg), broadcast_buffers=False)
+    loader = DefaultTrainer.build_loader_for(cfg, model)
+    cfg = solver.resolve_epochs(cfg, loader)
+    max_iter, micro_batches = cfg.SOLVER.MAX_ITER, cfg.SOLVER.ACCUMULATE_STEPS
+    optimizer = solver.build_optimizer(cfg, model)
+    scheduler = solver.build_lr_scheduler(cfg, optimizer)
+    precision = solver.build_precision(cfg)
+
+    checkpointer = DetectionCheckpointer(
+        model, cfg.OUTPUT_DIR, optimizer=optimizer, scheduler=scheduler, precision=precision
+    )
+    periodic = PeriodicCheckpointer(
+        checkpointer, cfg.SOLVER.CHECKPOINT_PERIOD, max_iter, cfg.SOLVER.MAX_TO_KEEP or None
+    )
+    checkpointer.add_checkpointable("periodic", periodic)
+    if hasattr(loader, "state_dict"):
+        checkpointer.add_checkpointable("loader", loader)
+    extras = checkpointer.resume_or_load(cfg.MODEL.WEIGHTS, resume=resume)
+    start_iter = extras["iteration"] + 1 if checkpointer.resumed else 0
+
+    writers = default_writers(cfg.OUTPUT_DIR, max_iter) if comm.is_main_process() else []
+    for writer in writers:
+        writer.rewind(start_iter)
+
+    def evaluate() -> dict[str, Any]:
+        results = DefaultTrainer.test(cfg, model)
+        storage.put_scalars(**flatten_results_dict(results), smoothing_hint=False)
+        return results
+
+    batches = iter(loader)
+    with EventStorage(start_iter) as storage:
+        for iteration in range(start_iter, max_iter):
+            optimizer.zero_grad()
+            for left in reversed(range(micro_batches)):
+                with (
+                    model.no_sync()
+                    if left and hasattr(model, "no_sync")
+                    else contextlib.nullcontext()
+                ):
+                    with precision.autocast():
+                        output = model(to_device(next(batches), cfg.MODEL.DEVICE))
+                    losses = output if isinstance(output, dict) else {"total_loss": output}
+                    precision.scale(
+                        torch.stack([*losses.values()]).sum() / micro_batches
+                    ).backward()
+            precision.step(optimizer)
+            storage.losses.add(iteration, {name: loss.detach() for name, loss in losses.items()})
+            storage.put_scalar("lr", optimizer.param_groups[0]["lr"], smoothing_hint=False)
+            scheduler.step()
+
+            done = iteration + 1
+            periodic.step(iteration)
+            evaluates = (
+                cfg.TEST.EVAL_PERIOD and done % cfg.TEST.EVAL_PERIOD == 0 and done < max_iter
+            )
+            if evaluates:
+                evaluate()
+            if evaluates or done % cfg.LOG_PERIOD == 0 or done == max_iter:
+                storage.losses.share()
+                for writer in writers:
+                    writer.write()
+            storage.step()
+
+        results = evaluate()
+        for writer in writers:
+            writer.write()
+            writer.close()
+    return results
+
+
+def main(args: argparse.Namespace) -> dict[str, Any]:
+    cfg = load_config(args)
+    default_setup(cfg, args)
+    if args.eval_only:
+        return DefaultTrainer.evaluate(cfg, resume=args.resume)
+    return train(cfg, args.resume)
+
+
+def cli() -> None:
+    launch_from_args(main, default_argument_parser().parse_args())
+
+
+if __name__ == "__main__":
+    cli()
