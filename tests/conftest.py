@@ -1,3 +1,5 @@
+import functools
+import logging
 import os
 import pickle
 import subprocess
@@ -10,6 +12,7 @@ import pytest
 import torch
 
 from engine import comm, launch
+from tests.runs import Run
 
 ROOT = Path(__file__).parents[1]
 
@@ -60,3 +63,34 @@ def train_net():
         return done.stdout
 
     return run
+
+
+@pytest.fixture
+def new_run(tmp_path):
+    """`new_run(name)`: a `Run` of the test project in a folder of its own."""
+    return lambda name="run": Run(tmp_path / name)
+
+
+@pytest.fixture
+def run(new_run):
+    return new_run()
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """`unbroken(*words, ranks=n)`: a finished `Run` to compare with, made once."""
+
+    @functools.cache
+    def train(*words, ranks=1):
+        return Run(tmp_path_factory.mktemp("unbroken") / "run").train(*words, ranks=ranks)
+
+    return train
+
+
+@pytest.fixture(autouse=True)
+def _logging_as_it_was():
+    """`default_setup` points the logger at a run's files, which later tests must not write to."""
+    logger = logging.getLogger("engine")
+    handlers, propagate = logger.handlers[:], logger.propagate
+    yield
+    logger.handlers[:], logger.propagate = handlers, propagate

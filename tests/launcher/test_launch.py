@@ -1,0 +1,138 @@
+import os
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+
+from engine import comm, launch
+from engine.launcher.placement import plan_placement
+from engine.utils import InputError
+from tests.runs import assert_same_bits, fault
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def two_machines(runs, *words, env=()):
+    url = f"tcp://127.0.0.1:{free_port()}"
+    return [
+        run.start("--num-machines", 2, "--machine-rank", index, "--dist-url", url, *words, env=env)
+        for index, run in enumerate(runs)
+    ]
+
+
+def test_two_machines_without_a_shared_disk_restart_to_the_same_weights(
+    new_run, unbroken, tmp_path
+):
+    # Each launcher gets its own OUTPUT_DIR, so machine 1 has to be sent rank 0's checkpoint.
+    runs = [new_run("machine0"), new_run("machine1")]
+    words = ("--max-restarts", 1, *fault("SIGKILL", 25, rank=1, once=str(tmp_path / "once")))
+    first, second = two_machines(runs, *words, env={"HOOKLINE_SHARED_MEMORY": "0"})
+    with first, second:
+        assert "Training from iteration 20" in first.finish()
+        assert "Rank 1 was killed" in second.finish()
+    assert_same_bits(runs[0], unbroken(ranks=2))
+    assert not runs[1].checkpoints()
+
+
+def test_torchrun_gives_the_same_weights_also_after_its_own_restart(run, unbroken, tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    with run.start(*fault("raise", 25, once=str(tmp_path / "once")), before=torchrun) as job:
+        assert "Training from iteration 20" in job.finish()
+    assert_same_bits(run, unbroken(ranks=2))
+
+
+def collectives():
+    rank = comm.get_rank()
+    reduced = comm.reduce_dict({"b": torch.tensor(1.0 * rank), "a": torch.tensor(2.0)})
+    return {
+        "place": (rank, comm.get_world_size(), comm.get_local_rank(), comm.get_local_size()),
+        "all": comm.all_gather({"rank": rank}),
+        "gathered": comm.gather(rank * [0], dst=comm.get_world_size() - 1),
+        "seed": comm.shared_random_seed(),
+        "reduced": {name: float(value) for name, value in reduced.items()},
+        "own_number": torch.rand(1).item(),
+    }
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_collectives(run_ranks, size):
+    results = run_ranks(collectives, size)
+    for rank, result in enumerate(results):
+        assert result["place"] == (rank, size, rank, size)
+        assert result["all"] == [{"rank": each} for each in range(size)]
+        assert result["gathered"] == ([n * [0] for n in range(size)] if rank == size - 1 else [])
+        assert result["seed"] == results[0]["seed"]
+        assert result["reduced"] == {"a": 2, "b": (size - 1) / 2}
+    assert len({result["own_number"] for result in results}) == size
+
+
+def leave_loose_ends(folder):
+    import atexit
+
+    global unclosed
+    unclosed = open(f"{folder}/open{comm.get_rank()}", "w")  # noqa: SIM115
+    unclosed.write("buffered")
+    atexit.register(Path(folder, f"exit{comm.get_rank()}").touch)
+
+
+def test_a_rank_ends_as_a_program_does(run_ranks, tmp_path):
+    run_ranks(leave_loose_ends, 2, tmp_path)
+    assert (tmp_path / "open1").read_text() == "buffered"
+    assert (tmp_path / "exit1").exists()
+
+
+def test_one_rank_runs_in_this_process_and_its_exception_passes_through():
+    pids = []
+    launch(lambda: pids.append(os.getpid()), 1, device="cpu")
+    assert pids == [os.getpid()]
+    with pytest.raises(ZeroDivisionError):
+        launch(lambda: 1 / 0, 1, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("--num-machines", 2), "--dist-url tcp://HOST:PORT"),
+        (("--num-machines", 2, "--machine-rank", 2), "--machine-rank is 2"),
+        (("--num-machines", 2, "--dist-url", "tcp://127.0.0.1"), "Use tcp://HOST:PORT"),
+        (("MODEL.DEVICE", "cuda:99"), "torch finds"),
+        (("MODEL.DEVICE", "gpu"), "Use cuda, mps or cpu"),
+        (("PARALLEL.DEVICES_PER_RANK", 2), "multiple of PARALLEL.DEVICES_PER_RANK"),
+    ],
+)
+def test_a_launch_that_cannot_work_is_bad_input(run, words, message):
+    assert message in run.train(*words, expect=2).output
+
+
+def test_a_taken_port_is_bad_input(run):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        url = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
+        run.train("--num-machines", 2, "--dist-url", url, expect=2)
+    assert "Cannot listen on port" in run.output
+
+
+def test_gpus_are_counted_and_dealt_out(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    placement = plan_placement(-1, 1, 0, "auto", "cuda", 2)
+    assert (placement.ranks, placement.backend) == (2, "nccl")
+    assert plan_placement(8, 1, 0, "auto", "cpu", 1).backend == "gloo"
+    with pytest.raises(InputError, match="needs 8 GPUs on this machine, which shows 4"):
+        plan_placement(8, 1, 0, "auto", None, 1)
+
+
+def touched_gpus():
+    torch.ones(1, device="cuda")
+    comm.reduce_dict({"x": torch.ones((), device="cuda")})
+    return [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
+
+
+@pytest.mark.gpu
+def test_each_rank_touches_only_its_own_gpu(run_ranks):
+    count = torch.cuda.device_count()
+    touched = run_ranks(touched_gpus, count, device="cuda", max_restarts=1)
+    assert touched == [[rank] for rank in range(count)]

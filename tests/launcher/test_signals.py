@@ -1,0 +1,68 @@
+"""Signals from outside, to real launchers."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.runs import assert_same_bits, fault, with_hooks
+
+ENDLESS = ("SOLVER.MAX_ITER", 10**6, "SOLVER.CHECKPOINT_PERIOD", 0, "TEST.EVAL_PERIOD", 0)
+WORKERS = ("DATALOADER.NUM_WORKERS", 1)
+
+
+@pytest.mark.parametrize(
+    ("number", "send", "ranks"),
+    [
+        (signal.SIGTERM, os.killpg, 2),
+        (signal.SIGINT, os.killpg, 2),
+        (signal.SIGUSR1, os.kill, 2),
+        (signal.SIGTERM, os.killpg, 1),
+    ],
+)
+def test_a_signal_saves_and_exits_with_its_code(run, number, send, ranks):
+    with run.start(*ENDLESS, *WORKERS, ranks=ranks) as job:
+        job.wait_until(lambda: run.iteration() > 0)
+        send(job.pid, number)
+        output = job.finish(128 + number)
+    assert "Traceback" not in output
+    assert output.count(f"Stopped by {number.name}") == 1
+    assert run.latest()["iteration"] == run.iteration()
+    assert run.latest()["trainer"]["exact"]
+
+
+def test_a_signal_during_a_long_evaluation_ends_it_at_once(run, unbroken):
+    cue = {"NAME": "Fault", "at": 12, "where": "process"}
+    words = with_hooks(cue | {"what": "hang"}, cue | {"what": "SIGTERM", "rank": 1})
+    run.train(*words, ranks=2, expect=128 + signal.SIGTERM)
+    assert run.latest()["iteration"] == 14
+    assert_same_bits(run.train("--resume", ranks=2), unbroken(ranks=2))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_second_ctrl_c_quits_even_a_stuck_job(run, tmp_path, ranks):
+    stuck = tmp_path / "stuck"
+    with run.start(*WORKERS, *fault("hang", 3, once=str(stuck)), ranks=ranks) as job:
+        job.wait_until(stuck.exists)
+        os.killpg(job.pid, signal.SIGINT)
+        with pytest.raises(psutil.TimeoutExpired):
+            psutil.Process(job.pid).wait(0.5)
+        os.killpg(job.pid, signal.SIGINT)
+        job.finish(128 + signal.SIGINT)
+
+
+def test_a_live_job_stays_on_loopback_keeps_its_folder_and_dies_whole(run):
+    with run.start(*ENDLESS, *WORKERS, ranks=2) as job:
+        job.wait_until(lambda: run.iteration() > 0)
+        sockets = [each for process in job.processes() for each in process.net_connections("tcp")]
+        listening = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+        assert listening == {"127.0.0.1"}
+
+        run.train("--resume", expect=2)
+        assert "Another job (process" in run.output
+
+        job.ranks()[0].suspend()  # not even a rank that cannot run any code may survive
+        job.kill()
+        job.finish(-signal.SIGKILL)
+    assert run.train("--resume").checkpoint()["iteration"] == 39

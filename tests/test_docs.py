@@ -1,0 +1,87 @@
+"""The docs' examples run, their links lead somewhere, and docs/api.md lists the public names.
+
+On each page, a block whose first line is a comment with a file's name is written to that file.
+The other `python` blocks are run as one script; `py` marks a fragment. A `bash` block is run if
+`<!-- tested -->` stands before it.
+"""
+
+import importlib
+import os
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import engine
+from tests.runs import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(<!-- tested -->\n)?^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def examples(page):
+    files, python, bash = {}, "", ""
+    for tested, language, code in BLOCK.findall(page.read_text()):
+        if name := re.match(r"# (\w+\.(?:py|yaml))\n", code):
+            files[name[1]] = code
+        elif language == "python":
+            python += code
+        elif tested:
+            bash += code
+    return files, python, bash
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p)[1:])], ids=lambda p: p.name)
+def test_examples_run(page, tmp_path):
+    files, python, bash = examples(page)
+    for name, code in {**files, "example.py": python}.items():
+        (tmp_path / name).write_text(code)
+    for folder in ("tools", "configs"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        ["bash", "-ec", f"python example.py\n{bash}"],
+        cwd=tmp_path,
+        env={**os.environ, "PATH": path, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text()))
+    for file, anchor in links:
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_readme_links_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", PAGES[0].read_text()))
+    assert linked == {page.name for page in PAGES[1:]}
+
+
+def test_the_api_page_lists_exactly_the_public_names():
+    found = pkgutil.walk_packages(engine.__path__, "engine.")
+    modules = [engine, *(importlib.import_module(each.name) for each in found)]
+    public = {m.__name__: sorted(m.__all__) for m in modules if getattr(m, "__all__", None)}
+    sections = re.split(r"^## `(.*)`$", (ROOT / "docs/api.md").read_text(), flags=re.MULTILINE)
+    listed = {
+        module: sorted(
+            name
+            for cell in re.findall(r"^\| (`.*?) \|", text, re.MULTILINE)
+            for name in re.findall(r"`(\w+)", cell)
+        )
+        for module, text in zip(sections[1::2], sections[2::2], strict=True)
+    }
+    assert listed == public
