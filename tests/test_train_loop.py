@@ -101,9 +101,10 @@ class Spy(TorchDispatchMode, HookBase):
 
     def on_call(self, frame, event, function):
         reads = event == "c_call" and function.__name__ in ("tolist", "numpy", "cpu")
-        if reads and isinstance(function.__self__, torch.Tensor):
-            if function.__self__.is_floating_point():  # the loader's indices are never on a device
-                self.seen[self.trainer.iter].append(function.__name__)
+        tensor = function.__self__ if reads else None
+        # The loader's indices are integers, and never on a device.
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+            self.seen[self.trainer.iter].append(function.__name__)
 
     def after_train(self):
         sys.setprofile(None)

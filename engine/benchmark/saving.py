@@ -49,7 +49,7 @@ class _Stopwatch(HookBase):
 
 
 def measure_checkpoint(cfg: CfgNode, plan: Plan) -> dict[str, Any]:
-    """Save every few steps, in turns with fvcore. The first save, which allocates, is kept apart."""
+    """Save every few steps, in turns with fvcore. The first, which allocates, is kept apart."""
     stopwatch = _Stopwatch()
     starter = CallbackHook(after_step=stopwatch.start)
 
@@ -85,5 +85,5 @@ def format_checkpoint(result: dict[str, Any]) -> str:
     return (
         f"{tabulate(rows, ['', 'ms: median (range)'], disable_numparse=True)}\n"
         f"A save of {result['bytes'] / 1e6:.0f} MB holds training up for {result['share']:.3f} of "
-        f"fvcore's time. The first one, which allocates, took {result['first_held_up'] * 1e3:.0f} ms."
+        f"fvcore's time. The first also allocates: {result['first_held_up'] * 1e3:.0f} ms."
     )

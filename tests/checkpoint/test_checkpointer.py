@@ -58,7 +58,7 @@ def test_extras_of_everyday_types_come_back_and_plain_torch_opens_the_file(tmp_p
 def test_any_other_object_is_saved_but_loaded_only_when_trusted(tmp_path):
     checkpointer = DetectionCheckpointer(small(), tmp_path)
     checkpointer.save("x", third=Fraction(1, 3))
-    with pytest.raises(InputError, match="pickled Fraction.*HOOKLINE_TRUST_CHECKPOINTS=1"):
+    with pytest.raises(InputError, match=r"pickled Fraction.*HOOKLINE_TRUST_CHECKPOINTS=1"):
         checkpointer.load(f"{tmp_path}/x.pth")
     assert checkpointer.load(f"{tmp_path}/x.pth?trusted=True") == {"third": Fraction(1, 3)}
 
@@ -137,7 +137,7 @@ def test_equal_paths_on_two_servers_are_different_files(tmp_path, monkeypatch):
             checkpointer = DetectionCheckpointer(other := small())
             checkpointer.load(f"{url}/x.pth?matching_heuristics=True")
             assert_same_weights(other, model)
-            with pytest.raises(InputError, match="Cannot fetch .*404"):
+            with pytest.raises(InputError, match=r"Cannot fetch .*404"):
                 checkpointer.load(f"{url}/missing.pth")
             server.shutdown()
 

@@ -15,8 +15,14 @@ from tests.test_train_loop import toy_trainer
 
 @pytest.mark.parametrize(
     ("length", "period", "at_end", "expected"),
-    [(6, 3, True, [2, 6]), (7, 3, True, [2, 5, 7]), (6, 3, False, [2, 5]), (6, 0, True, [6])]
-    + [(7, "epoch", False, [2, 5]), (13, "2 epochs", False, [5, 11])],
+    [
+        (6, 3, True, [2, 6]),
+        (7, 3, True, [2, 5, 7]),
+        (6, 3, False, [2, 5]),
+        (6, 0, True, [6]),
+        (7, "epoch", False, [2, 5]),
+        (13, "2 epochs", False, [5, 11]),
+    ],
 )
 def test_when_evaluations_happen(length, period, at_end, expected):
     seen = []
