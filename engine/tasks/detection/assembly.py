@@ -30,6 +30,7 @@ _NOT_FROM_ARGS = {
     *("mask_roi_pool", "mask_head", "mask_predictor", "anchor_generator", "head"),
     "proposal_matcher",
 }
+_USUAL_WIDTH = 256
 _HEADS = ("backbone", "head", "rpn.head", "roi_heads.box_predictor", "roi_heads.mask_predictor")
 
 
@@ -71,6 +72,8 @@ def build_detector(kind: str, cfg: CfgNode, num_classes: int) -> nn.Module:
         detector = detector_class(backbone, **{**parts, **cfg.MODEL.ARGS})
     except (TypeError, ValueError, AssertionError) as error:
         raise InputError(f"{kind} cannot be built from this config: {error}") from error
+    if kind == "RetinaNet" and backbone.out_channels < _USUAL_WIDTH:
+        _initialize_towers(detector.head)
     detector.transform = BatchingTransform(*pixel_statistics(cfg, body))
     for name, module in detector.named_modules():
         if name in _HEADS:
@@ -78,6 +81,14 @@ def build_detector(kind: str, cfg: CfgNode, num_classes: int) -> nn.Module:
     if cfg.MODEL.PRETRAINED_DETECTOR and not cfg.MODEL.WEIGHTS:
         _start_from(cfg.MODEL.PRETRAINED_DETECTOR, detector)
     return detector
+
+
+def _initialize_towers(head: Any) -> None:
+    """RetinaNet's fixed deviation suits the usual width. In narrower layers the signal dies out."""
+    for tower in (head.classification_head.conv, head.regression_head.conv):
+        for layer in tower.modules():
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight)
 
 
 def _to_float32(module: nn.Module, inputs: Any, outputs: Any) -> Any:

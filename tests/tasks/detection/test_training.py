@@ -53,7 +53,16 @@ def test_mask_rcnn_learns_the_shapes(run):
 def test_one_stage_detectors_learn_the_shapes(write_shapes, tiny_cfg, run_ranks, tmp_path, kind):
     data = ["DATASETS.TRAIN", [write_shapes(tmp_path / "train", 40)]]
     data += ["DATASETS.TEST", [write_shapes(tmp_path / "test", 12, seed=1)]]
-    cfg = tiny_cfg(*data, "SOLVER.MAX_ITER", 200, "OUTPUT_DIR", str(tmp_path / "run"), kind=kind)
+    cfg = tiny_cfg(
+        *data,
+        "SOLVER.MAX_ITER",
+        150,
+        "SOLVER.BASE_LR",
+        0.002,
+        "OUTPUT_DIR",
+        str(tmp_path / "run"),
+        kind=kind,
+    )
     assert run_ranks(train, 2, cfg)[0][1]["bbox"]["AP50"] > 80
 
 
@@ -75,7 +84,7 @@ def test_predictor_takes_paths_images_and_opencvs_arrays(run):
     expected = predictor(path)
     for image in (Image.open(path), np.asarray(Image.open(path))[:, :, ::-1]):
         assert predictor(image)["boxes"].equal(expected["boxes"])
-    with pytest.raises(InputError, match="has no config.yaml"):
+    with pytest.raises(InputError, match=r"has no config\.yaml"):
         DefaultPredictor.from_run(run.images)
 
 
