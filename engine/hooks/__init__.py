@@ -6,26 +6,40 @@ from engine.loop.period import Period
 from .best import BestCheckpointer
 from .callback import CallbackHook
 from .checkpointing import PeriodicCheckpointer
+from .ema import EMA
 from .evaluation import EvalHook
+from .grad_norm import GradNorm
+from .memory import MemoryBreakdown, OutOfMemoryReport
+from .plateau import ReduceLROnPlateau
 from .precise_bn import PreciseBN
 from .profiling import TorchMemoryStats, TorchProfiler
 from .registry import HOOK_REGISTRY
 from .scheduler import LRScheduler
+from .stopping import EarlyStopping, TimeLimit
 from .timing import IterationTimer
+from .validation_loss import ValidationLoss
 from .writing import PeriodicWriter
 
 __all__ = [
+    "EMA",
     "HOOK_REGISTRY",
     "BestCheckpointer",
     "CallbackHook",
+    "EarlyStopping",
     "EvalHook",
+    "GradNorm",
     "IterationTimer",
     "LRScheduler",
+    "MemoryBreakdown",
+    "OutOfMemoryReport",
     "Period",
     "PeriodicCheckpointer",
     "PeriodicWriter",
     "PreciseBN",
     "Priority",
+    "ReduceLROnPlateau",
+    "TimeLimit",
     "TorchMemoryStats",
     "TorchProfiler",
+    "ValidationLoss",
 ]

@@ -1,0 +1,123 @@
+"""An exponential moving average of the weights."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from engine.loop.hook_base import Priority
+from engine.parallel import strategy_of, unwrap_model
+from engine.parallel.shards import local_part
+from engine.parallel.wrappers import plain_name
+from engine.train_loop import HookBase
+
+from .registry import HOOK_REGISTRY
+from .requirements import checked_number, require_every_rank
+
+logger = logging.getLogger(__name__)
+
+
+@HOOK_REGISTRY.register()
+class EMA(HookBase):
+    """Averages the parameters and BatchNorm's statistics, and has the average evaluated.
+
+    Every evaluation, `--eval-only` too, scores the average, and `model_best.pth` holds it as its
+    model. Other checkpoints hold the trained weights, with the average in this hook's state.
+
+    Args:
+        decay: each step makes the average `decay * average + (1 - decay) * weights`.
+        warmup: limit the decay to `(1 + n) / (10 + n)` after n steps, so that the average soon
+            forgets the initial weights.
+    """
+
+    priority = Priority.WEIGHTS
+    same_on_all_ranks = True  # BatchNorm's statistics differ, but only rank 0's are ever used
+
+    def __init__(self, decay: float = 0.999, warmup: bool = False) -> None:
+        self._decay = checked_number(self, "decay", decay, lambda d: 0 <= d < 1, "0 <= decay < 1")
+        self._warmup = warmup
+        self._started = False
+        self._updates = 0
+        self._live: dict[str, torch.Tensor] = {}
+        self._averages: dict[str, torch.Tensor] = {}
+
+    def before_train(self) -> None:
+        require_every_rank(self, "the others would evaluate weights that are not averaged")
+        self._start()
+        logger.info(
+            "EMA: evaluations and model_best.pth use the averaged weights. Other checkpoints hold "
+            "the trained ones, and the average for --eval-only."
+        )
+
+    def _start(self) -> None:
+        if self._started:
+            return
+        self._started = True
+        self._live = _averaged_tensors(self.trainer.model)
+        for name, tensor in self._live.items():
+            # In half precision, a step of a thousandth would be rounded away.
+            dtype = torch.promote_types(tensor.dtype, torch.float32)
+            self._averages[name] = tensor.detach().to(dtype, copy=True)
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        decay = self._decay
+        if self._warmup:
+            decay = min(decay, (1 + self._updates) / (10 + self._updates))
+        averages = [local_part(average) for average in self._averages.values()]
+        pairs = zip(self._live.values(), averages, strict=True)
+        if current := [local_part(tensor).to(average.dtype) for tensor, average in pairs]:
+            get_ema_multi_avg_fn(decay)(averages, current, None)
+        self._updates += 1
+
+    @contextmanager
+    def around_evaluation(self) -> Iterator[None]:
+        """Within the block, the model holds the average. It starts no collective."""
+        trained = {name: tensor.detach().clone() for name, tensor in self._live.items()}
+        try:
+            _copy(self._averages, into=self._live)
+            yield
+        finally:
+            _copy(trained, into=self._live)
+
+    def before_eval_only(self, model: nn.Module, state: dict[str, Any] | None) -> None:
+        if state:
+            strategy_of(model).load_model_state(model, state["average"])
+            logger.info("EMA: evaluating the averaged weights (%d steps).", state["updates"])
+        else:
+            logger.warning("EMA: the file holds no average, so its weights are scored as they are.")
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._started:
+            return {}
+        return {"updates": self._updates, "average": self.trainer.strategy.export(self._averages)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._start()
+        self._updates = state_dict["updates"]
+        self.trainer.strategy.restore(self._averages, state_dict["average"])
+
+
+def _averaged_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Other buffers, such as masks and queues, have no meaningful average."""
+    model = unwrap_model(model)
+    statistics = [
+        (name, buffer)
+        for name, buffer in model.named_buffers()
+        if name.rpartition(".")[2] in ("running_mean", "running_var")
+    ]
+    return {
+        plain_name(model, name): tensor
+        for name, tensor in (*model.named_parameters(), *statistics)
+        if tensor.is_floating_point() and not tensor.is_meta
+    }
+
+
+@torch.no_grad()
+def _copy(values: dict[str, torch.Tensor], into: dict[str, torch.Tensor]) -> None:
+    for name, tensor in into.items():
+        tensor.copy_(values[name])
