@@ -1,33 +1,40 @@
 """`DetectionCheckpointer`: fvcore's checkpointer, made safe."""
 
+import functools
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from fvcore.common.checkpoint import Checkpointer
 from torch import nn
+from torch.optim import Optimizer
 
 from engine import comm
 from engine.events.step_losses import NonFiniteError
 from engine.parallel import strategy_of, unwrap_model
 from engine.parallel.wrappers import plain_name
 from engine.utils import InputError, PathManager
-from engine.utils.file_io import write_text
+from engine.utils.file_io import PARTIAL_SUFFIX, remove, write_text
 from engine.utils.tensors import tensors_in
 
-from . import recovery
+from . import recovery, sharded
 from .archive import FORMAT_VERSION, cannot_save, write_archive
 from .background import BackgroundWork, Snapshots
+from .joining import SpreadContent
 from .matching import match_weights
 from .plain import from_plain, to_plain
 from .run_folder import RunFolder
 from .sources import Source
 
 logger = logging.getLogger(__name__)
+
+_NUMBERED = re.compile(r".*_\d{7,}")  # under sharding, these are saved as folders
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,7 @@ class DetectionCheckpointer(Checkpointer):
         self._options = SaveOptions()
         self._snapshots = Snapshots()
         self._background = BackgroundWork()
+        self._writers: dist.ProcessGroup | None = None
 
     # Saving
 
@@ -97,10 +105,10 @@ class DetectionCheckpointer(Checkpointer):
             )
         writes = self.save_dir and self.save_to_disk
         content = self._collect(kwargs, options.together) if writes or options.together else {}
-        if writes:
-            self._background.wait()
-            content = to_plain(content)
-            content = self._snapshots.take(content) if options.background else _on_cpu(content)
+        if self._strategy.sharded and comm.broadcast(writes):
+            self._start_sharded(name, SpreadContent(to_plain(content)), options)
+        elif writes:
+            content = self._set_aside(to_plain(content), options)
             self._background.start(lambda: self._write(name, content, options))
         if not options.background:
             self._background.wait()
@@ -134,18 +142,63 @@ class DetectionCheckpointer(Checkpointer):
             content["metadata"] = metadata
         for key, each in self.checkpointables.items():
             gathers = together and hasattr(each, "gather_state_dict")
-            content[key] = state = each.gather_state_dict() if gathers else each.state_dict()
+            if isinstance(each, Optimizer):
+                state = self._strategy.optimizer_state(each)
+            else:
+                state = each.gather_state_dict() if gathers else each.state_dict()
+            content[key] = state
             if isinstance(state, dict) and "iteration" in state:
                 content["iteration"] = state["iteration"]
         return content | extras
 
+    def _set_aside(self, state: Any, options: SaveOptions) -> Any:
+        """`state` in host memory, and in the background a copy that training does not change."""
+        self._background.wait()
+        return self._snapshots.take(state) if options.background else _on_cpu(state)
+
+    def _start_sharded(self, name: str, spread: SpreadContent, options: SaveOptions) -> None:
+        """Have each rank write its shards of a periodic checkpoint, and rank 0 any other whole."""
+        self._background.wait()
+        path, is_main = self._path(name), comm.is_main_process()
+        partial = sharded.start_folder(path) if _NUMBERED.fullmatch(name) else None
+        spread.rest = spread.rest if is_main else {"model": {}}
+        if partial is None:
+            spread.rest = self._set_aside(spread.rest, options)
+            if content := spread.join():
+                self._background.start(lambda: self._write(name, content, options))
+            return
+        spread.rest, spread.own = self._set_aside((spread.rest, spread.own), options)
+        own = {piece.path[1]: v for piece, v in spread.own.items() if piece.path[0] == "model"}
+        # The thread's collectives must not mingle with those of training.
+        group = self._writers = self._writers or dist.new_group(backend="gloo")
+
+        def write() -> None:
+            check = functools.partial(self._require_finite, spread.rest["model"] | own, path)
+            sharded.write_folder(spread, partial, path, group, check)
+            if is_main:
+                self._announce(name, options)
+
+        self._background.start(write)
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.save_dir, f"{name}.pth")
+
     def _write(self, name: str, content: dict[str, Any], options: SaveOptions) -> None:
-        path = os.path.join(self.save_dir, f"{name}.pth")
+        path = self._path(name)
         self._require_finite(content["model"], path)
-        write_archive(content, path)
+        if os.path.isdir(path) and sharded.is_sharded(path):  # a file cannot replace a folder
+            staged = os.path.join(self.save_dir, f".{name}{PARTIAL_SUFFIX}")
+            write_archive(content, staged)
+            remove(path)
+            os.rename(staged, path)
+        else:
+            write_archive(content, path)
+        self._announce(name, options)
+
+    def _announce(self, name: str, options: SaveOptions) -> None:
         if options.latest and name != "model_best":
             self.tag_last_checkpoint(f"{name}.pth")
-        logger.info("Saved %s", path)
+        logger.info("Saved %s", self._path(name))
         if options.afterwards:
             options.afterwards()
 
@@ -205,6 +258,7 @@ class DetectionCheckpointer(Checkpointer):
         found = recovery.find_checkpoint(self.save_dir if resume else "", path, self.path_manager)
         only = None if self.resumed else []
         extras = self.restore(*found, only, strict=self.resumed) if found else {}
+        comm.synchronize()  # shards are read as they are needed, and the folder may move next
         folder = RunFolder.at(self.save_dir) if self.save_dir else None
         # While a job resumes, a call that does not is loading some other model, such as a teacher.
         if folder and (resume or not folder.meant_to_resume):
@@ -224,7 +278,11 @@ class DetectionCheckpointer(Checkpointer):
         by_suffix = source.matching_heuristics or content.get("matching_heuristics") is True
         self._load_weights(replace(source, matching_heuristics=by_suffix), content["model"], strict)
         for key in taken:
-            self.checkpointables[key].load_state_dict(from_plain(content[key], source.trusted))
+            each, state = self.checkpointables[key], from_plain(content[key], source.trusted)
+            if isinstance(each, Optimizer):
+                self._strategy.load_optimizer_state(each, state)
+            else:
+                each.load_state_dict(state)
         skipped = {"model", "format_version", *taken}
         # Another run's trainer state is of no use beside its weights, and may be large.
         return {
@@ -265,7 +323,7 @@ class DetectionCheckpointer(Checkpointer):
         return [name for name in missing if identities.get(name) not in loaded]
 
 
-def _on_cpu(content: dict[str, Any]) -> dict[str, Any]:
+def _on_cpu(content: Any) -> Any:
     """A file with GPU tensors would not open on a machine without GPUs."""
     on_cpu = all(tensor.is_cpu for tensor in tensors_in(content))
     return content if on_cpu else Snapshots().take(content)

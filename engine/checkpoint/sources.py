@@ -15,6 +15,7 @@ from engine.utils.file_io import is_remote
 
 from .archive import FORMAT_VERSION, read_seal, verify_seal
 from .plain import from_plain
+from .sharded import INDEX, is_sharded, read_folder
 from .weight_files import read_weights
 
 _OPTIONS = ("matching_heuristics", "trusted")
@@ -59,15 +60,7 @@ class Source:
 
     def read(self, local_path: str, verify: bool = True) -> dict[str, Any]:
         """The content, with the weights under "model"."""
-        check_members = verify and not verify_seal(local_path, self.path)
-        try:
-            content = read_weights(
-                local_path, trusted=self.trusted, shown_as=self.path, verify=check_members
-            )
-        except InputError:
-            if self.path.startswith(("http://", "https://")) and os.path.isfile(local_path):
-                os.unlink(local_path)  # or a bad download would be served from the cache for ever
-            raise
+        content = (read_folder if is_sharded(local_path) else self._read_file)(local_path, verify)
         version = content.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise NewerFormatError(
@@ -75,6 +68,17 @@ class Source:
                 f"{FORMAT_VERSION}. Upgrade Hookline."
             )
         return content
+
+    def _read_file(self, local_path: str, verify: bool) -> dict[str, Any]:
+        check_members = verify and not verify_seal(local_path, self.path)
+        try:
+            return read_weights(
+                local_path, trusted=self.trusted, shown_as=self.path, verify=check_members
+            )
+        except InputError:
+            if self.path.startswith(("http://", "https://")) and os.path.isfile(local_path):
+                os.unlink(local_path)  # or a bad download would be served from the cache for ever
+            raise
 
 
 def read_metadata(path: str) -> dict[str, Any]:
@@ -96,6 +100,11 @@ def read_on_all_ranks(
         return None
     source, path, identity = offer
     lacking = comm.all_gather(_identity(path) != identity)
+    if any(lacking) and any(comm.all_gather(is_sharded(path))):
+        raise InputError(
+            f"{source.path} is a sharded checkpoint, and rank {lacking.index(True)} cannot see it. "
+            "Copy the folder to the same path on every machine, or use a whole file."
+        )
     if chosen:
         _send(path, [rank for rank, lacks in enumerate(lacking) if lacks])
         content = chosen[2]
@@ -110,6 +119,7 @@ def read_on_all_ranks(
 
 
 def _identity(path: str) -> Any:
+    path = os.path.join(path, INDEX) if is_sharded(path) else path
     if not os.path.isfile(path):
         return None
     return os.path.getsize(path), read_seal(path) or os.path.getmtime(path)

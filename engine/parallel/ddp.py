@@ -1,22 +1,27 @@
 """A whole copy of the model on every rank, with gradients averaged by torch's DDP."""
 
+import dataclasses
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from engine import comm
+from engine.utils import preserved_random_state
 
-from .objective import Objective
+from .buffers import shared_buffers
+from .materialising import from_rank_0
+from .objective import Losses, Objective
 from .shared_reduce import use_shared_memory
-from .strategy import Strategy
-from .wrappers import Transparent
+from .strategy import StepPrecision, Strategy
+from .wrappers import Transparent, mixed_class
 
 _COMPRESSION_HOOKS = {
     "float16": default_hooks.fp16_compress_hook,
@@ -24,45 +29,109 @@ _COMPRESSION_HOOKS = {
 }
 
 
-class DDP(Transparent, DistributedDataParallel):
-    """torch's DDP, through which the model's attributes can be read and written."""
-
-    def __init__(self, module: nn.Module, **options: Any) -> None:
-        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-        if renamed and "broadcast_buffers" in options:
-            options["forward_sync_buffers"] = options.pop("broadcast_buffers")
-        DistributedDataParallel.__init__(self, module, **options)
-        self.become_transparent()
-
-
 class Replicated(Strategy):
-    """Data parallelism. `options` go to `DistributedDataParallel`."""
+    """Data parallelism.
+
+    Args:
+        compression: the type in which gradients are sent.
+        shared_memory: let CPU ranks of one machine average their gradients there.
+        wrapper: a class like torch's DDP, which keeps the model as its `module`.
+        options: for the wrapper.
+    """
 
     name = "ddp"
 
     def __init__(
-        self, *, compression: str = "", shared_memory: bool = True, **options: Any
+        self,
+        *,
+        compression: str = "",
+        shared_memory: bool = True,
+        wrapper: type[nn.Module] = DistributedDataParallel,
+        **options: Any,
     ) -> None:
         self._compression = compression
         self._shared_memory = shared_memory
+        self._wrapper = wrapper
         self._options = {"gradient_as_bucket_view": True, **options}
+        self._has_objectives = False
+        self._networks: WeakKeyDictionary[Optimizer, nn.Module] = WeakKeyDictionary()
+        self._unsettled: WeakSet[nn.Module] = WeakSet()
 
     def spread(self, model: nn.Module) -> nn.Module:
-        if comm.get_world_size() == 1 or isinstance(model, DistributedDataParallel):
+        if comm.get_world_size() == 1 or _wrappers_in(model):
             return model
+        if not hasattr(model, "objectives"):
+            return self._wrap(model)
+        # Frozen helpers, such as a target network, must start alike too.
+        for tensor in (*model.parameters(), *model.buffers()):
+            from_rank_0(tensor, tensor.device)
+        self._has_objectives = True
+        return model
+
+    def _wrap(self, model: nn.Module, **options: Any) -> nn.Module:
+        options = self._options | options
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        if renamed and "broadcast_buffers" in options:
+            options["forward_sync_buffers"] = options.pop("broadcast_buffers")
         # Without device_ids DDP leaves the inputs where they are, which suits CPUs, models that
         # span devices, and batches that the trainer has already moved.
-        ddp = DDP(model, **self._options)
+        ddp = mixed_class(Transparent, self._wrapper)(model, **options)
         if self._compression:
             ddp.register_comm_hook(ddp.process_group, _COMPRESSION_HOOKS[self._compression])
-        elif self._shared_memory:
+        elif self._shared_memory and isinstance(ddp, DistributedDataParallel):
             use_shared_memory(ddp)
+        ddp.become_transparent()
         return ddp
 
     def warm_up(self, model: nn.Module) -> None:
-        for module in model.modules():
-            if isinstance(module, DistributedDataParallel):
-                _settle_buckets(module)
+        """Make DDP regroup its buckets before the first step, in the same way in every launch.
+
+        Left alone it does so after the first backward pass, so the first step after a resume would
+        sum in another order.
+        """
+        for ddp in _wrappers_in(model):
+            if ddp.static_graph or any(getattr(m, "sparse", False) is True for m in ddp.modules()):
+                self._unsettled.add(ddp)  # DDP would take a stand-in's graph for the model's
+            else:
+                _settle_with_stand_in(ddp)
+
+    def forward_backward(
+        self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
+    ) -> Losses:
+        if self._has_objectives:
+            objective = self._reduced(objective)
+        if self._unsettled:
+            self._rehearse(objective, micro_batches[0], precision)
+        return super().forward_backward(objective, micro_batches, precision)
+
+    def _reduced(self, objective: Objective) -> Objective:
+        """`objective`, with its loss computed as the forward pass of a DDP around its networks.
+
+        The model itself stays bare. So a network may be called twice, by any method, or by another
+        objective, and its gradients are still reduced exactly once: when they are wanted.
+        """
+        if objective.optimizer not in self._networks:
+            # The ranks are in step already, and after a resume their buffers rightly differ.
+            networks = self._wrap(_Networks(objective.modules), init_sync=False)
+            self._networks[objective.optimizer] = networks
+            self.warm_up(networks)
+        ddp = self._networks[objective.optimizer]
+        return dataclasses.replace(
+            objective, loss=lambda batch: ddp(objective.loss, batch), modules=[ddp]
+        )
+
+    def _rehearse(self, objective: Objective, batch: Any, precision: StepPrecision) -> None:
+        """Settle the buckets with real passes that leave no trace in buffers or random state."""
+        modules = nn.ModuleList(objective.modules)
+        if unsettled := [ddp for ddp in _wrappers_in(modules) if ddp in self._unsettled]:
+            self._unsettled -= unsettled
+            buffers = [(buffer, buffer.clone()) for buffer in modules.buffers()]
+            with preserved_random_state():
+                for _ in range(2):  # a static graph is recorded first, and regrouped afterwards
+                    super().forward_backward(objective, [batch], precision)
+                    modules.zero_grad()
+            for buffer, value in buffers:
+                buffer.detach().copy_(value)
 
     @contextmanager
     def accumulating(self, objective: Objective) -> Iterator[None]:
@@ -72,20 +141,13 @@ class Replicated(Strategy):
                     stack.enter_context(module.no_sync())
             yield
 
-    @contextmanager
-    def evaluation(self, model: nn.Module) -> Iterator[None]:
-        # Each rank has BatchNorm statistics of its own, but a checkpoint's are rank 0's.
-        own = [(buffer, buffer.clone()) for buffer in model.buffers()]
-        if comm.get_world_size() > 1:
-            for buffer, _ in own:
-                shared = buffer.detach().clone(memory_format=torch.contiguous_format)
-                dist.broadcast(shared, src=0)
-                buffer.detach().copy_(shared)
-        try:
-            yield
-        finally:
-            for buffer, value in own:
-                buffer.detach().copy_(value)
+    def evaluation(self, model: nn.Module) -> AbstractContextManager[None]:
+        return shared_buffers(model)
+
+
+class _Networks(nn.ModuleList):
+    def forward(self, loss: Callable[[Any], Any], batch: Any) -> Any:
+        return loss(batch)
 
 
 class _TouchEveryParameter(nn.Module):
@@ -98,15 +160,13 @@ class _TouchEveryParameter(nn.Module):
         return torch.stack(sums).sum()
 
 
-def _settle_buckets(ddp: DistributedDataParallel) -> None:
-    """Make DDP regroup its buckets now, in the same way in every launch.
+def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
 
-    Left alone it does so after the first backward pass, so the first step after a resume would
-    sum in another order. A stand-in for the model keeps buffers, random state and data untouched.
-    """
+
+def _settle_with_stand_in(ddp: DistributedDataParallel) -> None:
+    """A backward pass that keeps buffers, random state and data untouched."""
     model = ddp.module
-    if ddp.static_graph or any(getattr(module, "sparse", False) for module in model.modules()):
-        return  # DDP would take the stand-in's graph, or its dense gradients, for the model's
     ddp.module = _TouchEveryParameter(model)
     try:
         ddp(None).backward()

@@ -53,16 +53,20 @@ class Objective:
 
     def losses(self, batch: Any) -> Losses:
         """The named scalar losses of one micro-batch."""
-        losses = self.loss(batch)
-        if not isinstance(losses, Mapping):
-            losses = {f"loss_{self.name}" if self.name else "total_loss": losses}
-        for name, loss in losses.items() or [("the loss", losses)]:
-            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-                raise InputError(
-                    f"In training the model must return a scalar loss or a dict of them, but "
-                    f"{name} is {_kind(loss)}. If the model returns predictions, pass loss_fn=."
-                )
-        return dict(losses)
+        return named_losses(self.loss(batch), self.name)
+
+
+def named_losses(losses: Any, objective: str = "") -> Losses:
+    """What a model returned in training, as a dict of scalars."""
+    if not isinstance(losses, Mapping):
+        losses = {f"loss_{objective}" if objective else "total_loss": losses}
+    for name, loss in losses.items() or [("the loss", losses)]:
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise InputError(
+                f"In training the model must return a scalar loss or a dict of them, but "
+                f"{name} is {_kind(loss)}. If the model returns predictions, pass loss_fn=."
+            )
+    return dict(losses)
 
 
 def _kind(value: object) -> str:

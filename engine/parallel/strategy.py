@@ -12,15 +12,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from engine.utils import to_device
+from engine.utils import InputError, map_tensors, to_device
 from engine.utils.devices import device_of
 
+from .materialising import is_on_meta, materialise
 from .objective import Losses, Objective
+from .optimizer_state import parameters_of
+from .shards import Stored, own_part
 from .wrappers import plain_name, unwrap_model
 
 
 class StepPrecision(Protocol):
     """What a strategy needs of `engine.solver.Precision`."""
+
+    scaler: Any
 
     def autocast(self) -> AbstractContextManager[Any]: ...
 
@@ -31,11 +36,21 @@ class Strategy:
     """The whole model in one process. Subclasses spread it, and override what that changes.
 
     Under a `sharded` strategy no rank has the whole model, so every rank must make each call.
+
+    Attributes:
+        device: where `prepare` puts a model that is not there yet.
+        changes: what `prepare` first does to the model, in place.
+        example_batch: returns a training batch, or None, for a strategy that measures the model.
     """
 
     name = "single"
     sharded = False
     runs_whole_model = True  # whether calling the model on a rank runs all of its layers
+    serves_objectives = True  # whether the model may have several networks and optimizers
+
+    device = torch.device("cpu")
+    changes: Sequence[Callable[[nn.Module], None]] = ()
+    example_batch: Callable[[], Any] | None = None
 
     # Setting up
 
@@ -43,10 +58,32 @@ class Strategy:
         """The context in which to construct the model."""
         return nullcontext()
 
-    def prepare(self, model: nn.Module) -> nn.Module:
+    def prepare(
+        self, model: nn.Module, example_batch: Callable[[], Any] | None = None
+    ) -> nn.Module:
         """Spread `model`, and return what to train. Build the optimizer afterwards."""
-        _STRATEGIES[unwrap_model(model)] = self
-        return self.spread(model)
+        bare = unwrap_model(model)
+        several = hasattr(bare, "objectives")
+        if several and not self.serves_objectives:
+            raise InputError(
+                f"{type(bare).__name__} trains several networks, which {self.name} cannot do. Set "
+                "PARALLEL.STRATEGY to ddp or zero."
+            )
+        for change in self.changes:
+            change(bare)
+        self.materialise(bare)
+        # Each network gets an optimizer of its own, which must find the strategy.
+        _STRATEGIES.update(dict.fromkeys(bare.modules() if several else [bare], self))
+        self.example_batch = example_batch
+        try:
+            return self.spread(model)
+        finally:
+            self.example_batch = None
+
+    def materialise(self, model: nn.Module) -> None:
+        """Give values to a model that was built on `meta`."""
+        if is_on_meta(model):
+            materialise(model, self.device)
 
     def spread(self, model: nn.Module) -> nn.Module:
         """Wrap, shard or split `model`."""
@@ -69,6 +106,9 @@ class Strategy:
         Returns this rank's mean losses, detached and still on the device.
         """
         count = len(micro_batches)
+        # One of several objectives may pass through the others' networks, but updates its own.
+        trained = parameters_of(objective.optimizer) if objective.name else ()
+        only = [parameter for parameter in trained if parameter.requires_grad] or None
         means: Losses = {}
         for number, batch in enumerate(micro_batches, 1):
             with self.accumulating(objective) if number < count else nullcontext():
@@ -76,7 +116,8 @@ class Strategy:
                     losses = objective.losses(batch)
                 if count > 1:
                     losses = {name: loss / count for name, loss in losses.items()}
-                precision.scale(functools.reduce(operator.add, losses.values())).backward()
+                total = functools.reduce(operator.add, losses.values())
+                precision.scale(total).backward(inputs=only)
             for name, loss in losses.items():
                 means[name] = means[name] + loss.detach() if name in means else loss.detach()
         return means
@@ -103,7 +144,10 @@ class Strategy:
     def infer(
         self, model: Callable[[Any], Any], batches: Iterable[Any]
     ) -> Iterator[tuple[Any, Any]]:
-        """Yield each of this rank's batches with its output. Ranks may have unequal numbers."""
+        """Yield each of this rank's batches with its output. Ranks may have unequal numbers.
+
+        The output is what the model returns in its present mode: in training mode, the losses.
+        """
         device = device_of(model)
         network = unwrap_model(model) if isinstance(model, nn.Module) else model
         for batch in batches:
@@ -112,11 +156,25 @@ class Strategy:
 
     # State
 
+    def export(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Tensors that lie on the ranks as the parameters do, in the form that checkpoints join.
+
+        A hook that returns this from `state_dict` must be `same_on_all_ranks`. It gets the joined
+        values back, under any strategy, and passes them to `restore`.
+        """
+        return dict(state)
+
+    def restore(self, tensors: Mapping[str, torch.Tensor], saved: Mapping[str, Any]) -> None:
+        """Copy into `tensors` this rank's part of what was exported under the same names."""
+        for name, tensor in tensors.items():
+            if not tensor.is_meta:
+                tensor.detach().copy_(own_part(saved[name], tensor))
+
     def model_state(self, model: nn.Module) -> dict[str, Any]:
-        """The weights under the names that they have in the bare model."""
+        """The weights under the names that they have in the bare model, as `export` gives them."""
         model = unwrap_model(model)
         state = model.state_dict()
-        plain = OrderedDict((plain_name(model, key), value) for key, value in state.items())
+        plain = OrderedDict(self.export({plain_name(model, k): v for k, v in state.items()}))
         versions = getattr(state, "_metadata", {})
         plain.__dict__["_metadata"] = {plain_name(model, key): v for key, v in versions.items()}
         return plain
@@ -134,7 +192,11 @@ class Strategy:
         model = unwrap_model(model)
         present = model.state_dict(keep_vars=True)
         names = {plain_name(model, key): key for key in present}
-        renamed = OrderedDict((names[name], value) for name, value in state.items())
+        renamed = OrderedDict(
+            (key, own_part(state[name], present[key]))
+            for name, key in names.items()
+            if name in state and not getattr(present[key], "is_meta", False)
+        )
         renamed.__dict__["_metadata"] = getattr(present, "_metadata", None)
         model.load_state_dict(renamed, strict=False)
 
@@ -142,7 +204,10 @@ class Strategy:
         return optimizer.state_dict()
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        optimizer.load_state_dict(state)
+        def read(value: Any) -> Any:
+            return own_part(value) if isinstance(value, Stored) else value
+
+        optimizer.load_state_dict(map_tensors(lambda tensor: tensor, state, read))
 
 
 _STRATEGIES: "WeakKeyDictionary[nn.Module, Strategy]" = WeakKeyDictionary()

@@ -1,16 +1,15 @@
 """Keeping DDP, DataParallel and `torch.compile` out of sight."""
 
+import functools
 from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-_WRAPPER_TYPES = (DistributedDataParallel, DataParallel)
-
 
 def wrapped_name(module: object) -> str | None:
     """The name under which `module` holds the model that it wraps; None if it wraps none."""
-    if isinstance(module, _WRAPPER_TYPES):
+    if isinstance(module, DistributedDataParallel | DataParallel | Transparent):
         return "module"
     return "_orig_mod" if "_orig_mod" in getattr(module, "_modules", ()) else None
 
@@ -57,3 +56,15 @@ class Transparent(nn.Module):
             setattr(self._modules["module"], name, value)
         else:
             super().__setattr__(name, value)
+
+
+def mix_in(module: nn.Module, behaviour: type[nn.Module]) -> None:
+    """Put `behaviour` before `module`'s class. Unlike a wrapper, this changes no name."""
+    if not isinstance(module, behaviour):
+        module.__class__ = mixed_class(behaviour, type(module))
+
+
+@functools.cache
+def mixed_class(behaviour: type, base: type) -> Any:
+    """A subclass of `base`, under the same name, in which the methods of `behaviour` come first."""
+    return type(base.__name__, (behaviour, base), {"__module__": base.__module__})

@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from engine.parallel import Strategy, strategy_of
+from engine.parallel.shards import local_part
 from engine.utils import InputError
 
 
@@ -40,18 +41,19 @@ class GradientClipper:
     def _clip(self, optimizer: Optimizer, strategy: Strategy) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         gradients = [p.grad for p in parameters if p.grad is not None]
-        _finish_unscaling(optimizer, gradients)
+        own = list(map(local_part, gradients)) if strategy.sharded else gradients
+        _finish_unscaling(optimizer, own)
         if self.kind == "value":
-            for gradient in gradients:
+            for gradient in own:
                 gradient.clamp_(-self.limit, self.limit)
         elif self.kind == "norm":
             norms = strategy.tensor_norms(gradients, self.norm_type)
-            for gradient, norm in zip(gradients, norms, strict=True):
+            for gradient, norm in zip(own, norms, strict=True):
                 gradient.mul_(self._shrinkage(norm))
         else:
             factor = self._shrinkage(strategy.total_norm(gradients, self.norm_type))
-            for device in {gradient.device for gradient in gradients}:
-                torch._foreach_mul_([g for g in gradients if g.device == device], factor.to(device))
+            for device in {gradient.device for gradient in own}:
+                torch._foreach_mul_([g for g in own if g.device == device], factor.to(device))
 
     def _shrinkage(self, norm: torch.Tensor) -> torch.Tensor:
         return (self.limit / (norm + 1e-6)).clamp(max=1.0)

@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from engine.parallel import Objective, Strategy
+from engine.parallel.optimizer_state import local_optimizer
 from engine.utils import InputError
 
 _IMPLEMENTATION = ("fused", "foreach", "capturable")
@@ -55,7 +56,7 @@ class OptimizerState:
 
 
 def _kind(optimizer: Optimizer) -> str:
-    return type(getattr(optimizer, "optim", optimizer)).__name__  # ZeRO wraps the real one
+    return type(local_optimizer(optimizer)).__name__
 
 
 def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:

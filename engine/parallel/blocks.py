@@ -1,0 +1,51 @@
+"""The parts of a model that FSDP and activation checkpointing treat as units."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from engine.utils import InputError, did_you_mean
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_UNCALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+def find_blocks(model: nn.Module, patterns: Sequence[str] = ()) -> list[nn.Module]:
+    """The modules whose class name or dotted name fits a pattern; by default, the repeated layers.
+
+    Those are the members of the outermost containers that hold several layers with parameters.
+    """
+    found = (
+        [module for pattern in patterns for module in _matches(model, pattern)]
+        if patterns
+        else _repeated_layers(model)
+    )
+    return list(dict.fromkeys(found))
+
+
+def _matches(model: nn.Module, pattern: str) -> list[nn.Module]:
+    modules = {n: m for n, m in model.named_modules() if n and not isinstance(m, _UNCALLED)}
+    matches = [
+        module
+        for name, module in modules.items()
+        if fnmatchcase(type(module).__name__, pattern)
+        or (fnmatchcase(name, pattern) and name.count(".") == pattern.count("."))
+    ]
+    if not matches:
+        classes = sorted({type(module).__name__ for module in modules.values()})
+        raise InputError(
+            f"MODEL.BLOCKS has {pattern!r}, which fits no layer of the model."
+            f"{did_you_mean(pattern, [*classes, *modules])} Its classes are {', '.join(classes)}."
+        )
+    return matches
+
+
+def _repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
+    members = [child for child in module.children() if any(True for _ in child.parameters())]
+    repeated = isinstance(module, _CONTAINERS) and len(members) > 1
+    for member in members:
+        if repeated and not isinstance(member, _UNCALLED):
+            yield member
+        else:
+            yield from _repeated_layers(member)

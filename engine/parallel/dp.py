@@ -1,0 +1,176 @@
+"""One process that drives several GPUs, by torch's DataParallel."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from engine import comm
+from engine.utils import InputError, map_tensors, to_device
+from engine.utils.devices import device_of
+
+from .ddp import Replicated
+from .wrappers import Transparent
+
+logger = logging.getLogger(__name__)
+
+
+class DataParallel(Transparent, nn.DataParallel):
+    """torch's DataParallel, which also splits lists of samples and averages the losses."""
+
+    def __init__(self, module: nn.Module, device_ids: Sequence[int] | None, dim: int = 0) -> None:
+        nn.DataParallel.__init__(self, module, device_ids, dim=dim)
+        self.batch_dim = dim
+        self.share_sizes: list[int] = []  # of the latest batch
+        self.become_transparent()
+
+    def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+        batch, *rest = inputs
+        shares = split_batch(batch, len(device_ids), self.batch_dim)
+        self.share_sizes = [count_samples(share, self.batch_dim) for share in shares]
+        devices = [torch.device(self.src_device_obj.type, index) for index in device_ids]
+        placed = [
+            (to_device((share, *rest), device), to_device(kwargs or {}, device))
+            for share, device in zip(shares, devices, strict=False)
+        ]
+        return tuple(zip(*placed, strict=True))
+
+    def gather(self, outputs: Any, output_device: Any) -> Any:
+        device = torch.device(self.src_device_obj.type, output_device)
+        return join_outputs(to_device(list(outputs), device), self.share_sizes, self.batch_dim)
+
+
+class Threaded(Replicated):
+    """DataParallel over each rank's GPUs, with DDP between the ranks if there are several.
+
+    Args:
+        devices: the GPUs to use, in a job of one rank; by default the rank's own.
+        devices_per_rank: how many GPUs that is.
+        batch_dim: the dimension along which tensors are split.
+    """
+
+    name = "dp"
+    serves_objectives = False
+
+    def __init__(
+        self,
+        devices: Sequence[int] = (),
+        devices_per_rank: int = 1,
+        batch_dim: int = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self._devices, self._devices_per_rank = list(devices), devices_per_rank
+        self._batch_dim = batch_dim
+
+    def spread(self, model: nn.Module) -> nn.Module:
+        if self.device.type != "cuda":
+            logger.info("dp splits batches over GPUs only. On %s it changes nothing.", self.device)
+            return super().spread(model)
+        devices = self._chosen_devices()
+        model.to(torch.device("cuda", devices[0]))
+        return super().spread(DataParallel(model, devices, self._batch_dim))
+
+    def _chosen_devices(self) -> list[int]:
+        present, first = torch.cuda.device_count(), torch.cuda.current_device()
+        if self._devices and comm.get_world_size() > 1:
+            raise InputError(
+                "PARALLEL.DP.DEVICES would give every rank the same GPUs. Run one rank, or leave "
+                "it empty and set PARALLEL.DEVICES_PER_RANK."
+            )
+        if absent := [index for index in self._devices if not 0 <= index < present]:
+            raise InputError(
+                f"PARALLEL.DP.DEVICES has {absent[0]}, but the GPUs are 0 to {present - 1}."
+            )
+        return self._devices or list(range(first, first + self._devices_per_rank))
+
+    def infer(
+        self, model: Callable[[Any], Any], batches: Iterable[Any]
+    ) -> Iterator[tuple[Any, Any]]:
+        modules = model.modules() if isinstance(model, nn.Module) else ()
+        if (threaded := next((m for m in modules if isinstance(m, DataParallel)), None)) is None:
+            yield from super().infer(model, batches)
+            return
+        for batch in batches:
+            batch = to_device(batch, device_of(model))
+            yield batch, threaded(batch)
+
+
+def _holds_samples(value: Any, outermost: bool) -> bool:
+    """Whether `value` lists samples, rather than the fields of a batch as in `[inputs, labels]`."""
+    if type(value) not in (list, tuple) or not value:
+        return False
+    if outermost or isinstance(value, tuple):
+        return not any(isinstance(item, torch.Tensor | list | tuple) for item in value)
+    return True
+
+
+def _map_fields(function: Callable[[Any], Any], batch: Any, outermost: bool = True) -> Any:
+    """A copy of `batch` with `function` applied to each batched tensor and list of samples."""
+    if _holds_samples(batch, outermost) or (isinstance(batch, torch.Tensor) and batch.ndim):
+        return function(batch)
+    if type(batch) in (list, tuple):
+        return type(batch)(_map_fields(function, field, False) for field in batch)
+    if type(batch) is dict:
+        return {key: _map_fields(function, field, False) for key, field in batch.items()}
+    return map_tensors(lambda tensor: function(tensor) if tensor.ndim else tensor, batch)
+
+
+def _dimension(tensor: torch.Tensor, batch_dim: int) -> int:
+    return min(batch_dim, tensor.ndim - 1)  # labels have no time dimension before their batch's
+
+
+def count_samples(batch: Any, batch_dim: int = 0) -> int:
+    """The number of samples in `batch`, on which all of its fields must agree."""
+    sizes: set[int] = set()
+
+    def measure(field: Any) -> None:
+        is_tensor = isinstance(field, torch.Tensor)
+        sizes.add(field.shape[_dimension(field, batch_dim)] if is_tensor else len(field))
+
+    _map_fields(measure, batch)
+    if len(sizes) != 1:
+        raise InputError(
+            f"dp cannot split a batch whose parts have the sizes {sorted(sizes)}. Each tensor must "
+            f"have the samples along PARALLEL.DP.BATCH_DIM ({batch_dim}), and each list one a piece."
+        )
+    return sizes.pop()
+
+
+def split_batch(batch: Any, parts: int, batch_dim: int = 0) -> list[Any]:
+    """`batch` as at most `parts` batches, none of them empty."""
+    size = count_samples(batch, batch_dim)
+    parts = max(min(parts, size), 1)
+
+    def share(start: int, stop: int) -> Any:
+        return _map_fields(
+            lambda field: (
+                field.narrow(_dimension(field, batch_dim), start, stop - start)
+                if isinstance(field, torch.Tensor)
+                else field[start:stop]
+            ),
+            batch,
+        )
+
+    bounds = [size * part // parts for part in range(parts + 1)]
+    return list(itertools.starmap(share, itertools.pairwise(bounds)))
+
+
+def join_outputs(outputs: Sequence[Any], sizes: Sequence[int], batch_dim: int = 0) -> Any:
+    """One output from those of batches of these `sizes`. Scalars, such as losses, are averaged."""
+    first = outputs[0]
+    if isinstance(first, torch.Tensor):
+        if first.ndim:
+            return torch.cat(list(outputs), _dimension(first, batch_dim))
+        return sum(each * size for each, size in zip(outputs, sizes, strict=True)) / sum(sizes)
+    if isinstance(first, Mapping):
+        return {key: join_outputs([o[key] for o in outputs], sizes, batch_dim) for key in first}
+    if isinstance(first, list) and [len(each) for each in outputs] == list(sizes):
+        return list(itertools.chain(*outputs))
+    if isinstance(first, list | tuple):
+        fields = [join_outputs(each, sizes, batch_dim) for each in zip(*outputs, strict=True)]
+        return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
+    return first

@@ -1,0 +1,26 @@
+"""Keeping the weights, and so the gradients and the optimizer's state, in half precision."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def keep_weights_in(model: nn.Module, dtype: torch.dtype) -> None:
+    """Convert `model` to `dtype`, and have each layer with weights convert its own input.
+
+    The batch is left as it is, so targets such as box coordinates keep their precision.
+    """
+    model.to(dtype)
+    for layer in model.modules():
+        has_weights = any(True for _ in layer.parameters(recurse=False))
+        if layer is not model and (has_weights or hasattr(layer, "running_mean")):
+            layer.register_forward_pre_hook(functools.partial(_convert_inputs, dtype))
+
+
+def _convert_inputs(dtype: torch.dtype, layer: nn.Module, inputs: tuple[Any, ...]) -> Any:
+    return tuple(
+        each.to(dtype) if isinstance(each, torch.Tensor) and each.is_floating_point() else each
+        for each in inputs
+    )

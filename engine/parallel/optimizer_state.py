@@ -1,0 +1,87 @@
+"""The state of an optimizer that is spread over ranks, in the form of an ordinary one's.
+
+Under every strategy an optimizer lists all of the model's parameters in the same order, whether or
+not the rank holds them. So the shards join into the state that a single process would have, and a
+run can resume under any other strategy.
+"""
+
+from typing import Any
+
+import torch
+from torch.optim import LBFGS, Optimizer
+
+from engine.utils import InputError
+
+from .shards import as_shard, is_dtensor, own_part, saved_shape
+
+
+def local_optimizer(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that holds this rank's state: ZeRO wraps one."""
+    return getattr(optimizer, "optim", optimizer)
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    """The parameters of all groups, in the order by which a state dict numbers them."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def refuse_lbfgs(optimizer: Optimizer, strategy: str) -> None:
+    """L-BFGS treats all gradients as one vector, which a sharded strategy never has."""
+    if isinstance(optimizer, LBFGS):
+        raise InputError(
+            f"L-BFGS needs the whole model on each rank, and {strategy} splits it. Set "
+            "PARALLEL.STRATEGY ddp, or use another SOLVER.OPTIMIZER."
+        )
+
+
+def export_state(optimizer: Optimizer) -> dict[str, Any]:
+    """A state dict that has shards for the parameters whose state this rank holds."""
+    held = local_optimizer(optimizer).state
+    numbers = {parameter: number for number, parameter in enumerate(parameters_of(optimizer))}
+    return {
+        "state": {
+            number: {key: as_shard(value) for key, value in held[parameter].items()}
+            for parameter, number in numbers.items()
+            if parameter in held and not parameter.is_meta
+        },
+        "param_groups": [
+            group | {"params": [numbers[parameter] for parameter in group["params"]]}
+            for group in optimizer.param_groups
+        ],
+    }
+
+
+def import_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Take this rank's part of a state dict."""
+    groups, local = saved["param_groups"], local_optimizer(optimizer)
+    sizes = [[len(g["params"]) for g in each] for each in (groups, optimizer.param_groups)]
+    if sizes[0] != sizes[1]:
+        raise ValueError("groups of {} parameters then, and of {} now".format(*sizes))
+    numbers = {parameter: number for number, parameter in enumerate(parameters_of(optimizer))}
+    state = {
+        numbers[parameter]: {
+            key: _beside(parameter, value)
+            for key, value in saved["state"].get(numbers[parameter], {}).items()
+        }
+        for parameter in parameters_of(local)
+        if not parameter.is_meta
+    }
+    own_groups = [
+        group | {"params": [numbers[parameter] for parameter in own["params"]]}
+        for group, own in zip(groups, local.param_groups, strict=True)
+    ]
+    local.load_state_dict(
+        {"state": {n: each for n, each in state.items() if each}, "param_groups": own_groups}
+    )
+    for group, own in zip(optimizer.param_groups, local.param_groups, strict=True):
+        group.update({key: value for key, value in own.items() if key != "params"})
+    optimizer.state = local.state
+
+
+def _beside(parameter: Any, saved: Any) -> Any:
+    """One entry of a parameter's state, spread over the ranks as the optimizer would make it."""
+    shape = saved_shape(saved)
+    if not shape or not is_dtensor(parameter):
+        return own_part(saved)
+    # Adafactor's entries have shapes of their own.
+    return own_part(saved, parameter if shape == parameter.shape else parameter.new_empty(shape))

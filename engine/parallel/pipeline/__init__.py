@@ -1,0 +1,5 @@
+"""A model's layers in stages on different ranks, on torch's pipeline schedules."""
+
+from .strategy import Pipelined
+
+__all__ = ["Pipelined"]

@@ -1,0 +1,262 @@
+"""The pipeline strategy."""
+
+import itertools
+import logging
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from engine import comm
+from engine.utils import InputError, to_device
+from engine.utils.placement import built_on_host
+from engine.utils.tensors import tensors_in
+
+from ..buffers import shared_buffers
+from ..norms import join_norms
+from ..objective import Losses, Objective
+from ..optimizer_state import export_state, import_state, refuse_lbfgs
+from ..shards import as_shard
+from ..strategy import StepPrecision, Strategy
+from ..wrappers import unwrap_model
+from .balance import Trace, balance, trace, weight_bytes
+from .grid import Grid, forms_of
+from .placing import place_stage
+from .protocol import as_pair, layers_of
+from .schedule import Schedule, add_up
+
+logger = logging.getLogger(__name__)
+
+
+class Pipelined(Strategy):
+    """Each rank runs some of the layers. More ranks than stages form replicas of the pipeline.
+
+    Every rank keeps the whole module tree, with the other stages' tensors on `meta`. So names,
+    attributes and the optimizer's list of parameters are those of a single process.
+
+    Args:
+        stages: 0 for one on each rank.
+        chunks: the pieces into which a pipeline cuts each of its micro-batches.
+        schedule: `1f1b` or `gpipe`.
+        sizes: the number of layers in each stage; by default they are balanced by memory.
+    """
+
+    name = "pipeline"
+    sharded = True
+    runs_whole_model = False
+    serves_objectives = False
+
+    def __init__(
+        self, stages: int = 0, chunks: int = 4, schedule: str = "1f1b", sizes: Sequence[int] = ()
+    ) -> None:
+        self.stages = stages or len(sizes) or comm.get_world_size()
+        self.stage = comm.get_rank() % self.stages
+        self.sizes = list(sizes)
+        self._chunks, self._kind = chunks, schedule
+        self._traces: dict[Any, Trace | None] = {}
+        self._schedule: tuple[Any, Schedule] | None = None
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        world = comm.get_world_size()
+        if world % self.stages:
+            raise InputError(
+                f"A pipeline of {self.stages} stages needs a multiple of {self.stages} ranks, and "
+                f"the job has {world}. Change --num-gpus or PARALLEL.PIPELINE.STAGES."
+            )
+        if self._kind == "1f1b" and self._chunks < self.stages:
+            raise InputError(
+                f"PARALLEL.PIPELINE.CHUNKS is {self._chunks}, and 1f1b needs one for each of the "
+                f"{self.stages} stages. Use {self.stages} or more."
+            )
+
+    # Setting up
+
+    def building(self) -> AbstractContextManager[Any]:
+        return built_on_host()
+
+    def materialise(self, model: nn.Module) -> None:
+        """`spread` does this, a layer at a time."""
+
+    def spread(self, model: nn.Module) -> nn.Module:
+        model = unwrap_model(model)
+        self._model: Any = weakref.proxy(model)
+        self._layers = layers_of(model, self.stages)
+        self._loose = set(self._layers) - set(model.modules())
+        self.sizes = self.sizes or self._balance()
+        if (len(self.sizes), sum(self.sizes)) != (self.stages, len(self._layers)) or (
+            min(self.sizes) < 1
+        ):
+            raise InputError(
+                f"PARALLEL.PIPELINE.BALANCE is {self.sizes}. It needs {self.stages} positive "
+                f"numbers, one for each stage, that add up to the {len(self._layers)} layers."
+            )
+        logger.info("The pipeline's stages have %s layers.", ", ".join(map(str, self.sizes)))
+        bounds = [0, *itertools.accumulate(self.sizes)]
+        self._span = range(bounds[self.stage], bounds[self.stage + 1])
+        self._grid = Grid(self.stages, self.device)
+        by_stage = [self._layers[start:stop] for start, stop in itertools.pairwise(bounds)]
+        self._held = place_stage(model, by_stage, self._grid)
+        model.register_forward_pre_hook(_refuse_call)
+        return model
+
+    def _balance(self) -> list[int]:
+        batch = self.example_batch() if self.example_batch else None
+        traced = None if batch is None else self._trace(as_pair(batch)[0])
+        if traced is None:
+            logger.info("Balancing the stages by their weights alone.")
+        held = [
+            self.stages - stage if self._kind == "1f1b" else self._chunks
+            for stage in range(self.stages)
+        ]
+        activations = traced.kept_bytes if traced else [0] * len(self._layers)
+        return balance([weight_bytes(layer) for layer in self._layers], activations, held)
+
+    def _trace(self, share: Any) -> Trace | None:
+        """The shapes of one chunk, given one rank's share of the inputs."""
+        if not (tensors := tensors_in(share)):
+            raise InputError("Under pipeline a batch's input must be, or hold, batched tensors.")
+        size = len(tensors[0]) * self.stages
+        if size % self._chunks:
+            fitting = [n for n in range(self.stages, size + 1) if size % n == 0]
+            raise InputError(
+                f"A pipeline's micro-batch of {size} samples cannot be cut into {self._chunks} "
+                f"equal chunks. Set PARALLEL.PIPELINE.CHUNKS to one of {fitting[:8]}, or change "
+                "SOLVER.IMS_PER_BATCH."
+            )
+        key = (*forms_of(share), *(p.requires_grad for p in self._model.parameters()))
+        if key not in self._traces:
+            self._traces = {key: trace(self._layers, share, size // self._chunks)}
+        return self._traces[key]
+
+    def distribute_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        refuse_lbfgs(optimizer, self.name)
+        return optimizer
+
+    # The step
+
+    def forward_backward(
+        self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
+    ) -> Losses:
+        grid, parts = self._grid, []
+        grid.require_same_forms(micro_batches)
+        self._follow_mode()
+        for batch in micro_batches:
+            inputs, target = as_pair(batch)
+            schedule = self._schedule_for(inputs, precision)
+            joined = grid.join(inputs, 0), grid.join(target, grid.stages - 1)
+            parts.append(schedule.run(*joined, weight=1 / len(micro_batches)))
+        self._reduce_gradients()
+        if precision.scaler:
+            self._share_overflow(precision)
+        return schedule.share_losses(add_up(parts))
+
+    def _schedule_for(self, share: Any, precision: StepPrecision) -> Schedule:
+        """torch's stages serve one shape, and one choice of layers to train."""
+        key = (forms_of(share), precision, [p.requires_grad for p in self._model.parameters()])
+        if self._schedule is None or self._schedule[0] != key:
+            model = self._model
+            schedule = Schedule(
+                *(self._kind, self._chunks, self._grid, self._layers, self._span),
+                lambda output, target: model.pipeline_loss(output, target),
+                precision,
+                self._trace(share),
+            )
+            self._schedule = key, schedule
+        return self._schedule[1]
+
+    def _follow_mode(self) -> None:
+        """Layers that `pipeline_layers` made up are not reached by the model's `train` or `eval`."""
+        for layer in self._loose:
+            layer.training = self._model.training
+
+    def _reduce_gradients(self) -> None:
+        """Average over the replicas, and add up over the stages that share a tied weight."""
+        grid, pending = self._grid, []
+        for parameter, stages in self._held.items():
+            if parameter.requires_grad and grid.replicas * len(stages) > 1:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                parameter.grad.div_(grid.replicas)
+                group = grid.group_of(stages)
+                pending.append(dist.all_reduce(parameter.grad, group=group, async_op=True))
+        for work in pending:
+            work.wait()
+
+    def _share_overflow(self, precision: StepPrecision) -> None:
+        """Make every stage's scaler skip the step if any stage's gradients have overflowed."""
+        gradients = [p.grad for p in self._held if p.grad is not None]
+        if not gradients:
+            raise InputError(
+                f"Stage {self.stage} trains nothing, so it cannot follow float16's loss scale. Use "
+                "SOLVER.AMP.DTYPE bfloat16, or another PARALLEL.PIPELINE.BALANCE."
+            )
+        # Scaling also starts the scaler on the stages that never see a loss.
+        gradients[0].add_(precision.scale(self.total_norm(gradients, math.inf) * 0))
+
+    def total_norm(self, tensors: Sequence[torch.Tensor], p: float) -> torch.Tensor:
+        counted_earlier = {id(w.grad) for w, stages in self._held.items() if stages[0] < self.stage}
+        own = [tensor for tensor in tensors if id(tensor) not in counted_earlier]
+        norm = super().total_norm(own, p).to(self.device, torch.float32)
+        return join_norms(norm, p, self._grid.group)
+
+    # Evaluation
+
+    def evaluation(self, model: nn.Module) -> AbstractContextManager[None]:
+        return shared_buffers(model, self.stage, self._grid.group_of([self.stage]))
+
+    def infer(
+        self, model: Callable[[Any], Any], batches: Iterable[Any]
+    ) -> Iterator[tuple[Any, Any]]:
+        """torch's schedules need equal chunks, so batches are handed from stage to stage here."""
+        grid, last = self._grid, self.stages - 1
+        layers = nn.Sequential(*self._layers[self._span.start : self._span.stop])
+        self._follow_mode()
+        for batch in itertools.chain(batches, itertools.repeat(None)):
+            busy = comm.all_gather(batch is not None)
+            if not any(busy):
+                return
+            batch = to_device(batch, self.device)
+            inputs, target = (None, None) if batch is None else as_pair(batch)
+            owners = [stage for stage, rank in enumerate(grid.ranks) if busy[rank]]
+            flows = {owner: grid.hand_over(inputs, owner, 0) for owner in owners}
+            for owner, stage in itertools.product(owners, range(self.stages)):
+                if stage:
+                    flows[owner] = grid.hand_over(flows[owner], stage - 1, stage)
+                if stage == self.stage:
+                    flows[owner] = layers(flows[owner])
+            for owner in owners if self._model.training else ():
+                joined = grid.hand_over(target, owner, last)
+                if grid.is_last:
+                    flows[owner] = self._model.pipeline_loss(flows[owner], joined)
+            outputs = {owner: grid.hand_over(flows.pop(owner), last, owner) for owner in owners}
+            if batch is not None:
+                yield batch, outputs[self.stage]
+
+    # State
+
+    def export(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: as_shard(value)
+            for name, value in state.items()
+            if not getattr(value, "is_meta", False)
+        }
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return export_state(optimizer)
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        import_state(optimizer, state)
+
+
+def _refuse_call(model: nn.Module, inputs: Any) -> None:
+    raise InputError(
+        f"Under pipeline no rank can call {type(model).__name__} by itself. On every rank, use "
+        "inference_on_dataset or strategy_of(model).infer(model, batches)."
+    )

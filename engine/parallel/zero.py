@@ -1,0 +1,43 @@
+"""DDP with each parameter's optimizer state on one rank only."""
+
+import warnings
+from typing import Any
+
+from torch.optim import Optimizer
+
+from .ddp import Replicated
+from .optimizer_state import export_state, import_state, parameters_of, refuse_lbfgs
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # the package still uses TorchScript
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+
+class ZeRO(Replicated):
+    """Each rank updates its share of the parameters, and sends the result to the others."""
+
+    name = "zero"
+    sharded = True
+
+    def distribute_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        if isinstance(optimizer, ZeroRedundancyOptimizer):
+            return optimizer
+        refuse_lbfgs(optimizer, self.name)
+
+        def narrowed(own_groups: list[dict[str, Any]], **_: Any) -> Optimizer:
+            """In place of a new optimizer, the one that we were given, with its hooks."""
+            optimizer.param_groups = own_groups
+            for parameter in optimizer.state.keys() - set(parameters_of(optimizer)):
+                del optimizer.state[parameter]
+            return optimizer
+
+        factory: Any = narrowed
+        zero = ZeroRedundancyOptimizer(optimizer.param_groups, factory, **optimizer.defaults)
+        zero.state = optimizer.state
+        return zero
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return export_state(optimizer)
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        import_state(optimizer, state)

@@ -1,0 +1,92 @@
+"""A GPT over the bytes of any text."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from engine.config import CfgNode
+from engine.data import build_test_loader, build_train_loader
+from engine.evaluation import DatasetEvaluator
+from engine.modeling import META_ARCH_REGISTRY
+from engine.utils import InputError, did_you_mean
+
+from .layers import Block, Embedding, Head
+from .perplexity import PerplexityEvaluator
+from .text import VOCABULARY, Windows, load_windows
+
+_DEFAULTS = {"WIDTH": 128, "DEPTH": 4, "HEADS": 4, "CONTEXT": 64, "DROPOUT": 0.0, "META": False}
+
+
+@META_ARCH_REGISTRY.register()
+class GPT(nn.Module):
+    """`DEPTH` blocks of `WIDTH` channels and `HEADS` heads, which see `CONTEXT` bytes.
+
+    These, and `DROPOUT`, are set in `MODEL.ARGS`. With `META` the model is built without memory,
+    and the strategy initialises it, to the same weights.
+    """
+
+    def __init__(self, cfg: CfgNode) -> None:
+        super().__init__()
+        settings = _settings(cfg)
+        width, depth = settings["WIDTH"], settings["DEPTH"]
+        with torch.device("meta") if settings["META"] else nullcontext():
+            self.embedding = Embedding(VOCABULARY, settings["CONTEXT"], width)
+            self.blocks = nn.Sequential(
+                *(Block(width, settings["HEADS"], depth, settings["DROPOUT"]) for _ in range(depth))
+            )
+            self.head = Head(self.embedding)
+
+    def forward(self, batch: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The loss in training, and otherwise the scores of each next byte."""
+        scores = self.head(self.blocks(self.embedding(batch[0])))
+        return self.pipeline_loss(scores, batch[1]) if self.training else scores
+
+    def pipeline_layers(self) -> Sequence[nn.Module]:
+        return [self.embedding, *self.blocks, self.head]
+
+    def pipeline_loss(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        return nn.functional.cross_entropy(output.flatten(0, 1).float(), target.flatten())
+
+    @classmethod
+    def build_train_loader(cls, cfg: CfgNode) -> Any:
+        return build_train_loader(cfg, dataset=_windows(cfg, cfg.DATASETS.TRAIN, train=True))
+
+    @classmethod
+    def build_test_loader(cls, cfg: CfgNode, name: str) -> Any:
+        return build_test_loader(cfg, name, dataset=_windows(cfg, [name], train=False))
+
+    @classmethod
+    def build_evaluator(cls, cfg: CfgNode, name: str, output_dir: str) -> DatasetEvaluator:
+        _windows(cfg, [name], train=False)  # a text that cannot serve is found before the training
+        return PerplexityEvaluator(name, output_dir)
+
+
+def _windows(cfg: CfgNode, names: Sequence[str], train: bool) -> Windows:
+    in_both = [name for name in cfg.DATASETS.TRAIN if name in cfg.DATASETS.TEST]
+    return load_windows(names, in_both, _settings(cfg)["CONTEXT"], train)
+
+
+def _settings(cfg: CfgNode) -> dict[str, Any]:
+    for name, value in cfg.MODEL.ARGS.items():
+        if name not in _DEFAULTS:
+            raise InputError(
+                f"GPT has no setting MODEL.ARGS.{name}. It takes {', '.join(_DEFAULTS)}."
+                f"{did_you_mean(name, _DEFAULTS)}"
+            )
+        fits, wanted = {
+            int: (type(value) is int and value > 0, "a whole number above 0"),
+            float: (type(value) in (int, float) and 0 <= value < 1, "a number from 0 to below 1"),
+            bool: (type(value) is bool, "true or false"),
+        }[type(_DEFAULTS[name])]
+        if not fits:
+            raise InputError(f"MODEL.ARGS.{name} is {value!r}. Use {wanted}.")
+    settings: dict[str, Any] = {**_DEFAULTS, **cfg.MODEL.ARGS}
+    if settings["WIDTH"] % settings["HEADS"]:
+        raise InputError(
+            f"MODEL.ARGS.WIDTH is {settings['WIDTH']}, which {settings['HEADS']} heads cannot share "
+            "equally. Make it a multiple of MODEL.ARGS.HEADS."
+        )
+    return settings

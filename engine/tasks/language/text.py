@@ -1,0 +1,86 @@
+"""Text files as data sets, and as windows of bytes."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from torch.utils.data import Dataset
+
+from engine.data import CounterRandom, DatasetCatalog
+from engine.utils import InputError, PathManager, read_text
+
+VOCABULARY = 256  # UTF-8's bytes serve every language, and need no tokenizer to be kept
+PADDING = -100  # a target that cross_entropy ignores
+_HELD_OUT = 0.1
+
+
+class Windows(Dataset):
+    """`(bytes, the same bytes one further on)`. Each byte but the first is a target exactly once.
+
+    Args:
+        whole_only: leave out a last window that would need padding.
+    """
+
+    deterministic = True
+
+    def __init__(self, text: torch.Tensor, length: int, whole_only: bool) -> None:
+        self._text, self._length = text, length
+        self._count = (len(text) - 1 + (0 if whole_only else length - 1)) // length
+
+    def __len__(self) -> int:
+        return max(self._count, 0)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs, targets = self.fetch_batch(torch.tensor([range(len(self))[index]]))
+        return inputs[0], targets[0]
+
+    def fetch_batch(
+        self, indices: torch.Tensor, random: CounterRandom | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        places = indices[:, None] * self._length + torch.arange(self._length + 1)
+        values = self._text[places.clamp(max=len(self._text) - 1)].long()
+        targets = values.masked_fill(places >= len(self._text), PADDING)
+        return values[:, :-1].contiguous(), targets[:, 1:].contiguous()
+
+
+def load_windows(names: Sequence[str], split: Sequence[str], length: int, train: bool) -> Windows:
+    """The texts called `names`, joined. Of those in `split`, the last tenth is for testing only."""
+    parts = []
+    for name in names:
+        text = _load_bytes(name)
+        cut = len(text) - round(len(text) * _HELD_OUT)
+        parts.append(text if name not in split else text[:cut] if train else text[cut:])
+    joined = bytearray().join(parts)
+    if len(joined) <= (length if train else 1):
+        raise InputError(
+            f"{', '.join(names) or 'DATASETS.TRAIN'} gives {len(joined)} bytes of text to "
+            f"{'train' if train else 'test'} on, too few for MODEL.ARGS.CONTEXT {length}. Name a "
+            "longer text file."
+        )
+    return Windows(torch.frombuffer(joined, dtype=torch.uint8), length, whole_only=train)
+
+
+def _load_bytes(name: str) -> bytes:
+    path = os.path.expanduser(name)
+    # A path is read here, since another task may take a file of this name for one of its own.
+    text = read_text(path) if PathManager.isfile(path) else DatasetCatalog.get(name)
+    if not isinstance(text, str):
+        raise InputError(f"{name} is no text. Name a text file, or register a function for a str.")
+    return text.encode()
+
+
+def _python_reference() -> str:
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics[name] for name in sorted(topics))
+
+
+def _resolve_path(name: str) -> None:
+    """This task is imported after those whose files have a format, so they are asked first."""
+    path = os.path.expanduser(name)
+    if PathManager.isfile(path):
+        DatasetCatalog.register(name, lambda: read_text(path))
+
+
+DatasetCatalog.register("python_reference", _python_reference)  # the pages of Python's help()
+DatasetCatalog.add_resolver(_resolve_path)
