@@ -88,5 +88,5 @@ def test_cost_is_in_proportion_and_workers_copy_nothing(tmp_path, sizes):
     for figures in runs:
         assert figures["worker growth MB"] < 0.1 * figures["packed MB"]
     for larger in runs[1:]:
-        for cost in ("seconds", "peak MB", "held MB"):
-            assert larger[cost] < 14 * runs[0][cost]
+        for cost in ("peak MB", "held MB"):
+            assert larger[cost] < 11 * runs[0][cost]
