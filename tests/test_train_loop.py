@@ -17,6 +17,7 @@ from engine.config import get_cfg
 from engine.data import build_train_loader
 from engine.defaults import DefaultTrainer, load_config
 from engine.modeling import build_model
+from engine.modeling.summary import FlopCounter
 from engine.utils import InputError, seed_all_rng
 from tests.runs import PROJECT
 
@@ -350,3 +351,10 @@ def test_an_ordinary_step_never_waits_for_the_gpu(tmp_path):
 
     trainer.register_hooks([hooks.CallbackHook(before_step=strict)])
     assert trainer.train()["fit"]["samples"] == 25
+
+
+def test_counting_flops_copes_with_control_flow_operators():
+    with FlopCounter() as counter:
+        square = torch.ones(2, 2)
+        torch.cond(square.sum() > 0, torch.sin, torch.cos, (square @ square,))
+    assert counter.flops == 16

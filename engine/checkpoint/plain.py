@@ -30,7 +30,10 @@ def to_plain(value: Any) -> Any:
     if kind in (list, tuple):
         return kind(map(to_plain, value))
     if isinstance(value, np.generic):
-        return to_plain(value.item())
+        narrow = value.dtype.kind in "iuf" and value.dtype.itemsize < 8  # it computes differently
+        return (
+            _tagged("scalar", value.dtype.name, value.item()) if narrow else to_plain(value.item())
+        )
     if isinstance(value, Mapping):
         items = {to_plain(key): to_plain(item) for key, item in value.items()}
         if isinstance(value, collections.defaultdict):
@@ -90,6 +93,7 @@ def _is_mapped(tensor: torch.Tensor) -> bool:
 
 _DECODERS: dict[str, Any] = {
     "array": torch.Tensor.numpy,
+    "scalar": lambda dtype, value: np.dtype(dtype).type(value),
     "strings": np.array,
     "path": pathlib.Path,
     "deque": collections.deque,

@@ -13,14 +13,22 @@ import yaml
 
 from engine import comm
 from engine.config import CfgNode
-from engine.launcher import is_restart
-from engine.utils import PathManager, read_text
-from engine.utils.file_io import PARTIAL_SUFFIX, is_remote, list_folder, remove, write_text
+from engine.launcher.identity import is_restart, job_id
+from engine.utils import InputError, PathManager, read_text
+from engine.utils.file_io import (
+    PARTIAL_SUFFIX,
+    is_remote,
+    is_writable_url,
+    list_folder,
+    remove,
+    write_text,
+    writing,
+)
 from engine.utils.growing_file import GrowingFile
-from engine.utils.logger import log_files
+from engine.utils.logger import hold_logs, release_logs
 
 from .folder_lock import FolderLock
-from .recovery import POINTER
+from .recovery import _RESUMABLE, POINTER, read_pointer
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +36,6 @@ _RUN_FILE = re.compile(
     r"config\.yaml|log\.txt(\.rank\d+)?|(metrics|results|launches|trackers)\.json|inference|wandb"
     rf"|events\.out\.tfevents\..*|model_(\d{{7,}}|final|best)\.pth|{POINTER}"
 )
-# Its presence says that the files beside it are not yet those of the job that was last launched.
-_NEW_RUN_MARK = ".new_run"
 
 
 class RunFolder:
@@ -40,13 +46,18 @@ class RunFolder:
     """
 
     _known: ClassVar[dict[str, "RunFolder"]] = {}
+    _last_claimed: ClassVar["RunFolder | None"] = None
 
     @classmethod
     def at(cls, path: str) -> "RunFolder":
         """This process's one object for the folder at `path`."""
         path = os.fspath(path)
-        key = path.rstrip("/") if is_remote(path) else os.path.realpath(path)
-        return cls._known.setdefault(key, cls(path))
+        if is_remote(path) and not is_writable_url(path):
+            raise InputError(
+                f"OUTPUT_DIR is {path}, where Hookline cannot write. Use a local folder or s3://, "
+                "or register a handler for it with engine.utils.PathManager."
+            )
+        return cls._known.setdefault(_identity(path), cls(path))
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -57,15 +68,19 @@ class RunFolder:
         self._was_empty = False
 
     def should_resume(self, asked: bool) -> bool:
-        """`asked`, or whether this is the restart of a job that had begun here."""
-        restarted = is_restart() and not PathManager.exists(self._file(_NEW_RUN_MARK))
+        """`asked`, or whether this is the restart of a job that had begun its run here."""
+        restarted = comm.is_main_process() and is_restart() and self._began_here()
         return comm.broadcast(asked or restarted)
 
     def saved_config(self) -> dict[str, Any]:
         """The run's `config.yaml`, as plain values; empty if there is none."""
-        saved = None
-        if comm.is_main_process() and PathManager.isfile(self._file("config.yaml")):
-            saved = yaml.safe_load(read_text(self._file("config.yaml")))
+        try:
+            saved = yaml.safe_load(self._read("config.yaml")) if comm.is_main_process() else None
+        except yaml.YAMLError as error:
+            raise InputError(
+                f"{self._file('config.yaml')} is damaged, and the run's seed is read from it. Mend "
+                f"it or delete it.\n{error}"
+            ) from None
         return comm.broadcast(saved if isinstance(saved, dict) else {})
 
     def claim(self, cfg: CfgNode, resume: bool) -> None:
@@ -77,16 +92,22 @@ class RunFolder:
                 atexit.register(self._lock.release)
             self._was_empty = not self._run_files()
             if self._was_empty:
-                write_text(self._file("config.yaml"), cfg.dump())
-            elif not resume:
-                write_text(self._file(_NEW_RUN_MARK), "")
+                self._write_config(cfg)
         self._was_empty = comm.broadcast(self._was_empty)
         self._awaiting, self.meant_to_resume = cfg, resume
+        RunFolder._last_claimed = self
+        if resume and self._own_file(cfg.MODEL.WEIGHTS):
+            # The run's first launch moved its starting weights away with the run before it.
+            moved_to = self.saved_config().get("MODEL", {}).get("WEIGHTS", "")
+            if re.search(
+                rf"/earlier_run_\d+/{re.escape(os.path.basename(cfg.MODEL.WEIGHTS))}$", moved_to
+            ):
+                _set_weights(cfg, moved_to)
 
     def hold_logs(self) -> None:
         """Keep the logs in memory until `begin`, if the folder may hold another run."""
-        for log in log_files():
-            log.held = not self._was_empty
+        if not self._was_empty:
+            hold_logs(self.path)
 
     def begin(self, resumed_at: int | None) -> None:
         """Make the claimed folder this run's. A run that is not resumed moves an earlier one away.
@@ -101,13 +122,20 @@ class RunFolder:
             cfg = self._set_earlier_run_aside(cfg)
         if comm.is_main_process():
             for name in list_folder(self.path):
-                if name == _NEW_RUN_MARK or (name[0] == "." and name.endswith(PARTIAL_SUFFIX)):
+                if name[0] == "." and name.endswith(PARTIAL_SUFFIX):
                     remove(self._file(name))
-            write_text(self._file("config.yaml"), cfg.dump())
+            self._write_config(cfg)
             self._record_launch(resumed_at)
-        for log in log_files():
-            log.resume()
+        release_logs()
         self.in_use = True
+
+    @classmethod
+    def begin_claimed(cls, resumed_at: int | None) -> None:
+        """Training starts, so `begin` in the folder that a script has only claimed so far."""
+        folder = cls._last_claimed
+        # While a job resumes, a trainer that does not is about some other work.
+        if folder and (resumed_at is not None or not folder.meant_to_resume):
+            folder.begin(resumed_at)
 
     def release(self) -> None:
         """Let another job have the folder."""
@@ -118,12 +146,33 @@ class RunFolder:
     def _file(self, *names: str) -> str:
         return os.path.join(self.path, *names)
 
+    def _read(self, name: str) -> str:
+        return read_text(self._file(name)) if PathManager.isfile(self._file(name)) else ""
+
+    def _began_here(self) -> bool:
+        return not job_id() or json.dumps(job_id()) in self._read("launches.json")
+
+    def _write_config(self, cfg: CfgNode) -> None:
+        with writing(self._file("config.yaml")):
+            write_text(self._file("config.yaml"), cfg.dump())
+
+    def _own_file(self, weights: str) -> str:
+        """The name of the file that `MODEL.WEIGHTS` means, if that lies in this folder."""
+        folder, name = os.path.split(weights.partition("?")[0])
+        return name if name and _identity(folder or ".") == _identity(self.path) else ""
+
     def _run_files(self) -> list[str]:
-        return [name for name in list_folder(self.path) if _RUN_FILE.fullmatch(name)]
+        names, pointed = list_folder(self.path), read_pointer(self.path, PathManager)
+        # Downloaded weights may be named like a checkpoint; only a run leaves a pointer.
+        return [
+            name
+            for name in names
+            if _RUN_FILE.fullmatch(name)
+            or (POINTER in names and (name == pointed or _RESUMABLE.fullmatch(name)))
+        ]
 
     def _set_earlier_run_aside(self, cfg: CfgNode) -> CfgNode:
-        for log in log_files():
-            log.close()
+        hold_logs(self.path)
         target, moved = "", []
         if comm.is_main_process():
             names = (f"earlier_run_{number}" for number in itertools.count(1))
@@ -136,11 +185,9 @@ class RunFolder:
         self._move([own_log] if PathManager.exists(self._file(own_log)) else [], target)
 
         # config.yaml must rerun the job, so it follows the starting weights to their new place.
-        folder, weights = os.path.split(cfg.MODEL.WEIGHTS)
-        if weights.partition("?")[0] in moved and RunFolder.at(folder or ".") is self:
+        if self._own_file(cfg.MODEL.WEIGHTS) in moved:
             cfg = cfg.clone()
-            cfg.defrost()
-            cfg.MODEL.WEIGHTS = self._file(target, weights)
+            _set_weights(cfg, self._file(target, os.path.basename(cfg.MODEL.WEIGHTS)))
         return cfg
 
     def _move(self, names: list[str], target: str) -> list[str]:
@@ -155,7 +202,21 @@ class RunFolder:
             "resumed": resumed_at is not None,
             "time": datetime.now().astimezone().isoformat(timespec="seconds"),
             "world_size": comm.get_world_size(),
+            "job": job_id(),
         }
         launches = GrowingFile(self._file("launches.json"))
-        launches.write(json.dumps(record) + "\n")
-        launches.close()
+        with writing(launches.path):
+            launches.write(json.dumps(record) + "\n")
+            launches.close()
+
+
+def _identity(folder: str) -> str:
+    return folder.rstrip("/") if is_remote(folder) else os.path.realpath(folder)
+
+
+def _set_weights(cfg: CfgNode, weights: str) -> None:
+    frozen = cfg.is_frozen()
+    cfg.defrost()
+    cfg.MODEL.WEIGHTS = weights
+    if frozen:
+        cfg.freeze()

@@ -21,10 +21,11 @@ from engine.evaluation import (
     print_csv_format,
     verify_results,
 )
-from engine.evaluation.results import write_results
+from engine.evaluation.results import check_expectations, write_results
 from engine.events import WRITER_REGISTRY, EventWriter
 from engine.modeling.build import build_model, compile_model, model_class
 from engine.parallel import build_strategy, strategy_of, unwrap_model
+from engine.solver.build import complete_optimizer
 from engine.train_loop import HookBase, SimpleTrainer
 from engine.utils import InputError, preserved_random_state
 from engine.utils.logger import ensure_logger
@@ -169,7 +170,7 @@ class DefaultTrainer(SimpleTrainer):
     def _build_objectives(self, model: Any) -> Any:
         def build_optimizer(module: nn.Module) -> Optimizer:
             optimizer = self.build_optimizer(self.cfg, unwrap_model(module))
-            return strategy_of(model).distribute_optimizer(optimizer)
+            return complete_optimizer(self.cfg, model, optimizer)
 
         if hasattr(model, "objectives"):
             return model.objectives(build_optimizer)
@@ -203,7 +204,8 @@ class DefaultTrainer(SimpleTrainer):
             with preserved_random_state():
                 loader = cls.build_test_loader(cfg, name)
                 evaluator = given[index] if given else cls.build_evaluator(cfg, name)
-            results[name] = comm.broadcast(inference_on_dataset(model, loader, evaluator))
+            with strategy_of(model).evaluation(model):
+                results[name] = comm.broadcast(inference_on_dataset(model, loader, evaluator))
             logger.info("Results on %s:", name)
             print_csv_format(results[name])
         if results and cfg.OUTPUT_DIR and comm.is_main_process():
@@ -229,6 +231,7 @@ class DefaultTrainer(SimpleTrainer):
 
     def _check_evaluation(self) -> None:
         """Find a wrong test set or evaluator now, rather than after the training."""
+        check_expectations(self.cfg.TEST.EXPECTED_RESULTS)
         if not self._overrides("test"):
             with preserved_random_state():
                 for name in self.cfg.DATASETS.TEST:

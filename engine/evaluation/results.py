@@ -4,11 +4,11 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from engine.utils.errors import EXIT_FAILED
-from engine.utils.file_io import write_text
+from engine.utils.errors import EXIT_FAILED, InputError
+from engine.utils.file_io import write_text, writing
 
 logger = logging.getLogger(__name__)
 
@@ -50,11 +50,23 @@ def write_results(output_dir: str, results: Mapping[str, Any]) -> None:
         return value.tolist() if hasattr(value, "tolist") else str(value)
 
     text = json.dumps(results, indent=2, default=plain)
-    write_text(os.path.join(output_dir, "results.json"), text + "\n")
+    with writing(path := os.path.join(output_dir, "results.json")):
+        write_text(path, text + "\n")
+
+
+def check_expectations(rows: Sequence[Sequence[Any]]) -> None:
+    """Refuse `TEST.EXPECTED_RESULTS` that `verify_results` could not read."""
+    for row in rows:
+        if len(row) != 4 or not all(isinstance(number, int | float) for number in row[2:]):
+            raise InputError(
+                f"TEST.EXPECTED_RESULTS has the row {list(row)}. Write each as [task, metric, "
+                "value, tolerance]."
+            )
 
 
 def verify_results(cfg: Any, results: Mapping[str, Any]) -> bool:
     """Return True if `results` meet `TEST.EXPECTED_RESULTS`; otherwise exit with code 1."""
+    check_expectations(cfg.TEST.EXPECTED_RESULTS)
     found = flatten_results_dict(results)
     misses = []
     for task, metric, expected, tolerance in cfg.TEST.EXPECTED_RESULTS:

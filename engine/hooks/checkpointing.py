@@ -2,7 +2,7 @@
 
 from fvcore.common.checkpoint import Checkpointer
 
-from engine import checkpoint
+from engine import checkpoint, comm
 from engine.checkpoint import DetectionCheckpointer
 from engine.checkpoint.checkpointer import SaveOptions
 from engine.loop.hook_base import Priority
@@ -60,12 +60,16 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
 
     def after_train(self) -> None:
         trainer = self.trainer
-        # The final evaluation may have changed a hook's state, such as the best score, and a stop
-        # request is now fulfilled.
-        changed = trainer.results is not None or trainer.stop_reason is not None
-        if trainer.error is None and (changed or not self._final_is_current):
+        if trainer.error is None and self._final_is_outdated():
             self.save_final(trainer.finished_iter, self._options())
         self._wait()
+
+    def _final_is_outdated(self) -> bool:
+        """The final evaluation may change a hook's state, and it fulfils a request to stop."""
+        trainer = self.trainer
+        changed = trainer.results is not None or trainer.stop_reason is not None
+        outdated = changed or not self._final_is_current
+        return any(comm.all_gather(outdated)) if trainer.on_all_ranks(self) else outdated
 
     def _options(self, background: bool = False) -> SaveOptions:
         return SaveOptions(together=self.trainer.on_all_ranks(self), background=background)

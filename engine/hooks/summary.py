@@ -39,7 +39,7 @@ class ModelSummary(HookBase):
 
     def after_backward(self) -> None:
         if flops := self._stop_counting():
-            logger.info("FLOPs: %.4g G in this rank's forward and backward passes.", flops / 1e9)
+            logger.info("FLOPs: %s in this rank's forward and backward passes.", f"{flops:,}")
 
     def after_step(self) -> None:
         self._stop_counting()

@@ -22,12 +22,14 @@ class PeriodicWriter(HookBase):
         self._period = self.loss_period = period
         if period < 1 or not all(isinstance(writer, EventWriter) for writer in self._writers):
             raise InputError("PeriodicWriter takes a list of EventWriters and a period above 0.")
+        self._ready = False
         self._every_step = [w.after_step for w in self._writers if hasattr(w, "after_step")]
 
     def before_train(self) -> None:
         trainer = self.trainer
         for writer in self._writers if trainer.resumed else ():
             writer.rewind(trainer.start_iter - bool(trainer.unfinished_hook))
+        self._ready = True
 
     def after_step(self) -> None:
         trainer = self.trainer
@@ -41,7 +43,8 @@ class PeriodicWriter(HookBase):
         with ExitStack() as closing:
             for writer in self._writers:
                 closing.callback(writer.close)
-            self._write()
+            if self._ready:  # a launch that failed before the rewind would repeat iterations
+                self._write()
 
     def _write(self) -> None:
         for writer in self._writers:

@@ -14,7 +14,6 @@ from .rank import Job, run_alone, run_under_torchrun
 
 # Hangs are the watchdog's business. A rank may rightly wait for hours while another one evaluates.
 DEFAULT_TIMEOUT = timedelta(hours=24)
-RESTART_COUNTS = ("HOOKLINE_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 
 def launch(
@@ -70,8 +69,3 @@ def launch(
             sys.stdout.flush()
             slurm.requeue_after_time_limit(end.code)
         raise
-
-
-def is_restart() -> bool:
-    """Whether a launcher or a scheduler has started this job again after it was cut short."""
-    return any(os.environ.get(name, "0") not in ("", "0") for name in RESTART_COUNTS)

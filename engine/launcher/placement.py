@@ -50,7 +50,7 @@ def plan_placement(
     devices_per_rank: int,
 ) -> Placement:
     """The placement that `launch`'s arguments, and an enclosing `srun`, ask for."""
-    device = _device_kind(device)
+    named, device = device, _device_kind(device)
     url = "" if url in (None, "auto") else str(url)
     if devices < -1:
         raise InputError(f"--num-gpus is {devices}. Use a positive number, or -1 for all GPUs.")
@@ -66,14 +66,15 @@ def plan_placement(
         )
 
     if step:
-        first_gpu = _first_gpu(device, step.local_id, devices)
+        # SLURM may show each task only its own GPUs.
+        index = 0 if torch.cuda.device_count() == devices else step.local_id
+        first_gpu = _first_gpu(device, index, devices)
         where = (step.task, step.tasks, step.node, url or step.url())
     else:
         _check_machines(machines, machine, url)
         first_gpu = _first_gpu(device, 0, devices)
         where = (machine, machines, machine, url if machines > 1 else "")
-    if device == "mps" and ranks * where[1] > 1:
-        raise InputError("Apple's MPS trains in one process. Use --num-gpus 1 or MODEL.DEVICE cpu.")
+    _check_device_is_shared_out(named, ranks * where[1])
     return Placement(ranks, device, devices_per_rank, first_gpu, *where)
 
 
@@ -81,6 +82,7 @@ def torchrun_placement(device: str | None, devices_per_rank: int) -> Placement |
     """This process's own placement, if torchrun or its like has started it as a rank."""
     if not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         return None
+    _check_device_is_shared_out(device, int(os.environ["WORLD_SIZE"]))
     device = _device_kind(device)
     rank, local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
     return Placement(
@@ -101,10 +103,20 @@ def _device_kind(device: str | None) -> str:
     return "" if torch.cuda.device_count() else "cpu"
 
 
+def _check_device_is_shared_out(device: str | None, world_size: int) -> None:
+    if world_size > 1 and device == "mps":
+        raise InputError("Apple's MPS trains in one process. Use --num-gpus 1 or MODEL.DEVICE cpu.")
+    if world_size > 1 and str(device).startswith("cuda:"):
+        raise InputError(
+            f"MODEL.DEVICE is {device}, which would put every rank on that GPU. Use cuda, and "
+            "choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+
+
 def _first_gpu(device: str, index: int, needed: int) -> int:
     """The first GPU of a machine's `index`-th process, which needs `needed` of them."""
     present = torch.cuda.device_count()  # asks NVML, and so creates no CUDA context
-    if device not in ("", "cuda") or present == needed:  # the scheduler shows each only its own
+    if device not in ("", "cuda"):
         return 0
     if present < (index + 1) * needed:
         raise InputError(

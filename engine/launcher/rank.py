@@ -16,7 +16,7 @@ from engine import comm
 from engine.utils import InputError
 from engine.utils.devices import available_cores
 from engine.utils.errors import RunError
-from engine.utils.logger import log_to_files_only
+from engine.utils.logger import log_to_files_only, release_logs
 from engine.utils.signals import Interrupted, stop_signals
 
 from .placement import Placement
@@ -40,6 +40,7 @@ def run_alone(job: Job, placement: Placement) -> None:
     try:
         with stop_signals.handled(), job_store(store):
             job.main_func(*job.args)
+        release_logs()
     except (Exception, Interrupted) as error:
         verdict = Verdict.of_error(error, rank=0)
         log_to_files_only(logging.ERROR, verdict.message)
@@ -82,6 +83,7 @@ def run_rank(
         standing = declare(store, verdict)
         log_to_files_only(logging.ERROR, standing.message)
         return standing.code
+    release_logs()
     if dist.is_initialized():
         dist.destroy_process_group()
     return 0

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import uuid
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -97,6 +98,7 @@ class _Supervisor(elastic.SimpleElasticAgent):
         self._placement = placement
         self._meeting = _Meeting(placement)
         self._processes: dict[int, BaseProcess] = {}
+        self._job_id = uuid.uuid4().hex
         self._signal = 0
         self._finished = False
         self.verdict: Verdict | None = None
@@ -134,6 +136,7 @@ class _Supervisor(elastic.SimpleElasticAgent):
                     "WORLD_SIZE": str(worker.world_size),
                     "LOCAL_RANK": str(worker.local_rank),
                     "HOOKLINE_RESTART_COUNT": str(meeting.attempt),
+                    "HOOKLINE_JOB_ID": self._job_id,
                 },
             )
         return dict(enumerate(process.pid for process in self._processes.values()))

@@ -68,7 +68,7 @@ class _Watchdog(threading.Thread):
         super().__init__(name="watchdog", daemon=True)
         self.finished = threading.Event()
         self._store = store
-        self._timeout = timeout
+        self._timeout = min(timeout, 1e8)  # faulthandler takes no more
         self._period = min(timeout / 5, 1.0)
         self._rank, self._world_size = comm.get_rank(), comm.get_world_size()
         self._watched = threading.get_ident()

@@ -5,6 +5,7 @@ from typing import Any
 
 from engine import comm
 from engine.checkpoint.plain import from_plain, to_plain
+from engine.checkpoint.run_folder import RunFolder
 from engine.events import EventStorage
 from engine.utils import InputError
 from engine.utils.random_state import get_random_state, set_random_state
@@ -118,6 +119,7 @@ class ResumableTrainer:
                 hook.load_state_dict(self._unclaimed.pop(f"hooks/{key}"))
 
     def _restore_storage(self) -> None:
+        RunFolder.begin_claimed(self.start_iter if self.resumed or self.start_iter else None)
         for name, history in under("history/", self._unclaimed).items():
             self.storage.restore_history(name, history, self.start_iter)
 

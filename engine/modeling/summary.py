@@ -35,6 +35,8 @@ class FlopCounter(TorchDispatchMode):
     since they decompose or trace the model.
     """
 
+    supports_higher_order_operators = True  # such as torch.cond, whose insides go uncounted
+
     def __init__(self) -> None:
         from torch.utils.flop_counter import flop_registry
 

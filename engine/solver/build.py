@@ -3,12 +3,14 @@
 import logging
 import math
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from fvcore.common import param_scheduler
 from torch import nn
 from torch.optim import Optimizer
 
+from engine import comm
 from engine.config import CfgNode
 from engine.parallel import strategy_of, unwrap_model
 from engine.utils import InputError
@@ -19,6 +21,8 @@ from .precision import Precision
 from .schedules import LRMultiplier, WarmupParamScheduler
 
 logger = logging.getLogger(__name__)
+
+_clipping: "WeakSet[Optimizer]" = WeakSet()
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
@@ -45,9 +49,15 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
     if kind is torch.optim.LBFGS:  # it takes a single group
         groups = [{"params": [p for group in groups for p in group["params"]]}]
     optimizer = optimizers.make_optimizer(kind, groups, optimizers.accepted(kind, common) | extra)
+    return complete_optimizer(cfg, model, optimizer)
+
+
+def complete_optimizer(cfg: CfgNode, model: nn.Module, optimizer: Optimizer) -> Optimizer:
+    """`optimizer`, spread as `model` is and clipping as `cfg` says; at most once, either."""
     optimizer = strategy_of(model).distribute_optimizer(optimizer)
-    clip = solver.CLIP_GRADIENTS
-    if clip.ENABLED:
+    clip = cfg.SOLVER.CLIP_GRADIENTS
+    if clip.ENABLED and optimizer not in _clipping:
+        _clipping.add(optimizer)
         GradientClipper(clip.CLIP_TYPE, clip.CLIP_VALUE, clip.NORM_TYPE).attach(optimizer, model)
     return optimizer
 
@@ -107,7 +117,7 @@ def resolve_epochs(cfg: CfgNode, data_loader: Any) -> CfgNode:
         steps_per_epoch = data_loader.epoch_size / solver.IMS_PER_BATCH
     else:
         try:
-            steps_per_epoch = len(data_loader) / solver.ACCUMULATE_STEPS
+            steps_per_epoch = max(comm.all_gather(len(data_loader))) / solver.ACCUMULATE_STEPS
         except TypeError:
             raise InputError(
                 "SOLVER.MAX_EPOCHS is set, but the training data has no length. Set "

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from iopath.common import file_io
 
-from .errors import InputError
+from .errors import InputError, RunError
 from .s3 import S3Handler
 
 PARTIAL_SUFFIX = ".partial"
@@ -35,6 +35,24 @@ PathManager.register_handler(S3Handler())
 def is_remote(path: str) -> bool:
     """Whether `path` is a URL, where files can be neither renamed, locked nor appended to."""
     return "://" in os.fspath(path)
+
+
+def is_writable_url(path: str) -> bool:
+    """Whether a handler that can write, ours or a user's, is registered for the URL."""
+    handlers = PathManager._path_handlers.items()  # iopath has no public way to ask
+    return any(path.startswith(p) and not isinstance(h, _URLHandler) for p, h in handlers)
+
+
+@contextmanager
+def writing(path: str) -> Iterator[None]:
+    """Report a refusal of the storage within the block, such as a full disk, in one message."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot save {path}: {error.strerror or error}. Earlier checkpoints are unharmed. "
+            "Make room or mend the storage, then go on with --resume."
+        ) from error
 
 
 def read_text(path: str) -> str:

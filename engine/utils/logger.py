@@ -4,6 +4,8 @@ import logging
 import os
 import sys
 from contextlib import suppress
+from typing import ClassVar
+from weakref import WeakSet
 
 from tqdm import tqdm
 
@@ -39,29 +41,50 @@ class _Console(logging.Handler):
 
 
 class LogFile(logging.Handler):
-    """Appends to a file. While `held`, records wait in memory and the file is left alone."""
+    """Appends to a file. While its folder is held, records wait in memory."""
+
+    instances: ClassVar["WeakSet[LogFile]"] = WeakSet()
+    held_folder: ClassVar[str | None] = None
 
     def __init__(self, path: str) -> None:
         super().__init__()
-        self.file = GrowingFile(path)
-        self.held = False
+        self._file = GrowingFile(path)
+        self._folder = os.path.abspath(os.path.dirname(path))
         self._lines: list[str] = []
+        self.instances.add(self)
 
     def emit(self, record: logging.LogRecord) -> None:
         self._lines.append(self.format(record) + "\n")
-        if not self.held:
-            self.resume()
+        self.flush()
 
-    def resume(self) -> None:
-        """Write the records that waited, and hold no more back."""
-        lines, self._lines, self.held = self._lines, [], False
-        with suppress(OSError):  # a full disk is reported once, by the checkpointer
-            self.file.write("".join(lines))
+    def flush(self) -> None:
+        if self._lines and self._folder != self.held_folder:
+            lines, self._lines = self._lines, []
+            with suppress(OSError):  # a full disk is reported once, by the checkpointer
+                self._file.write("".join(lines))
 
-    def close(self) -> None:
+    def close_file(self) -> None:
         """Finish the file. A later record opens it again."""
         with suppress(OSError):
-            self.file.close()
+            self._file.close()
+
+    def close(self) -> None:
+        self.close_file()
+        self.instances.discard(self)
+
+
+def hold_logs(folder: str) -> None:
+    """Leave the log files in `folder` alone until `release_logs`: they may be another run's."""
+    LogFile.held_folder = os.path.abspath(folder)
+    for log in LogFile.instances:
+        log.close_file()
+
+
+def release_logs() -> None:
+    """Write the records that `hold_logs` has kept waiting."""
+    LogFile.held_folder = None
+    for log in LogFile.instances:
+        log.flush()
 
 
 def setup_logger(
@@ -105,16 +128,16 @@ def setup_logger(
     return logger
 
 
-def log_files(name: str = "engine") -> list[LogFile]:
-    """The file outputs of the logger `name`."""
-    return [h for h in logging.getLogger(name).handlers if isinstance(h, LogFile)]
+def _log_files() -> list[LogFile]:
+    return [h for h in logging.getLogger("engine").handlers if isinstance(h, LogFile)]
 
 
 def drop_log_files() -> None:
     """Stop logging to files."""
-    for handler in log_files():
+    for handler in _log_files():
         logging.getLogger("engine").removeHandler(handler)
         handler.close()
+    release_logs()
 
 
 def ensure_logger(rank: int) -> None:
@@ -126,5 +149,5 @@ def ensure_logger(rank: int) -> None:
 def log_to_files_only(level: int, message: str) -> None:
     """Keep in the run's log something that the console gets by another way."""
     record = logging.LogRecord("engine", level, "", 0, message, None, None)
-    for handler in log_files():
+    for handler in _log_files():
         handler.handle(record)

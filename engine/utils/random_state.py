@@ -29,11 +29,29 @@ def seed_cpu_generators(seed: int) -> None:
     random.seed(seed)
 
 
-def _devices_in_use() -> dict[str, Any]:
-    """The torch modules of the accelerators whose generator this process may have drawn from."""
+def _device_generators() -> dict[str, tuple[Any, torch.device]]:
+    """The accelerators that this process uses, each with its torch module.
+
+    GPUs are named by their distance from the current one, which a resume may change.
+    """
     if torch.cuda.is_initialized():
-        return {"cuda": torch.cuda}
-    return {"mps": torch.mps} if torch.backends.mps.is_available() else {}
+        current = torch.cuda.current_device()
+        return {
+            f"cuda{index - current:+d}": (torch.cuda, torch.device("cuda", index))
+            for index in range(torch.cuda.device_count())
+            if index == current or torch.cuda.memory_reserved(index)
+        }
+    return {"mps": (torch.mps, torch.device("mps"))} if torch.backends.mps.is_available() else {}
+
+
+def _get_device_states() -> dict[str, torch.Tensor]:
+    return {name: kind.get_rng_state(at) for name, (kind, at) in _device_generators().items()}
+
+
+def _set_device_states(states: dict[str, Any]) -> None:
+    for name, (kind, device) in _device_generators().items():
+        if name in states:
+            kind.set_rng_state(states[name], device)
 
 
 def get_random_state() -> dict[str, Any]:
@@ -44,7 +62,7 @@ def get_random_state() -> dict[str, Any]:
         "torch": torch.get_rng_state(),
         "numpy": (kind, torch.from_numpy(np.array(keys, dtype=np.int64)), *rest),
         "python": (version, torch.tensor(words), gauss),
-        **{name: device.get_rng_state() for name, device in _devices_in_use().items()},
+        **_get_device_states(),
     }
 
 
@@ -55,9 +73,7 @@ def set_random_state(state: dict[str, Any]) -> None:
     np.random.set_state((kind, keys.numpy().astype(np.uint32), *rest))
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
-    for name, device in _devices_in_use().items():
-        if name in state:
-            device.set_rng_state(state[name])
+    _set_device_states(state)
 
 
 @contextmanager
@@ -75,14 +91,13 @@ def preserved_cpu_generators() -> Iterator[None]:
 @contextmanager
 def preserved_random_state(seed: int | None = None) -> Iterator[None]:
     """Undo whatever the block does to any generator. With `seed`, the block starts from it."""
-    devices = {device: device.get_rng_state() for device in _devices_in_use().values()}
+    states = _get_device_states()
     with preserved_cpu_generators():
         if seed is not None:
             seed_cpu_generators(seed)
-            for device in devices:
-                device.manual_seed(seed)
+            for kind, device in _device_generators().values():
+                kind.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         try:
             yield
         finally:
-            for device, state in devices.items():
-                device.set_rng_state(state)
+            _set_device_states(states)

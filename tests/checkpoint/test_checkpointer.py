@@ -51,7 +51,7 @@ def test_extras_of_everyday_types_come_back_and_plain_torch_opens_the_file(tmp_p
     assert_same_weights(other, model)
     np.testing.assert_array_equal(loaded.pop("array"), np.eye(2), strict=True)
     assert get_cfg() == loaded.pop("cfg")
-    assert loaded == extras
+    assert loaded == extras and type(loaded["score"]) is np.float32
     assert (loaded["recent"].maxlen, loaded["counts"]["new"]) == (3, 0)
 
 

@@ -4,8 +4,20 @@ import pytest
 import torch
 import yaml
 
-from engine import DefaultTrainer, default_argument_parser, load_config
-from tests.runs import assert_rising
+from engine import (
+    DefaultTrainer,
+    comm,
+    default_argument_parser,
+    default_setup,
+    default_writers,
+    hooks,
+    load_config,
+)
+from engine.checkpoint import DetectionCheckpointer
+from engine.utils import InputError, setup_logger
+from tests.launcher.test_faults import trainer_with
+from tests.runs import assert_rising, fault
+from tests.test_train_loop import toy_trainer
 
 
 def test_a_users_project_leaves_the_documented_files(unbroken):
@@ -16,9 +28,9 @@ def test_a_users_project_leaves_the_documented_files(unbroken):
     )
     assert {"nudge", "loss_fit", "total_loss", "lr", "time", "data_time"} <= run.metrics()[1].keys()
     assert run.results()["clean"]["fit"]["samples"] == 25
-    assert "wrapper: DDP" in run.output
+    assert "wrapper: DistributedDataParallel" in run.output
     # Three passes through 12 x 6 x 16 and 12 x 16 x 2 products, less the input's gradient.
-    assert f"FLOPs: {2 * 12 * (2 * 6 * 16 + 3 * 16 * 2) / 1e9:.4g} G" in run.output
+    assert f"FLOPs: {2 * 12 * (2 * 6 * 16 + 3 * 16 * 2):,} in" in run.output
 
 
 def test_a_new_run_moves_the_earlier_one_away_after_reading_its_weights(run):
@@ -48,6 +60,8 @@ def test_a_new_run_moves_the_earlier_one_away_after_reading_its_weights(run):
         (("SOLVER.OPTIMIZER", "AdamWW"), "Did you mean AdamW?"),
         (("SOLVER.BASE_RL", 1), "Did you mean SOLVER.BASE_LR?"),
         (("IMPORTS", "absent.py"), "absent.py"),
+        (("TEST.EXPECTED_RESULTS", "[[fit, error, 1]]"), "[task, metric, value, tolerance]"),
+        (("OUTPUT_DIR", "gs://bucket/run"), "where Hookline cannot write"),
     ],
 )
 def test_bad_input_leaves_an_earlier_run_where_it_is(run, words, message):
@@ -115,3 +129,80 @@ def test_flags_may_stand_anywhere_among_the_overrides(capsys):
     with pytest.raises(SystemExit, match="2"):
         parser.parse_args(["--eval_only"])
     assert "Did you mean --eval-only?" in capsys.readouterr().err
+
+
+def test_a_requeued_job_resumes_its_own_run_and_no_other(run, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    run.train("SOLVER.MAX_ITER", 5)
+    run.train("DATASETS.TRAIN", "mistyped", expect=2)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert "Training from iteration 5 to 8" in run.train("SOLVER.MAX_ITER", 8).output
+    monkeypatch.setenv("SLURM_JOB_ID", "12")  # requeued before it ever got to begin
+    assert "Training from iteration 0 to 9" in run.train("SOLVER.MAX_ITER", 9).output
+
+
+def test_fine_tuning_from_the_folders_own_weights_survives_a_restart(run, tmp_path):
+    run.train("SOLVER.MAX_ITER", 5)
+    words = ("MODEL.WEIGHTS", run.folder / "model_final.pth", "--max-restarts", 1)
+    run.train(*words, *fault("raise", 2, once=str(tmp_path / "once")))
+    saved = yaml.safe_load((run.folder / "config.yaml").read_text())
+    assert saved["MODEL"]["WEIGHTS"] == str(run.folder / "earlier_run_1/model_final.pth")
+
+
+def own_script(args):
+    """It has a logger and a file prefix of its own, and never asks about resuming."""
+    default_setup(cfg := load_config(args), args)
+    setup_logger(cfg.OUTPUT_DIR, name="project").info("a line of my own")
+    trainer = toy_trainer()
+    checkpointer = DetectionCheckpointer(trainer.model, cfg.OUTPUT_DIR, trainer=trainer)
+    saver = hooks.PeriodicCheckpointer(checkpointer, 2, file_prefix="net")
+    trainer.register_hooks([saver, hooks.PeriodicWriter(default_writers(cfg.OUTPUT_DIR))])
+    trainer.train(0, cfg.SOLVER.MAX_ITER)
+
+
+def test_a_script_of_ones_own_keeps_its_runs_apart_too(run):
+    earlier = run.train("SOLVER.MAX_ITER", 4, main=own_script).contents()
+    del earlier[".lock"]
+    run.train("SOLVER.MAX_ITER", 2, main=own_script)
+    assert {p.name: p.read_bytes() for p in (run.folder / "earlier_run_1").iterdir()} == earlier
+    assert sorted(path.name for path in run.folder.glob("*.pth")) == [
+        "net_0000001.pth",
+        "net_final.pth",
+    ]
+    assert (run.folder / "log.txt").read_text().count("a line of my own") == 1
+    assert_rising(run)
+
+
+def fail_in_before_train(args):
+    def refuse(_):
+        raise InputError("not today")
+
+    trainer_with(args, hooks.CallbackHook(before_train=refuse)).train()
+
+
+def test_a_resume_that_fails_to_start_leaves_the_metrics_alone(run):
+    before = run.train("SOLVER.MAX_ITER", 12).metrics()
+    assert run.train("--resume", expect=2, main=fail_in_before_train).metrics() == before
+
+
+def evaluate_on_rank_0_alone(args):
+    lone = hooks.EvalHook(15, lambda: {"alone": 1}) if comm.is_main_process() else None
+    trainer_with(args, lone).train()
+
+
+def test_an_evaluation_on_rank_0_alone_hangs_nothing(run):
+    run.train("DATASETS.TEST", "[]", ranks=2, main=evaluate_on_rank_0_alone)
+    assert [record["iteration"] for record in run.metrics() if "alone" in record] == [14, 29, 40]
+
+
+def test_an_optimizer_of_ones_own_is_clipped_too(run):
+    class Trainer(DefaultTrainer):
+        @classmethod
+        def build_optimizer(cls, cfg, model):
+            return torch.optim.SGD(model.parameters(), lr=1)
+
+    words = ("SOLVER.CLIP_GRADIENTS.ENABLED", True, "SOLVER.CLIP_GRADIENTS.CLIP_VALUE", 1e-3)
+    words += ("SOLVER.MAX_ITER", 1)
+    trainer = Trainer(load_config(default_argument_parser().parse_args(run.words(*words))))
+    trainer.train()
+    assert max(p.grad.abs().max() for p in trainer.model.parameters()) == pytest.approx(1e-3)

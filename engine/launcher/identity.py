@@ -1,0 +1,19 @@
+"""Telling a job's restart from a new job."""
+
+import os
+
+_RESTART_COUNTS = ("HOOKLINE_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+
+
+def is_restart() -> bool:
+    """Whether a launcher or a scheduler has started this job again after it was cut short."""
+    return any(os.environ.get(name, "0") not in ("", "0") for name in _RESTART_COUNTS)
+
+
+def job_id() -> str:
+    """A name that all of this job's restarts share; empty if nothing would restart it."""
+    if slurm := os.environ.get("SLURM_JOB_ID"):
+        return f"slurm-{slurm}"
+    if torchrun := os.environ.get("TORCHELASTIC_RUN_ID"):
+        return f"torchrun-{os.getppid() if torchrun == 'none' else torchrun}"
+    return os.environ.get("HOOKLINE_JOB_ID", "")
