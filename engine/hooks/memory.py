@@ -12,7 +12,7 @@ from tabulate import tabulate
 from engine import comm
 from engine.loop.hook_base import Priority
 from engine.memory import MemoryTracker
-from engine.memory.out_of_memory import PostMortem, is_out_of_memory, post_mortem
+from engine.memory.out_of_memory import PostMortem, allocator_error, post_mortem
 from engine.memory.usage import MemoryUsage, format_bytes, fullest
 from engine.train_loop import HookBase
 from engine.utils import InputError
@@ -86,10 +86,11 @@ class OutOfMemoryReport(HookBase):
     """Ends an out-of-memory error with what was held and what would help. Steps pay nothing."""
 
     def on_exception(self, error: BaseException) -> None:
-        if not is_out_of_memory(error):
+        refusal = allocator_error(error)
+        if refusal is None:
             return
         trainer = self.trainer
-        on_host = isinstance(error, MemoryError) or "CPUAllocator" in str(error)
+        on_host = isinstance(refusal, MemoryError) or "CPUAllocator" in str(refusal)
         device = torch.device("cpu") if on_host else device_of(trainer.model)
         found = post_mortem(error, _owners(trainer), device)
         rows = [(name, format_bytes(size)) for name, size in found.held.items()]

@@ -63,7 +63,8 @@ def _optimizer_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def module_names(model: nn.Module) -> dict[int, str]:
     """A name for each submodule, by its `id`: its path without wrappers, and its class."""
-    return {
-        id(module): f"{plain_name(model, path)} ({type(unwrap_model(module)).__name__})".strip()
-        for path, module in model.named_modules()
-    }
+    names = {}
+    for path, module in model.named_modules():
+        kind = type(unwrap_model(module)).__name__.removeprefix("FSDP").lstrip("_")
+        names[id(module)] = f"{plain_name(model, path)} ({kind})".strip()
+    return names

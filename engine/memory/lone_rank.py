@@ -1,8 +1,10 @@
 """One process standing in for one rank of a job of any size."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -25,10 +27,29 @@ def lone_rank(rank: int, world_size: int) -> Iterator[None]:
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
     try:
         comm.create_local_process_group(world_size)
-        with _IdleCollectives():
+        with (
+            _IdleCollectives(),
+            # A receiver keeps its own objects, where it would unpickle uninitialised memory.
+            patch.object(dist, "broadcast_object_list", lambda *_, **__: None),
+            patch.object(torch, "chunk", _chunk),
+        ):
             yield
     finally:
         dist.destroy_process_group()
+
+
+def _chunk(input: torch.Tensor, chunks: int, dim: int = 0) -> tuple[torch.Tensor, ...]:
+    """FSDP cuts each weight into a piece for every rank, and fake tensors are slow to make.
+
+    Having no values, equal pieces can all be the same one.
+    """
+    differentiable = input.requires_grad and torch.is_grad_enabled()
+    if not is_fake(input) or differentiable or not input.numel():
+        return input.chunk(chunks, dim)
+    size = math.ceil(input.size(dim) / chunks)
+    count, rest = divmod(input.size(dim), size)
+    last = (input.narrow(dim, count * size, rest),) if rest else ()
+    return (input.narrow(dim, 0, size),) * count + last
 
 
 class _IdleCollectives(OperatorMode):

@@ -36,18 +36,22 @@ class PostMortem:
     module: str
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether `error` is an allocator's refusal."""
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+def allocator_error(error: BaseException) -> BaseException | None:
+    """An allocator's refusal that is `error`, or its cause, as a pipeline stage reports it."""
+    for each in (error.__cause__, error):
+        if isinstance(each, torch.OutOfMemoryError | MemoryError) or (
+            isinstance(each, RuntimeError) and any(sign in str(each) for sign in _SIGNS)
+        ):
+            return each
+    return None
 
 
 def post_mortem(
     error: BaseException, owners: Sequence[nn.Module | Optimizer], device: torch.device
 ) -> PostMortem:
     """Count what `owners` hold on `device`, and the activations that `error`'s frames still do."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    errors = filter(None, (error, error.__cause__))
+    frames = [frame for each in errors for frame, _ in traceback.walk_tb(each.__traceback__)]
     found = holdings(owners) | {"activations": list(storages_of(_activations(frames)))}
     counted: set[int] = set()
     held = dict.fromkeys(found, 0)

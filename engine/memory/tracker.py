@@ -19,6 +19,7 @@ from .ledger import Block, Ledger
 from .operators import OperatorMode, tensors_among
 from .usage import MemoryUsage
 
+_NO_MODULE = "(the loss)"
 _FROM_PYTHON = torch.ops.aten.lift_fresh.default  # how the result of `torch.tensor` arrives
 
 
@@ -111,7 +112,9 @@ class MemoryTracker:
         if not thread.modules and not thread.is_first and not operators.in_backward():
             # Autograd's threads inherit the observer, but those of DataParallel do not.
             thread.undo.enter_context(_Observer(self))
-        thread.modules.append(self._names.get(id(module), f"({type(module).__name__})"))
+        kind = type(module).__name__
+        unnamed = _NO_MODULE if kind.startswith("_") else f"({kind})"
+        thread.modules.append(self._names.get(id(module), unnamed))
 
     def _leave_module(self, *_: object) -> None:
         del self._thread.modules[-1:]
@@ -145,19 +148,17 @@ class MemoryTracker:
                 ledger.resize(block, storage.nbytes())
             elif _is_ours(storage, operator, inputs):
                 label = "activations" if forward else "other"
-                ledger.add(storage, Block(device, label, modules[-1] if modules else "(the loss)"))
+                ledger.add(storage, Block(device, label, modules[-1] if modules else _NO_MODULE))
         if "c10d" in getattr(operator, "namespace", ""):
-            self._relabel(inputs + tensors_among(result), "communication")
+            if not operator.__name__.startswith("send"):  # a stage's output stays its activation
+                self._relabel(inputs + tensors_among(result), "communication")
         elif backward and operators.accumulating_gradient():
             self._relabel(inputs, "partial gradients")
 
     def _relabel(self, tensors: list[torch.Tensor], label: str) -> None:
-        for tensor in tensors:
-            for storage, _ in storages_of([tensor]):
-                block = self._ledger.find(storage)
-                # What a pipeline stage sends on is still its own activation, until backward.
-                if block and not (block.label == "activations" and tensor.requires_grad):
-                    block.relabel(label)
+        for storage, _ in storages_of(tensors):
+            if block := self._ledger.find(storage):
+                block.relabel(label)
 
 
 class _ThreadState(threading.local):

@@ -54,3 +54,10 @@ def test_one_process_stands_in_for_a_rank_of_ddp(compression):
         tracker.peaks[CPU].highest["gradients"] == 2 * 4_000_000
     )  # the bucket, and one on its way
     assert not dist.is_initialized()
+
+
+@pytest.mark.parametrize(("rows", "chunks"), [(64, 8), (10, 4), (3, 8), (0, 2)])
+def test_a_fake_tensors_chunks_have_the_shapes_of_a_real_ones(rows, chunks):
+    expected = [piece.shape for piece in torch.chunk(torch.empty(5, rows), chunks, 1)]
+    with Weightless(), lone_rank(0, 2):
+        assert [piece.shape for piece in torch.chunk(torch.empty(5, rows), chunks, 1)] == expected

@@ -9,6 +9,7 @@ from engine.memory.usage import MemoryUsage, format_bytes, fullest
 
 Peaks = dict[torch.device, MemoryUsage]
 
+HOST = torch.device("cpu")
 _WORTH_A_WARNING = 1.01  # times the step's peak
 
 
@@ -17,7 +18,7 @@ class RankMemory:
     """One rank's memory. A prediction leaves out what only a running process can tell.
 
     Attributes:
-        devices: the usage in a step; `startup` and `saving` are those before and after.
+        devices: the usage in a step; `startup` and `saving` are the peaks before and after.
         cuda: the allocator's peaks on the rank's fullest GPU, by their JSON names.
         foreign_gpus: the bytes that it has reserved on GPUs of other ranks; 0 is a bare context.
     """
@@ -25,8 +26,8 @@ class RankMemory:
     rank: int
     stage: int
     devices: Peaks
-    startup: Peaks
-    saving: Peaks
+    startup: dict[torch.device, int]
+    saving: dict[torch.device, int]
     step_seconds: float | None = None
     rss_bytes: int | None = None
     cuda: dict[str, int] = field(default_factory=dict)
@@ -40,17 +41,23 @@ class RankMemory:
     def usage(self) -> MemoryUsage:
         return self.devices[self.device]
 
-    def peak_in(self, peaks: Peaks) -> int | None:
-        return peaks[self.device].peak_bytes if self.device in peaks else None
+    @property
+    def startup_bytes(self) -> int:
+        return self.startup.get(self.device, 0)
+
+    @property
+    def save_bytes(self) -> int | None:
+        return self.saving.get(self.device)
 
     def warnings(self) -> list[str]:
         step = self.usage.peak_bytes
-        others = {"start-up": self.peak_in(self.startup), "a save": self.peak_in(self.saving)}
         lines = [
-            f"On rank {self.rank}, {name} peaks at {format_bytes(size)}, above the "
-            f"{format_bytes(step)} of a step."
-            for name, size in others.items()
-            if size and size > step * _WORTH_A_WARNING
+            f"On rank {self.rank}, {name} peaks at {format_bytes(size)}"
+            f"{'' if device == self.device else f' on {device}'}, above the {format_bytes(step)} "
+            f"of a step{'' if device == self.device else f' on {self.device}'}."
+            for name, peaks in {"start-up": self.startup, "a save": self.saving}.items()
+            for device, size in peaks.items()
+            if size > step * _WORTH_A_WARNING
         ]
         return lines + [
             f"Rank {self.rank} holds {f'{format_bytes(size)} and ' if size else ''}a CUDA context "
@@ -65,8 +72,8 @@ class RankMemory:
             "stage": self.stage,
             "device": str(self.device),
             **self.usage.as_dict(),
-            "startup_peak_bytes": self.peak_in(self.startup),
-            "save_peak_bytes": self.peak_in(self.saving),
+            "startup_peak_bytes": self.startup_bytes,
+            "save_peak_bytes": self.save_bytes,
             "step_seconds": self.step_seconds,
             "rss_bytes": self.rss_bytes,
             **self.cuda,
@@ -112,11 +119,14 @@ class Findings:
 
     def one_for_each_stage(self) -> list[RankMemory]:
         """The fullest rank of each stage."""
-        rising = sorted(reversed(self.ranks), key=lambda rank: rank.usage.peak_bytes)
+        rising = sorted(self.ranks, key=lambda rank: (rank.usage.peak_bytes, -rank.rank))
         return [rank for _, rank in sorted({rank.stage: rank for rank in rising}.items())]
 
     def warnings(self) -> list[str]:
-        return [line for rank in self.ranks for line in rank.warnings()]
+        """Those of each stage's first rank, and of any other rank that strays from its GPU."""
+        first = {rank.stage: rank.rank for rank in reversed(self.ranks)}.values()
+        speaking = [rank for rank in self.ranks if rank.rank in first or rank.foreign_gpus]
+        return [line for rank in speaking for line in rank.warnings()]
 
     def as_dict(self) -> dict[str, Any]:
         limited = {"memory_limit_bytes": self.memory_limit, "fits": [*map(asdict, self.fits)]}

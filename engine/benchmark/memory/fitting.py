@@ -1,6 +1,7 @@
 """The largest batch that each strategy fits into a given amount of memory."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ def compare_strategies(predictor: Predictor, limit: int) -> list[Fit]:
     fits = []
     for name in names:
         cfg = edited(predictor.cfg, {"PARALLEL.STRATEGY": name})
+        if (stages := predictor.stages(cfg)) > cfg.PARALLEL.PIPELINE.CHUNKS:
+            cfg = edited(cfg, {"PARALLEL.PIPELINE.CHUNKS": stages})
         try:
             fits.append(_fit(predictor, cfg, limit))
         except InputError as refusal:
@@ -42,7 +45,7 @@ def _fit(predictor: Predictor, cfg: CfgNode, limit: int) -> Fit:
     def need(units: int) -> _Need:
         _, ranks = predictor.predict(edited(cfg, {"SOLVER.IMS_PER_BATCH": units * unit}))
         return _Need(
-            max(max(rank.usage.peak_bytes, rank.peak_in(rank.startup) or 0) for rank in ranks),
+            max(max(rank.usage.peak_bytes, rank.startup_bytes) for rank in ranks),
             max(rank.usage.highest["activations"] for rank in ranks),
         )
 
@@ -63,28 +66,38 @@ def _fit(predictor: Predictor, cfg: CfgNode, limit: int) -> Fit:
         units = largest_within(peak, limit, start, growth)
         at_largest = peak(units) if units else None
         remark = "" if units else f"even the smallest batch needs over {format_bytes(limit)}."
+    if (stages := predictor.stages(cfg)) > 1:
+        remark = f"{stages} stages and {cfg.PARALLEL.PIPELINE.CHUNKS} chunks; {remark}".rstrip("; ")
     return Fit(cfg.PARALLEL.STRATEGY, batch, first.peak, units * unit, at_largest, remark)
 
 
 def largest_within(peak: Callable[[int], int], limit: int, start: int, growth: float) -> int:
     """The largest n at which the rising `peak(n)` is at most `limit`; 0 if there is none.
 
-    Memory is linear in the batch but for a few bends, so following its slope takes few calls.
-    `growth` is a first guess at that slope.
+    Memory is linear in the batch but for a few upward bends, so following the lines through the
+    nearest results takes few calls. `growth` is a first guess at the slope.
     """
-    fits, too_big = 0, _MOST_UNITS + 1
-    n, size = start, peak(start)
+    sizes = {start: peak(start)}
+
+    def crossing(a: int, b: int) -> float:
+        rise = sizes[b] - sizes[a]
+        return a + (limit - sizes[a]) * (b - a) // rise if rise > 0 else math.inf
+
     while True:
-        fits, too_big = (n, too_big) if size <= limit else (fits, n)
+        below = sorted(n for n in sizes if sizes[n] <= limit)[-2:]
+        above = sorted(n for n in sizes if sizes[n] > limit)[:2]
+        fits, too_big = max(below, default=0), min(above, default=_MOST_UNITS + 1)
         if too_big - fits <= 1:
             return fits
-        if growth > 0:
-            guess = n + int((limit - size) // growth)
-        else:  # a level stretch, where start-up sets the peak
-            guess = min(16 * n, (fits + too_big) // 2) if size <= limit else fits + 1
-        guess = min(max(guess, fits + 1), too_big - 1)
-        guessed = peak(guess)
-        n, size, growth = guess, guessed, (guessed - size) / (guess - n)
+        if len(sizes) == 1:
+            guess = start + (limit - sizes[start]) // growth
+        else:
+            pairs = [pair for pair in (below, above) if len(pair) == 2] or [below + above]
+            guess = min(crossing(*pair) for pair in pairs)
+        if guess == math.inf:  # a level stretch, where start-up sets the peak
+            guess = min(64 * fits, (fits + too_big) // 2)
+        n = int(min(max(guess, fits + 1), too_big - 1))
+        sizes[n] = peak(n)
 
 
 def _extrapolate(first: _Need, second: _Need, start: int, limit: int) -> tuple[int, int | None]:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -19,7 +20,7 @@ from engine.utils import InputError, seed_all_rng
 
 from .batches import Batches, Shapes
 from .findings import Findings, RankMemory
-from .rehearsal import Rehearsal, edited, rehearse, rehearse_start
+from .rehearsal import edited, rehearse, rehearse_start
 
 
 class Predictor:
@@ -50,7 +51,16 @@ class Predictor:
 
     def batch_unit(self, cfg: CfgNode) -> int:
         """What every `SOLVER.IMS_PER_BATCH` is a multiple of."""
-        return self.world_size * cfg.SOLVER.ACCUMULATE_STEPS
+        unit = self.world_size * cfg.SOLVER.ACCUMULATE_STEPS
+        if (stages := self.stages(cfg)) > 1:  # their shares are joined, and cut into chunks
+            unit *= math.lcm(stages, cfg.PARALLEL.PIPELINE.CHUNKS) // stages
+        return unit
+
+    def stages(self, cfg: CfgNode) -> int:
+        pipeline = cfg.PARALLEL.PIPELINE
+        if cfg.PARALLEL.STRATEGY != "pipeline" or self.world_size == 1:
+            return 1
+        return pipeline.STAGES or len(pipeline.BALANCE) or self.world_size
 
     def shareable(self, cfg: CfgNode) -> int:
         """The config's batch, rounded up until the job can share it."""
@@ -87,17 +97,22 @@ class Predictor:
         return self._each_stage(cfg, save)
 
     def _each_stage(self, cfg: CfgNode, save: bool) -> tuple[str, list[RankMemory]]:
-        first, trainer = self._one_rank(cfg, 0, save)
-        strategy = trainer.strategy
-        name, stages = strategy.name, getattr(strategy, "stages", 1)
-        del trainer, strategy
-        others = [self._one_rank(cfg, stage, save)[0] for stage in range(1, stages)]
+        results = [self._one_rank(cfg, rank, save) for rank in range(self.stages(cfg))]
         self._settled = True
-        return name, [first, *others]
+        return results[0][0], [memory for _, memory in results]
 
-    def _one_rank(self, cfg: CfgNode, rank: int, save: bool) -> tuple[RankMemory, Rehearsal]:
-        with self._as_rank(rank) as weightless:
-            return rehearse(cfg, self._batches, save=save, weightless=weightless)
+    def _one_rank(self, cfg: CfgNode, rank: int, save: bool) -> tuple[str, RankMemory]:
+        try:
+            with self._as_rank(rank) as weightless:
+                memory, trainer = rehearse(cfg, self._batches, save=save, weightless=weightless)
+        except RuntimeError as error:
+            if "dynamic shape inference" not in str(error):
+                raise
+            raise InputError(
+                "The model's layers do not run on meta, so one stage alone cannot know the shapes "
+                "that it receives. Measure the pipeline instead, with --num-gpus."
+            ) from error
+        return trainer.strategy.name, memory
 
     def _require_room(self, cfg: CfgNode, reason: str) -> None:
         """Refuse to allocate a model that would bring this machine down."""

@@ -1,8 +1,9 @@
 """A job's start, steps and save, run by the real trainer under a tracker. Nothing is written."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -15,15 +16,18 @@ from engine.defaults import DefaultTrainer
 from engine.defaults.wiring import configured_hooks
 from engine.events import EventStorage
 from engine.hooks import Priority
-from engine.memory import MemoryTracker, MemoryUsage
+from engine.memory import MemoryTracker
 from engine.memory.usage import fullest
 from engine.memory.weightless import Weightless
+from engine.parallel.optimizer_state import local_optimizer, parameters_of
+from engine.parallel.shards import is_shard
 from engine.train_loop import HookBase
 from engine.utils import InputError
 from engine.utils.devices import device_of
+from engine.utils.tensors import tensors_in
 
 from .batches import Batches
-from .findings import RankMemory
+from .findings import HOST, Peaks, RankMemory
 
 
 def edited(cfg: CfgNode, values: dict[str, Any]) -> CfgNode:
@@ -39,33 +43,40 @@ class Rehearsal(DefaultTrainer):
     """A `DefaultTrainer` on replayed batches, with no run folder, stepped from outside.
 
     Of the hooks it keeps those that work on the weights, since they may hold a copy, as EMA does.
-
-    Args:
-        weightless: the context that it is built in, if its tensors are fake.
     """
 
-    def __init__(self, cfg: CfgNode, batches: Batches, weightless: Weightless | None) -> None:
-        self._batches = batches
-        self._weightless = weightless
-        quiet = {"OUTPUT_DIR": "", "DATASETS.TEST": (), "SOLVER.MAX_ITER": 10**6}
-        super().__init__(edited(cfg, quiet | {"DATALOADER.NUM_WORKERS": 0}))
-        self.storage = EventStorage()
+    batches: ClassVar[Batches]
+    weightless: ClassVar[Weightless | None]
 
-    def build_loader_for(self, cfg: CfgNode, model: nn.Module) -> Any:  # type: ignore[override]
+    @staticmethod
+    def build(cfg: CfgNode, batches: Batches, weightless: Weightless | None) -> "Rehearsal":
+        """One on `batches`. If its tensors are to be fake, call this within `weightless`."""
+        # The trainer builds its parts in class methods, so these have to belong to a class.
+        kind = type("Rehearsal", (Rehearsal,), {"batches": batches, "weightless": weightless})
+        apart = {"OUTPUT_DIR": "", "DATASETS.TEST": (), "DATALOADER.NUM_WORKERS": 0}
+        trainer = kind(edited(cfg, apart | {"SOLVER.MAX_ITER": 10**6}))
+        trainer.storage = EventStorage()
+        if weightless:
+            weightless.building = False
+        return trainer
+
+    @classmethod
+    def build_loader_for(cls, cfg: CfgNode, model: nn.Module) -> Any:
         size, device = micro_batch_size(cfg), device_of(model)
         build = super().build_loader_for
-        self._batches.fetch(lambda: build(cfg, model), size, cfg.SOLVER.ACCUMULATE_STEPS)
-        if weightless := self._weightless:
-            weightless.building = False
-            return self._batches.stream(size, lambda tensor: weightless.like(tensor, device))
-        return self._batches.stream(size, lambda tensor: tensor.to(device, copy=True))
+        cls.batches.fetch(lambda: build(cfg, model), size, cfg.SOLVER.ACCUMULATE_STEPS)
+        if weightless := cls.weightless:
+            return cls.batches.stream(size, lambda tensor: weightless.like(tensor, device))
+        return cls.batches.stream(size, lambda tensor: tensor.to(device, copy=True))
 
     def build_hooks(self) -> list[HookBase]:
         hooks = configured_hooks(self.cfg, self.model, self.checkpointer)
         return [hook for hook in hooks if hook.priority == Priority.WEIGHTS]
 
     def begin(self) -> None:
+        """What `train` does before the first step, but for the ranks' agreement on stopping."""
         with self.storage:
+            self._runner.begin(self._hooks)
             self.before_train()
             self._prepare_steps()
 
@@ -76,26 +87,42 @@ class Rehearsal(DefaultTrainer):
             self.after_step()
         self.iter = self.storage.iter = self.iter + 1
 
-    def gather_checkpoint(self) -> Any:
-        """What a save holds while it writes: the whole state and, on rank 0, a copy of it."""
-        state = [self.strategy.model_state(self.model)]
+    def copy_for_saving(self) -> Any:
+        """The host's copy that a periodic save writes from: rank 0's state, and all own shards."""
+        is_main = comm.is_main_process()
+        if not (is_main or self.strategy.sharded):
+            return None
+        weights = self.strategy.model_state(self.model).values()
+        state: list[Any] = [[value for value in weights if is_main or is_shard(value)]]
         state += [self.strategy.optimizer_state(each.optimizer) for each in self.objectives]
-        state += [hook.state_dict() for hook in self.hooks]
-        return state, Snapshots().take(state) if comm.is_main_process() else None
+        return Snapshots().take(state + [hook.state_dict() for hook in self.hooks])
+
+    def joined_bytes(self) -> int:
+        """What this rank's host needs to join all ranks' shards for `model_final.pth`."""
+        if not (self.strategy.sharded and comm.is_main_process()):
+            return 0
+        # Sharded tensors, and those of other stages, have their whole shapes here too.
+        weights = self.strategy.model_state(self.model).values()
+        total = _bytes(self.model.parameters()) if any(map(is_shard, weights)) else 0
+        for objective in self.objectives:
+            state = local_optimizer(objective.optimizer).state
+            per_byte = _bytes(tensors_in(list(state.values()))) / max(_bytes(state), 1)
+            total += round(per_byte * _bytes(parameters_of(objective.optimizer)))
+        return total
 
     @contextmanager
     def _blaming_made_up_data(self) -> Iterator[None]:
-        shapes = self._batches.shapes
+        shapes = self.batches.shapes
         try:
             yield
         except (RuntimeError, ValueError, TypeError, LookupError) as error:
-            if not shapes or self._weightless or isinstance(error, InputError):
+            if not shapes or self.weightless or isinstance(error, InputError):
                 raise
             raise InputError(
                 f"The model failed on made-up samples, with inputs {list(shapes.input)} of "
                 f"{shapes.input_dtype} and targets {list(shapes.target)} of {shapes.target_dtype}: "
-                f"{error}\nCheck --input-shape, --input-dtype, --output-shape and --dtype, or leave "
-                "them out to use the config's data."
+                f"{error}\nCheck --input-shape, --input-dtype, --output-shape and --dtype, or "
+                "leave them out to use the config's data."
             ) from error
 
 
@@ -112,18 +139,19 @@ def rehearse(
     The first step, which makes the optimizer's state, counts as start-up.
     """
     with MemoryTracker() as tracker:
-        trainer = Rehearsal(cfg, batches, weightless)
+        trainer = Rehearsal.build(cfg, batches, weightless)
         tracker.watch(trainer.model, *(each.optimizer for each in trainer.objectives))
         trainer.begin()
         trainer.step()
-        startup = _collect(tracker)
+        startup = _sizes(_collect(tracker))
         tracked = []
         for _ in range(max(steps, *(each.period for each in trainer.objectives))):
             trainer.step()
             tracked.append(_collect(tracker))
         if save:
-            trainer.gather_checkpoint()
-        saving = _collect(tracker)
+            trainer.copy_for_saving()
+        saving = Counter(_sizes(_collect(tracker)))
+    saving[HOST] += trainer.joined_bytes()
     devices = max(tracked, key=lambda peaks: peaks[fullest(peaks)].peak_bytes)
     stage = getattr(trainer.strategy, "stage", 0)
     return RankMemory(comm.get_rank(), stage, devices, startup, saving if save else {}), trainer
@@ -134,14 +162,22 @@ def rehearse_start(
 ) -> tuple[torch.device, int]:
     """This rank's device, and the least that training needs there: the weights and gradients."""
     with MemoryTracker() as tracker:
-        trainer = Rehearsal(cfg, batches, weightless)
+        trainer = Rehearsal.build(cfg, batches, weightless)
         tracker.watch(trainer.model)
     device = fullest(tracker.peaks)
     usage = tracker.peaks[device]
     return device, max(usage.peak_bytes, 2 * usage.highest["parameters"])
 
 
-def _collect(tracker: MemoryTracker) -> dict[torch.device, MemoryUsage]:
+def _collect(tracker: MemoryTracker) -> Peaks:
     peaks = tracker.peaks
     tracker.reset()
     return peaks
+
+
+def _sizes(peaks: Peaks) -> dict[torch.device, int]:
+    return {device: usage.peak_bytes for device, usage in peaks.items()}
+
+
+def _bytes(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

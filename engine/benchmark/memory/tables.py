@@ -32,8 +32,8 @@ def _rank_tables(ranks: list[RankMemory]) -> list[str]:
             peaks.append({**who, "device": str(device), **sizes, "phase": usage.phase})
         others = {
             "most activations": rank.usage.highest["activations"],
-            "start-up peak": rank.peak_in(rank.startup),
-            "save peak": rank.peak_in(rank.saving),
+            "start-up peak": rank.startup_bytes,
+            "save peak": rank.save_bytes,
             **{key.replace("_bytes", " (CUDA)"): size for key, size in rank.cuda.items()},
             "process RSS": rank.rss_bytes,
         }
