@@ -2,11 +2,12 @@
 """Measure a config's job, without touching its run folder.
 
 tasks:
-  train    the trainer on cached batches, beside a hand-written DDP loop
-  eval     inference on cached batches
-  data     the loader, and whether it or the model is the bottleneck
-  scaling  1 to --num-gpus ranks, with each step split into its parts
-  memory   each rank's peak and what it consists of, measured or predicted
+  train       the trainer on cached batches, beside a hand-written DDP loop
+  eval        inference on cached batches
+  data        the loader, and whether it or the model is the bottleneck
+  checkpoint  how long a periodic save holds training up, beside fvcore's save
+  scaling     1 to --num-gpus ranks, with each step split into its parts
+  memory      each rank's peak and what it consists of, measured or predicted
 """
 
 import argparse

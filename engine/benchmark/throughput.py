@@ -21,6 +21,7 @@ from engine.utils.devices import device_of
 
 from .hand_written import HandWrittenLoop, has_hand_written_twin
 from .rig import CACHED_BATCHES, LapTrainer, Script, scratch_run, trainer_lap
+from .saving import format_checkpoint, measure_checkpoint
 from .timing import Plan, describe_hardware, save_json, show, speed_ratio, summarize, time_lap
 
 Result = dict[str, Any]
@@ -138,6 +139,7 @@ TASKS: dict[str, Callable[[CfgNode, Plan], Result]] = {
     "train": measure_train,
     "eval": measure_eval,
     "data": measure_data,
+    "checkpoint": measure_checkpoint,
 }
 
 
@@ -158,6 +160,8 @@ def main(args: argparse.Namespace) -> None:
 
 def format_result(result: Result) -> str:
     """The table, and a sentence on what it means."""
+    if result["task"] == "checkpoint":
+        return format_checkpoint(result)
     parts = {
         {"train": "Hookline", "eval": "inference", "data": "loader"}[result["task"]]: result,
         "hand-written loop": result.get("hand_written"),

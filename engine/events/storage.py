@@ -128,17 +128,11 @@ class EventStorage:
 
     def latest_with_smoothing_hint(self, window_size: int = 20) -> dict[str, tuple[float, int]]:
         """Like `latest`, with the median over `window_size` iterations where that was hinted."""
-        latest = self.latest()
-        for name, (_, iteration) in latest.items():
-            history = self._histories[name]
-            if history.smoothing_hint:
-                latest[name] = history.median(self.count_samples(name, window_size)), iteration
-        return latest
+        return {name: history.smoothed(window_size) for name, history in self.histories().items()}
 
     def count_samples(self, name: str, window_size: int = 20) -> int:
         """How many values of `name` lie within `window_size` iterations of its newest."""
-        recent = self.history(name).last(window_size)
-        return sum(iteration > recent[0][1] - window_size for _, iteration in recent)
+        return len(self.history(name).recent(window_size))
 
     def smoothing_hints(self) -> dict[str, bool]:
         return {name: history.smoothing_hint for name, history in self.histories().items()}

@@ -102,8 +102,9 @@ class TensorboardXWriter(ScalarWriter):
 
     def write(self) -> None:
         for iteration, values in self.new_scalars().items():
-            for name, value in values.items():
-                self._writer.add_scalar(name, value, iteration)
+            # One event for all: TensorBoard opens the file, and checksums in Python, for each.
+            scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
+            self._writer.file_writer.add_summary({"value": scalars}, iteration)
         storage = get_event_storage()
         for name, image, iteration in storage.images:
             self._writer.add_image(name, image, iteration)

@@ -22,7 +22,7 @@ from engine.utils.signals import stop_signals, stop_signals_blocked
 
 # None of these starts a thread pool or touches CUDA, so it is safe to fork afterwards. Every
 # optimizer imports dynamo, which takes nearly as long as torch itself.
-_PRELOADED = ["torch", "torch._dynamo", "engine"]
+_PRELOADED = ["torch", "torch._dynamo", "engine", "engine.launcher.preloaded"]
 
 
 def start_fork_server() -> None:

@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 from engine.utils import InputError, did_you_mean
 
+from .lean import LEAN_VERSIONS
+
 _NORM_LAYERS = (
     nn.modules.batchnorm._NormBase,
     nn.GroupNorm,
@@ -81,23 +83,9 @@ def make_optimizer(
     try:
         if kind.__name__ == "Muon":
             return _muon_with_adamw(kind, groups, settings)
-        optimizer = kind(groups, **settings)
+        return LEAN_VERSIONS.get(kind, kind)(groups, **settings)
     except (TypeError, ValueError) as error:
         raise InputError(f"{kind.__name__} refuses the settings in SOLVER: {error}") from error
-    if isinstance(optimizer, torch.optim.SGD):
-        optimizer.register_step_pre_hook(_start_momentum_at_zero)
-    return optimizer
-
-
-def _start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
-    """Fused SGD fails if only some parameters have had a gradient, or the first step is skipped."""
-    if len(optimizer.state) < sum(len(group["params"]) for group in optimizer.param_groups):
-        for group in optimizer.param_groups:
-            needed = group["fused"] and group["momentum"] and not group["dampening"]
-            for parameter in group["params"]:
-                state = optimizer.state[parameter]
-                if needed and "momentum_buffer" not in state:
-                    state["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 class _SideBySide(Optimizer):

@@ -20,6 +20,8 @@ Row = dict[str, Any]
 
 HAND_WRITTEN = "hand-written loop"
 LIMIT = "no communication"
+_EXPANDABLE_SEGMENTS = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "2000000000"}
 _SAME_UPDATE = 0.02  # the relative difference in the weights' change that rounding may explain
 
 
@@ -28,7 +30,7 @@ class Settings:
     """What the command line chose."""
 
     rounds: int = 5
-    lap_seconds: float = 1.5
+    lap_seconds: float = 1.0
     overrides: Sequence[str] = ()
     detectron2_python: str | None = None
 
@@ -51,14 +53,18 @@ def _installed(module: str) -> bool:
 
 
 def _field(work: Workload, settings: Settings) -> list[Contender]:
-    field = [work.peer(HAND_WRITTEN, "hand_written"), work.hookline()]
+    field = [work.peer(HAND_WRITTEN, "hand_written", spawn=True), work.hookline()]
     missing = missing_peers(settings)
     field += [work.peer(n, n.lower()) for n in ("Lightning", "Accelerate") if n not in missing]
     if "Detectron2" not in missing:
         python = settings.detectron2_python or sys.executable
         own_loop = None if python == sys.executable else f"{HAND_WRITTEN}, Detectron2's torch"
-        field.append(work.peer("Detectron2", "detectron2", python=python, baseline=own_loop))
-        field += [work.peer(own_loop, "hand_written", python=python)] if own_loop else []
+        field.append(
+            work.peer("Detectron2", "detectron2", python=python, spawn=True, baseline=own_loop)
+        )
+        field += (
+            [work.peer(own_loop, "hand_written", python=python, spawn=True)] if own_loop else []
+        )
     return field
 
 
@@ -72,7 +78,7 @@ def compare_speed(work: Workload, settings: Settings) -> list[Row]:
         field.append(work.peer("loop with fused SGD", "tuned"))
     results = race(field, settings.rounds, settings.lap_seconds)
     require_same_update({n: result["distance"] for n, result in results.items() if n != LIMIT})
-    return _rows(field, {name: result["seconds"] for name, result in results.items()})
+    return speed_rows(field, {name: result["seconds"] for name, result in results.items()})
 
 
 def require_same_update(distances: dict[str, float]) -> None:
@@ -86,7 +92,17 @@ def require_same_update(distances: dict[str, float]) -> None:
 
 def compare_memory(work: Workload, settings: Settings) -> list[Row]:
     """The peak of each whole job."""
-    return [{"name": each.name, "peak_bytes": peak_memory(each)} for each in _field(work, settings)]
+    field = _field(work, settings)
+    peaks = {each.name: peak_memory(each) for each in field}
+    return [
+        {
+            "name": each.name,
+            "peak_bytes": peaks[each.name],
+            "ratio": peaks[each.name] / peaks[each.baseline or HAND_WRITTEN],
+            "baseline": each.baseline or HAND_WRITTEN,
+        }
+        for each in field
+    ]
 
 
 def compare_loading(work: Workload, settings: Settings) -> list[Row]:
@@ -99,7 +115,9 @@ def compare_loading(work: Workload, settings: Settings) -> list[Row]:
     field.append(work.hookline(cached=False))
     steps = 60_000 // work.cfg.SOLVER.IMS_PER_BATCH
     results = race(field, settings.rounds, settings.lap_seconds, steps)
-    return _rows(field, {name: [s * steps for s in r["seconds"]] for name, r in results.items()})
+    return speed_rows(
+        field, {name: [s * steps for s in r["seconds"]] for name, r in results.items()}
+    )
 
 
 def compare_startup(work: Workload, settings: Settings) -> list[Row]:
@@ -109,7 +127,7 @@ def compare_startup(work: Workload, settings: Settings) -> list[Row]:
     for _ in range(settings.rounds):
         for each in field:
             seconds[each.name].append(startup_seconds(each))
-    return _rows(field, seconds)
+    return speed_rows(field, seconds)
 
 
 def compare_switches(work: Workload, settings: Settings) -> list[Row]:
@@ -118,7 +136,6 @@ def compare_switches(work: Workload, settings: Settings) -> list[Row]:
     field = [work.hookline("defaults")]
     for name, overrides, applies in [
         ("gloo in place of shared memory", "PARALLEL.DDP.SHARED_MEMORY False", not cuda),
-        ("allocator left as it is", "TUNE_ALLOCATOR False", True),
         ("channels-last", "MODEL.CHANNELS_LAST True", "resnet" in work.title),
         ("bfloat16", "SOLVER.AMP.ENABLED True SOLVER.AMP.DTYPE bfloat16", True),
         ("TF32", "FLOAT32_PRECISION high", cuda),
@@ -126,11 +143,16 @@ def compare_switches(work: Workload, settings: Settings) -> list[Row]:
         ("CUDA graphs", "MODEL.COMPILE.ENABLED True MODEL.COMPILE.MODE reduce-overhead", cuda),
     ]:
         field += [work.hookline(name, *overrides.split())] if applies else []
+    if cuda:
+        field.append(work.hookline("expandable segments", environment=_EXPANDABLE_SEGMENTS))
+    else:
+        field.append(work.hookline("malloc keeps freed memory", environment=_KEEP_FREED_MEMORY))
     results = race(field, settings.rounds, settings.lap_seconds)
-    return _rows(field, {name: result["seconds"] for name, result in results.items()})
+    return speed_rows(field, {name: result["seconds"] for name, result in results.items()})
 
 
-def _rows(field: Sequence[Contender], seconds: dict[str, list[float]]) -> list[Row]:
+def speed_rows(field: Sequence[Contender], seconds: dict[str, list[float]]) -> list[Row]:
+    """Each contender's times, and its speed relative to its baseline."""
     return [
         {
             "name": each.name,

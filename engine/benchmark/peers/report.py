@@ -23,8 +23,11 @@ def format_comparison(result: dict[str, Any]) -> str:
     """One comparison on one workload. Figures are `median (range)` over the rounds."""
     rows = result["rows"]
     if result["comparison"] == "memory":
-        headers = ["peak PSS, MB"]
-        cells = [[row["name"], f"{row['peak_bytes'] / 1e6:,.0f}"] for row in rows]
+        headers = ["peak PSS, MB", "ratio", "relative to"]
+        cells = [
+            [row["name"], f"{row['peak_bytes'] / 1e6:,.0f}", f"{row['ratio']:.2f}", row["baseline"]]
+            for row in rows
+        ]
     else:
         unit, scale = _UNITS.get(result["comparison"], ("ms a step", 1000))
         headers = [unit, "speed", "relative to"]

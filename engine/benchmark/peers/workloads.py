@@ -38,7 +38,11 @@ class Workload:
         self._save()
 
     def hookline(
-        self, name: str = "Hookline", *overrides: str, cached: bool = True, **environment: str
+        self,
+        name: str = "Hookline",
+        *overrides: str,
+        cached: bool = True,
+        environment: dict[str, str] | None = None,
     ) -> Contender:
         """Hookline with its default hooks and writers, under its own launcher."""
         command = [sys.executable, "-m", "engine.benchmark.peers.hookline"]
@@ -52,7 +56,9 @@ class Workload:
         ]
         # The job runs in a folder of its own, from which a mere checkout could not be imported.
         root = {"PYTHONPATH": str(Path(__file__).parents[3])}
-        return Contender(name, self.ranks, [command], self._environment() | root | environment)
+        return Contender(
+            name, self.ranks, [command], self._environment() | root | (environment or {})
+        )
 
     def peer(
         self,
@@ -63,7 +69,7 @@ class Workload:
         spawn: bool = False,
         baseline: str | None = None,
     ) -> Contender:
-        """A loop of `contenders`. Unless it should `spawn`, no launcher adds to its memory."""
+        """A loop of `contenders`. With `spawn` a launcher starts its ranks, as in Detectron2."""
         command = [python, _SCRIPT, loop, "--ranks", str(self.ranks), *options]
         command += ["--workload", str(self._folder / "workload.pt")]
         commands = [command] if spawn else [[*command, f"--rank={r}"] for r in range(self.ranks)]

@@ -1,0 +1,78 @@
+import json
+import sys
+
+import psutil
+import pytest
+
+from engine.benchmark.peers import arena, comparisons, report
+from engine.utils.errors import RunError
+
+# Speaks the stopwatch's protocol without torch: a step "takes" argv[1] seconds.
+PRETENDER = """
+import sys
+from multiprocessing.connection import Client
+ballast = b"x" * int(sys.argv[2])
+arena, steps = Client(sys.argv[-1], "AF_UNIX"), 1
+while True:
+    arena.send((steps * float(sys.argv[1]), 1.0))
+    steps = arena.recv()
+"""
+
+
+def pretender(name, *seconds_by_rank, ballast=0):
+    commands = [[sys.executable, "-c", PRETENDER, str(s), str(ballast)] for s in seconds_by_rank]
+    return arena.Contender(name, len(commands), commands)
+
+
+def test_a_lap_lasts_as_long_as_its_slowest_rank_and_no_process_is_left():
+    before = psutil.Process().children(recursive=True)
+    results = arena.race([pretender("one", 0.25), pretender("two", 0.125, 0.5)], 3, lap_seconds=4)
+    assert {name: result["seconds"] for name, result in results.items()} == {
+        "one": [0.25] * 3,
+        "two": [0.5] * 3,
+    }
+    assert set(psutil.Process().children(recursive=True)) <= set(before)
+
+
+def test_memory_adds_up_all_ranks():
+    light, heavy = (arena.peak_memory(pretender("", 1, 1, ballast=n)) for n in (0, 50_000_000))
+    assert heavy - light == pytest.approx(100e6, rel=0.1)
+
+
+def test_a_contender_that_fails_is_named_with_its_output():
+    broken = arena.Contender("broken", 1, [[sys.executable, "-c", "raise SystemExit('no luck')"]])
+    with pytest.raises(RunError, match=r"(?s)broken failed.*no luck"):
+        arena.startup_seconds(broken)
+
+
+def test_contenders_that_did_other_work_are_not_compared():
+    comparisons.require_same_update({"loop": 1.0, "peer": 1.001})
+    with pytest.raises(RunError, match="same work"):
+        comparisons.require_same_update({"loop": 1.0, "peer": 2.0})
+
+
+def test_the_loop_and_hookline_make_the_same_update_and_are_reported(tmp_path):
+    settings = comparisons.Settings(rounds=2, lap_seconds=0.01, overrides=["MODEL.DEVICE=cpu"])
+    with settings.workload("tiny_mlp", 1) as work:
+        field = [work.peer(comparisons.HAND_WRITTEN, "hand_written"), work.hookline()]
+        results = arena.race(field, settings.rounds, settings.lap_seconds)
+    theirs, ours = (result["distance"] for result in results.values())
+    assert ours == pytest.approx(theirs, rel=1e-4)
+    assert ours > 0
+
+    rows = comparisons.speed_rows(field, {comparisons.HAND_WRITTEN: [3, 6], "Hookline": [2, 2]})
+    result = {"comparison": "speed", "workload": work.title, "rows": rows}
+    assert "2.25 (1.50 to 3.00)" in report.format_comparison(result)
+    report.draw_chart([result], "a test", str(tmp_path / "chart.svg"))
+    assert "2.25" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.slow
+def test_every_installed_peer_takes_part(train_net, tmp_path):
+    pytest.importorskip("lightning")
+    pytest.importorskip("accelerate")
+    words = ["--workloads", "tiny_mlp:2", "--rounds", 1, "--json", tmp_path / "peers.json"]
+    train_net(*words, tool="compare_peers.py")
+    speed, memory = json.loads((tmp_path / "peers.json").read_text())["results"]
+    for result in (speed, memory):
+        assert {"Hookline", "Lightning", "Accelerate"} < {row["name"] for row in result["rows"]}
