@@ -16,7 +16,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from engine import comm
-from engine.events.step_losses import NonFiniteError
 from engine.parallel import strategy_of, unwrap_model
 from engine.parallel.wrappers import plain_name
 from engine.utils import InputError, PathManager
@@ -26,6 +25,7 @@ from engine.utils.tensors import tensors_in
 from . import recovery, sharded
 from .archive import FORMAT_VERSION, cannot_save, write_archive
 from .background import BackgroundWork, Snapshots
+from .finite import require_finite
 from .joining import SpreadContent
 from .matching import match_weights
 from .plain import from_plain, to_plain
@@ -85,7 +85,7 @@ class DetectionCheckpointer(Checkpointer):
         self._options = SaveOptions()
         self._snapshots = Snapshots()
         self._background = BackgroundWork()
-        self._writers: dist.ProcessGroup | None = None
+        self._writers: Any = None  # the process group of the ranks' background threads
 
     # Saving
 
@@ -170,11 +170,11 @@ class DetectionCheckpointer(Checkpointer):
         spread.rest, spread.own = self._set_aside((spread.rest, spread.own), options)
         own = {piece.path[1]: v for piece, v in spread.own.items() if piece.path[0] == "model"}
         # The thread's collectives must not mingle with those of training.
-        group = self._writers = self._writers or dist.new_group(backend="gloo")
+        self._writers = self._writers or dist.new_group(backend="gloo")
 
         def write() -> None:
-            check = functools.partial(self._require_finite, spread.rest["model"] | own, path)
-            sharded.write_folder(spread, partial, path, group, check)
+            check = functools.partial(require_finite, self.model, spread.rest["model"] | own, path)
+            sharded.write_folder(spread, partial, path, self._writers, check)
             if is_main:
                 self._announce(name, options)
 
@@ -185,7 +185,7 @@ class DetectionCheckpointer(Checkpointer):
 
     def _write(self, name: str, content: dict[str, Any], options: SaveOptions) -> None:
         path = self._path(name)
-        self._require_finite(content["model"], path)
+        require_finite(self.model, content["model"], path)
         if os.path.isdir(path) and sharded.is_sharded(path):  # a file cannot replace a folder
             staged = os.path.join(self.save_dir, f".{name}{PARTIAL_SUFFIX}")
             write_archive(content, staged)
@@ -201,15 +201,6 @@ class DetectionCheckpointer(Checkpointer):
         logger.info("Saved %s", self._path(name))
         if options.afterwards:
             options.afterwards()
-
-    def _require_finite(self, weights: dict[str, Any], path: str) -> None:
-        parameters = {plain_name(self.model, name) for name, _ in self.model.named_parameters()}
-        for name, value in weights.items():
-            if isinstance(value, torch.Tensor) and _is_broken(value, name in parameters):
-                raise NonFiniteError(
-                    f"{name} is no longer finite, so {path} was not written. Earlier checkpoints "
-                    "are unharmed. Lower the learning rate or clip gradients."
-                )
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:
         pointer = os.path.join(self.save_dir, recovery.POINTER)
@@ -256,7 +247,7 @@ class DetectionCheckpointer(Checkpointer):
         if resume and not self.resumed and self.save_dir:
             logger.warning("There is no checkpoint in %s to resume: starting anew.", self.save_dir)
         found = recovery.find_checkpoint(self.save_dir if resume else "", path, self.path_manager)
-        only = None if self.resumed else []
+        only: list[str] | None = None if self.resumed else []
         extras = self.restore(*found, only, strict=self.resumed) if found else {}
         comm.synchronize()  # shards are read as they are needed, and the folder may move next
         folder = RunFolder.at(self.save_dir) if self.save_dir else None
@@ -327,11 +318,3 @@ def _on_cpu(content: Any) -> Any:
     """A file with GPU tensors would not open on a machine without GPUs."""
     on_cpu = all(tensor.is_cpu for tensor in tensors_in(content))
     return content if on_cpu else Snapshots().take(content)
-
-
-def _is_broken(value: torch.Tensor, is_parameter: bool) -> bool:
-    """A buffer may hold infinities, as an attention mask does, but no NaN."""
-    if not value.is_floating_point() or not value.numel() or value.is_sparse:
-        return False
-    extremes = torch.stack(torch.aminmax(value.float() if value.element_size() == 1 else value))
-    return not extremes.isfinite().all() if is_parameter else bool(extremes.isnan().any())

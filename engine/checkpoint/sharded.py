@@ -38,7 +38,7 @@ def start_folder(path: str) -> str | None:
     """A hidden folder beside `path` that all ranks can see; None if they share no disk."""
     if is_remote(path):
         return None
-    parent, name = os.path.split(os.path.abspath(path))
+    parent, name = os.path.split(path)
     partial = os.path.join(parent, f".{name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     if comm.is_main_process():
         with suppress(OSError):  # writing the whole file will then say what is wrong
@@ -115,7 +115,7 @@ def _commit(content: SpreadContent, checksums: dict[str, int], partial: str, pat
     else:
         remove(path)  # a whole file, from a launch under another strategy
         os.rename(partial, path)
-        sync_folder(os.path.dirname(partial))
+        sync_folder(os.path.dirname(os.path.abspath(path)))
 
 
 def is_sharded(path: str) -> bool:

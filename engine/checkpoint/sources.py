@@ -106,7 +106,8 @@ def read_on_all_ranks(
             "Copy the folder to the same path on every machine, or use a whole file."
         )
     if chosen:
-        _send(path, [rank for rank, lacks in enumerate(lacking) if lacks])
+        if ranks := [rank for rank, lacks in enumerate(lacking) if lacks]:
+            _send(path, ranks)
         content = chosen[2]
     elif lacking[comm.get_rank()]:
         with tempfile.NamedTemporaryFile() as copy:
@@ -127,7 +128,7 @@ def _identity(path: str) -> Any:
 
 def _send(path: str, ranks: list[int]) -> None:
     with open(path, "rb") as file:
-        while ranks and (chunk := file.read(_CHUNK)):
+        while chunk := file.read(_CHUNK):
             data = torch.frombuffer(bytearray(chunk), dtype=torch.uint8)
             for rank in ranks:
                 dist.send(data, rank, comm.control_group())

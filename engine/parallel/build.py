@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 def build_strategy(cfg: CfgNode) -> Strategy:
-    """The strategy that `PARALLEL` describes, which also makes the changes that `MODEL` asks for."""
+    """The strategy that `PARALLEL` describes, with the changes that `MODEL` asks for."""
     strategy = _choose(cfg)
     strategy.device = resolve_device(cfg.MODEL.DEVICE)
     if strategy.device == torch.device("cuda"):
@@ -68,7 +68,7 @@ def _ddp(cfg: CfgNode) -> dict[str, Any]:
     wrapper = pydoc.locate(ddp.WRAPPER) if ddp.WRAPPER else DistributedDataParallel
     if not (isinstance(wrapper, type) and issubclass(wrapper, nn.Module)):
         raise InputError(
-            f"PARALLEL.DDP.WRAPPER is {ddp.WRAPPER!r}, which names no class of modules. Write it as "
+            f"PARALLEL.DDP.WRAPPER is {ddp.WRAPPER!r}, which names no module class. Write it as "
             "package.module.Class, and name its file in IMPORTS if Python cannot find it."
         )
     return {

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -46,7 +46,7 @@ class Replicated(Strategy):
         *,
         compression: str = "",
         shared_memory: bool = True,
-        wrapper: type[nn.Module] = DistributedDataParallel,
+        wrapper: type = DistributedDataParallel,
         **options: Any,
     ) -> None:
         self._compression = compression
@@ -137,8 +137,7 @@ class Replicated(Strategy):
     def accumulating(self, objective: Objective) -> Iterator[None]:
         with ExitStack() as stack:
             for module in objective.modules:
-                if hasattr(module, "no_sync"):
-                    stack.enter_context(module.no_sync())
+                stack.enter_context(getattr(module, "no_sync", nullcontext)())
             yield
 
     def evaluation(self, model: nn.Module) -> AbstractContextManager[None]:

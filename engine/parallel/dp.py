@@ -134,8 +134,8 @@ def count_samples(batch: Any, batch_dim: int = 0) -> int:
     _map_fields(measure, batch)
     if len(sizes) != 1:
         raise InputError(
-            f"dp cannot split a batch whose parts have the sizes {sorted(sizes)}. Each tensor must "
-            f"have the samples along PARALLEL.DP.BATCH_DIM ({batch_dim}), and each list one a piece."
+            f"dp cannot split a batch whose parts have the sizes {sorted(sizes)}. Tensors must "
+            f"have the samples along PARALLEL.DP.BATCH_DIM ({batch_dim}), and lists as their items."
         )
     return sizes.pop()
 

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.optim import Adam, Optimizer
+from torch.optim import Adafactor, Adam, Optimizer
 
 from engine import comm
-from engine.utils import to_device
+from engine.utils import InputError, to_device
 from engine.utils.devices import device_of
 from engine.utils.placement import built_on_host
 
@@ -74,6 +74,11 @@ class FullySharded(Strategy):
 
     def distribute_optimizer(self, optimizer: Optimizer) -> Optimizer:
         refuse_lbfgs(optimizer, self.name)
+        if isinstance(optimizer, Adafactor):
+            raise InputError(
+                "torch's Adafactor cannot update the parts of matrices that fsdp gives it. Set "
+                "PARALLEL.STRATEGY to zero or pipeline, or use another SOLVER.OPTIMIZER."
+            )
         # Only Adam's fused kernel takes sharded tensors, and none takes them mixed with others.
         mixed = not all(map(is_dtensor, parameters_of(optimizer)))
         if mixed or not isinstance(optimizer, Adam):

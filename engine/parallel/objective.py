@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from engine.utils import InputError
+from engine.utils import InputError, map_tensors
 
 Losses = dict[str, torch.Tensor]
 
@@ -38,6 +38,8 @@ class Objective:
         loss_fn: Callable[[Any, Any], Any] | None = None,
     ) -> "Objective":
         """The model's own loss or, on `(input, target)` batches, `loss_fn` of its output."""
+        if loss_fn is None and type(model) is nn.DataParallel:  # it returns each GPU's loss
+            return cls(lambda batch: map_tensors(torch.mean, model(batch)), optimizer, [model])
         if loss_fn is None:
             return cls(model, optimizer, [model])
 

@@ -12,7 +12,7 @@ from torch.optim import LBFGS, Optimizer
 
 from engine.utils import InputError
 
-from .shards import as_shard, is_dtensor, own_part, saved_shape
+from .shards import as_shard, own_part, saved_shape
 
 
 def local_optimizer(optimizer: Optimizer) -> Optimizer:
@@ -60,7 +60,7 @@ def import_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     numbers = {parameter: number for number, parameter in enumerate(parameters_of(optimizer))}
     state = {
         numbers[parameter]: {
-            key: _beside(parameter, value)
+            key: own_part(value, parameter if saved_shape(value) == parameter.shape else None)
             for key, value in saved["state"].get(numbers[parameter], {}).items()
         }
         for parameter in parameters_of(local)
@@ -76,12 +76,3 @@ def import_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     for group, own in zip(optimizer.param_groups, local.param_groups, strict=True):
         group.update({key: value for key, value in own.items() if key != "params"})
     optimizer.state = local.state
-
-
-def _beside(parameter: Any, saved: Any) -> Any:
-    """One entry of a parameter's state, spread over the ranks as the optimizer would make it."""
-    shape = saved_shape(saved)
-    if not shape or not is_dtensor(parameter):
-        return own_part(saved)
-    # Adafactor's entries have shapes of their own.
-    return own_part(saved, parameter if shape == parameter.shape else parameter.new_empty(shape))

@@ -1,8 +1,11 @@
 """Activation checkpointing: keeping only a block's input, and running it again for backward."""
 
+import functools
+import itertools
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,41 +17,79 @@ from .wrappers import mix_in
 
 logger = logging.getLogger(__name__)
 
+_PASSING_ON = (nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout)
+
 
 class Recomputed(nn.Module):
     """A mix-in for a block whose inner activations are recomputed instead of kept."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return super().forward(*args, **kwargs)
-        options: dict[str, Any] = {"use_reentrant": False}
-        if not torch.compiler.is_compiling():  # a compiled graph changes its buffers only once
-            options["context_fn"] = lambda: (nullcontext(), scratch_buffers(self))
-        return checkpoint(super().forward, *args, **options, **kwargs)
+        return _recomputed(super().forward, self, *args, **kwargs)
+
+
+class RecomputedInRuns(nn.Sequential):
+    """A mix-in for a sequence of single layers, each of which would keep its input in any case.
+
+    Runs of about the square root of its length keep the least.
+    """
+
+    def forward(self, input: Any) -> Any:
+        layers, length = list(self), math.isqrt(len(self))
+        # A layer that works in place would spoil the input from which its run starts again.
+        starts = [0]
+        for index, layer in enumerate(layers):
+            if index - starts[-1] >= length and not _in_place(layer):
+                starts.append(index)
+        for start, stop in itertools.pairwise([*starts, len(layers)]):
+            run = nn.Sequential(*layers[start:stop])
+            input = run(input) if _in_place(run[0]) else _recomputed(run, run, input)
+        return input
 
 
 def recompute_activations(model: nn.Module, patterns: Sequence[str] = ()) -> None:
     """Have the blocks of `model` recompute their activations. Names and results do not change."""
-    blocks = find_blocks(model, patterns)
-    if not patterns:  # a single layer keeps its input in any case
-        blocks = [block for block in blocks if any(True for _ in block.children())]
-    for block in blocks:
-        mix_in(block, Recomputed)
-    if not blocks:
+    blocks = [
+        b for b in find_blocks(model, patterns) if patterns or any(True for _ in b.children())
+    ]
+    sequences = [m for m in model.modules() if type(m) is nn.Sequential and len(m) >= 4]
+    for module in blocks or sequences:
+        mix_in(module, Recomputed if blocks else RecomputedInRuns)
+    if not blocks and not sequences:
         logger.warning(
-            "MODEL.ACTIVATION_CHECKPOINTING has no effect: the model repeats no block of several "
-            "layers. Group its layers into modules, or name the modules in MODEL.BLOCKS."
+            "MODEL.ACTIVATION_CHECKPOINTING has no effect: the model repeats no layers. Name the "
+            "modules to recompute in MODEL.BLOCKS."
         )
 
 
-@contextmanager
-def scratch_buffers(model: nn.Module) -> Iterator[None]:
-    """Within this, `model` updates copies of its buffers, such as BatchNorm's statistics."""
-    own = [(m, *named) for m in model.modules() for named in m.named_buffers(recurse=False)]
-    for module, name, buffer in own:
-        setattr(module, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for module, name, buffer in own:
+def _recomputed(forward: Callable[..., Any], block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    options: dict[str, Any] = {"use_reentrant": False}
+    if not torch.compiler.is_compiling():  # a compiled graph changes its buffers only once
+        options["context_fn"] = lambda: (nullcontext(), _ScratchBuffers(block))
+    return checkpoint(functools.partial(forward, **kwargs), *args, **options)
+
+
+def _in_place(layer: nn.Module) -> bool:
+    """Whether `layer` overwrites its input, or passes it on to a layer that might."""
+    return getattr(layer, "inplace", False) or isinstance(layer, _PASSING_ON)
+
+
+class _ScratchBuffers:
+    """Within this, `block` updates copies of its buffers, such as BatchNorm's statistics.
+
+    It is entered again for each backward pass, as with a gradient penalty.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        self._block = block
+
+    def __enter__(self) -> None:
+        modules = self._block.modules()
+        self._own = [(m, *named) for m in modules for named in m.named_buffers(recurse=False)]
+        for module, name, buffer in self._own:
+            setattr(module, name, buffer.clone())
+
+    def __exit__(self, *_: object) -> None:
+        for module, name, buffer in self._own:
             setattr(module, name, buffer)

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -136,10 +136,9 @@ class Strategy:
 
     # Evaluation
 
-    @contextmanager
-    def evaluation(self, model: nn.Module) -> Iterator[None]:
+    def evaluation(self, model: nn.Module) -> AbstractContextManager[None]:
         """Within this, all ranks hold the model that a checkpoint would. All ranks call it."""
-        yield
+        return nullcontext()
 
     def infer(
         self, model: Callable[[Any], Any], batches: Iterable[Any]

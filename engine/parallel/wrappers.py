@@ -57,11 +57,18 @@ class Transparent(nn.Module):
         else:
             super().__setattr__(name, value)
 
+    def __delattr__(self, name: str) -> None:
+        if self._forwards(name):
+            delattr(self._modules["module"], name)
+        else:
+            super().__delattr__(name)
 
-def mix_in(module: nn.Module, behaviour: type[nn.Module]) -> None:
+
+def mix_in(module: nn.Module, behaviour: type) -> None:
     """Put `behaviour` before `module`'s class. Unlike a wrapper, this changes no name."""
     if not isinstance(module, behaviour):
-        module.__class__ = mixed_class(behaviour, type(module))
+        base: type = type(module)
+        module.__class__ = mixed_class(behaviour, base)
 
 
 @functools.cache

@@ -91,7 +91,7 @@ class GAN(nn.Module):
         return PixelDistance(name, output_dir)
 
 
-def _perceptron(*widths: int) -> list[nn.Module]:
+def _perceptron(*widths: int) -> Sequence[nn.Module]:
     pairs = itertools.pairwise(widths)
     return [layer for pair in pairs for layer in (nn.LeakyReLU(0.2), nn.Linear(*pair))][1:]
 

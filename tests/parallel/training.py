@@ -1,12 +1,17 @@
 """Short training runs, many of which share one launch of the ranks."""
 
+import traceback
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 
-from engine import DefaultTrainer, comm
+from engine import DefaultTrainer, SimpleTrainer, comm
+from engine.checkpoint import DetectionCheckpointer
 from engine.config import get_cfg
+from engine.parallel import build_strategy
+from engine.solver import build_optimizer, build_precision
 from engine.utils import InputError, seed_all_rng
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -106,3 +111,126 @@ def assert_same_bits(folder, other):
         for each in (final(folder), final(other))
     ]
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+class Checks:
+    """Functions that every rank runs, all in one launch, and that pytest reports one by one.
+
+    `@checks.each(*cases)` runs a function as `function(folder, case)`, and `@checks` without a case.
+    """
+
+    def __init__(self, ranks):
+        self.ranks, self.calls = ranks, {}
+
+    def __call__(self, function):
+        self.calls[function.__name__] = function, ()
+        return function
+
+    def each(self, *cases):
+        def add(function):
+            self.calls |= {f"{function.__name__}-{case}": (function, (case,)) for case in cases}
+            return function
+
+        return add
+
+    def as_test(self):
+        outcomes = []
+
+        @pytest.mark.parametrize("name", self.calls)
+        def test(name, run_ranks, tmp_path_factory):
+            if not outcomes:
+                outcomes.append(dict.fromkeys(self.calls, "the launch failed"))
+                root, patience = tmp_path_factory.mktemp("checks"), timedelta(seconds=90)
+                outcomes[:] = run_ranks(_run_checks, self.ranks, self.calls, root, timeout=patience)
+            failures = [own[name] for own in outcomes if own[name]]
+            assert not failures, failures[0]
+
+        return test
+
+
+def _run_checks(calls, root):
+    failures = dict.fromkeys(calls, "")
+    for name, (function, case) in calls.items():
+        try:
+            function(root / name, *case)
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+        comm.synchronize()
+    return failures
+
+
+def random_batches(*shape, classes=3, steps=3, size=12):
+    """Whole batches, the same on every rank."""
+    generator = torch.Generator().manual_seed(1)
+    return [
+        (
+            torch.randn(size, *shape, generator=generator),
+            torch.randint(classes, (size,), generator=generator),
+        )
+        for _ in range(steps)
+    ]
+
+
+def own_shares(batches):
+    rank, ranks = comm.get_rank(), comm.get_world_size()
+    return [[field.tensor_split(ranks)[rank] for field in batch] for batch in batches]
+
+
+class Layers(torch.nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = torch.nn.Sequential(*layers)
+
+    def forward(self, batch):
+        output = self.layers(batch[0])
+        return self.pipeline_loss(output, batch[1]) if self.training else output
+
+    def pipeline_layers(self):
+        return list(self.layers)
+
+    def pipeline_loss(self, output, target):
+        return torch.nn.functional.cross_entropy(output, target)
+
+
+def perceptron():
+    nn = torch.nn
+    return Layers(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
+def simple_trainer(make_model, batches, settings):
+    """Each rank builds its model from a seed of its own, as in a real run."""
+    cfg = config(
+        {"MODEL.DEVICE": "cpu", "SOLVER.BASE_LR": 0.1, "PARALLEL.PIPELINE.CHUNKS": 2} | settings
+    )
+    torch.manual_seed(comm.get_rank())
+    model = build_strategy(cfg).prepare(make_model())
+    optimizer = build_optimizer(cfg, model)
+    return SimpleTrainer(model, own_shares(batches), optimizer, precision=build_precision(cfg))
+
+
+def whole_weights(model, folder):
+    DetectionCheckpointer(model, folder).save_together("model_final")
+    return final(folder)["model"]
+
+
+def by_hand(make_model, batches, settings=()):
+    """The weights after a plain loop over the whole batches, in this process alone."""
+    cfg = config({"SOLVER.BASE_LR": 0.1, **dict(settings)})
+    torch.manual_seed(0)
+    model = make_model()
+    optimizer = build_optimizer(cfg, model)
+    for batch in batches:
+        optimizer.zero_grad()
+        losses = model(batch)
+        (sum(losses.values()) if isinstance(losses, dict) else losses).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def assert_trains_as_one(folder, make_model, batches, settings, reference=None, tolerance=1e-5):
+    trainer = simple_trainer(make_model, batches, settings)
+    trainer.train(0, len(batches))
+    wanted = by_hand(reference or make_model, batches, settings)
+    found = whole_weights(trainer.model, folder)
+    torch.testing.assert_close(dict(found), dict(wanted), atol=tolerance, rtol=0, check_dtype=False)
+    return trainer

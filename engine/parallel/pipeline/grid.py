@@ -30,8 +30,8 @@ class Grid:
         self.device = device
         pipelines = [list(range(first, first + stages)) for first in range(0, world, stages)]
         self.ranks = pipelines[rank // stages]
-        self.group, _ = dist.new_subgroups_by_enumeration(pipelines)
-        self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self.group: Any = dist.new_subgroups_by_enumeration(pipelines)[0]
+        self._groups: dict[tuple[int, ...], Any] = {}
 
     @property
     def is_first(self) -> bool:

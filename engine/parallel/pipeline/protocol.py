@@ -25,7 +25,7 @@ def layers_of(model: nn.Module, stages: int) -> list[nn.Module]:
             f"PARALLEL.STRATEGY fsdp, which needs neither, or add methods like these:\n\n{_EXAMPLE}"
         )
     offered = offer.pipeline_layers()
-    layers = list(offered) if isinstance(offered, Iterable) else [None]
+    layers: list[Any] = list(offered) if isinstance(offered, Iterable) else [None]
     if not all(isinstance(layer, nn.Module) for layer in layers):
         raise InputError(f"{kind}.pipeline_layers() must return a list of modules:\n\n{_EXAMPLE}")
     if len(layers) < stages:

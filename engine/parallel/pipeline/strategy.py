@@ -88,7 +88,7 @@ class Pipelined(Strategy):
         model = unwrap_model(model)
         self._model: Any = weakref.proxy(model)
         self._layers = layers_of(model, self.stages)
-        self._loose = set(self._layers) - set(model.modules())
+        self._loose = set(nn.ModuleList(self._layers).modules()) - set(model.modules())
         self.sizes = self.sizes or self._balance()
         if (len(self.sizes), sum(self.sizes)) != (self.stages, len(self._layers)) or (
             min(self.sizes) < 1
@@ -172,7 +172,7 @@ class Pipelined(Strategy):
         return self._schedule[1]
 
     def _follow_mode(self) -> None:
-        """Layers that `pipeline_layers` made up are not reached by the model's `train` or `eval`."""
+        """Layers that `pipeline_layers` made up are not reached by the model's `eval`."""
         for layer in self._loose:
             layer.training = self._model.training
 

@@ -15,7 +15,7 @@ from engine.utils import InputError, did_you_mean
 
 from .layers import Block, Embedding, Head
 from .perplexity import PerplexityEvaluator
-from .text import VOCABULARY, Windows, load_windows
+from .text import VOCABULARY, Windows, load_windows, register_files
 
 _DEFAULTS = {"WIDTH": 128, "DEPTH": 4, "HEADS": 4, "CONTEXT": 64, "DROPOUT": 0.0, "META": False}
 
@@ -65,6 +65,7 @@ class GPT(nn.Module):
 
 
 def _windows(cfg: CfgNode, names: Sequence[str], train: bool) -> Windows:
+    register_files(cfg.DATASETS.TEST)
     in_both = [name for name in cfg.DATASETS.TRAIN if name in cfg.DATASETS.TEST]
     return load_windows(names, in_both, _settings(cfg)["CONTEXT"], train)
 
@@ -86,7 +87,7 @@ def _settings(cfg: CfgNode) -> dict[str, Any]:
     settings: dict[str, Any] = {**_DEFAULTS, **cfg.MODEL.ARGS}
     if settings["WIDTH"] % settings["HEADS"]:
         raise InputError(
-            f"MODEL.ARGS.WIDTH is {settings['WIDTH']}, which {settings['HEADS']} heads cannot share "
-            "equally. Make it a multiple of MODEL.ARGS.HEADS."
+            f"MODEL.ARGS.WIDTH is {settings['WIDTH']}, which {settings['HEADS']} heads cannot "
+            "share equally. Make it a multiple of MODEL.ARGS.HEADS."
         )
     return settings

@@ -1,5 +1,6 @@
 """Text files as data sets, and as windows of bytes."""
 
+import functools
 import os
 from collections.abc import Sequence
 
@@ -60,10 +61,17 @@ def load_windows(names: Sequence[str], split: Sequence[str], length: int, train:
     return Windows(torch.frombuffer(joined, dtype=torch.uint8), length, whole_only=train)
 
 
+def register_files(names: Sequence[str]) -> None:
+    """Register those of `names` that are files. Any file may be a text, so no resolver guesses."""
+    for name in names:
+        path = os.path.expanduser(name)
+        if name not in DatasetCatalog and PathManager.isfile(path):
+            DatasetCatalog.register(name, functools.partial(read_text, path))
+
+
 def _load_bytes(name: str) -> bytes:
-    path = os.path.expanduser(name)
-    # A path is read here, since another task may take a file of this name for one of its own.
-    text = read_text(path) if PathManager.isfile(path) else DatasetCatalog.get(name)
+    register_files([name])
+    text = DatasetCatalog.get(name)
     if not isinstance(text, str):
         raise InputError(f"{name} is no text. Name a text file, or register a function for a str.")
     return text.encode()
@@ -75,12 +83,4 @@ def _python_reference() -> str:
     return "\n".join(topics[name] for name in sorted(topics))
 
 
-def _resolve_path(name: str) -> None:
-    """This task is imported after those whose files have a format, so they are asked first."""
-    path = os.path.expanduser(name)
-    if PathManager.isfile(path):
-        DatasetCatalog.register(name, lambda: read_text(path))
-
-
 DatasetCatalog.register("python_reference", _python_reference)  # the pages of Python's help()
-DatasetCatalog.add_resolver(_resolve_path)
