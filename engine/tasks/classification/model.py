@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 from torch.nn import functional
 
 from engine.config import CfgNode
@@ -22,6 +23,27 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
+class _Normalize(nn.Module):
+    """From bytes of any size, grey or in colour, to the floats that the network expects."""
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, size: int, mean: list[float], std: list[float]) -> None:
+        super().__init__()
+        self.size = (size, size)
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        images = images.to(self.mean.dtype)
+        if images.shape[2:] != self.size:  # images in memory come at their own size
+            images = functional.interpolate(images, self.size, mode="bilinear")
+        if images.shape[1] > len(self.mean):
+            images = images.mean(dim=1, keepdim=True)
+        return (images - self.mean).div_(self.std)  # grey broadcasts to colour
+
+
 @META_ARCH_REGISTRY.register()
 class ImageClassifier(VisionModel):
     """The network `MODEL.BACKBONE.NAME`, built with `MODEL.ARGS`, under a cross-entropy loss.
@@ -29,9 +51,6 @@ class ImageClassifier(VisionModel):
     It takes `(images, labels)`, where the images are bytes of shape (N, channels, height, width),
     and returns `{"loss_cls": loss}` in training and logits otherwise.
     """
-
-    pixel_mean: torch.Tensor
-    pixel_std: torch.Tensor
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__(model_classes(cfg))
@@ -43,39 +62,37 @@ class ImageClassifier(VisionModel):
         for key in ("MODEL.LABEL_SMOOTHING", "INPUT.MIN_CROP_AREA", "INPUT.TEST_CROP"):
             if (share := attrgetter(key)(cfg)) > 1:
                 raise InputError(f"{key} is {share}. Use a share from 0 to 1.")
-        self.size, self.label_smoothing = cfg.INPUT.SIZE, cfg.MODEL.LABEL_SMOOTHING
+        self.label_smoothing = cfg.MODEL.LABEL_SMOOTHING
         self.transform = CentralCrop(cfg)
         network = build_network(
             cfg.MODEL.BACKBONE.NAME,
             pretrained=wants_download(cfg),
             channels=len(cfg.INPUT.FORMAT),
-            size=self.size,
+            size=cfg.INPUT.SIZE,
             num_classes=len(self.classes),
             arguments=dict(cfg.MODEL.ARGS),
         )
         self.network = network.module
-        mean, std = pixel_statistics(cfg, network)
-        self.register_buffer("pixel_mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
-        self.register_buffer("pixel_std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+        self.normalize = _Normalize(cfg.INPUT.SIZE, *pixel_statistics(cfg, network))
 
     def forward(self, batch: Sequence[torch.Tensor]) -> Any:
-        logits = self.network(self._normalized(batch[0]))
-        if not self.training:
-            return logits
-        loss = functional.cross_entropy(logits, batch[1], label_smoothing=self.label_smoothing)
-        return {"loss_cls": loss}
+        logits = self.network(self.normalize(batch[0]))
+        return self.pipeline_loss(logits, batch[1]) if self.training else logits
 
-    def _normalized(self, images: torch.Tensor) -> torch.Tensor:
-        images = images.to(self.pixel_mean.dtype)
-        if images.shape[2:] != (self.size, self.size):  # images in memory come at their own size
-            images = functional.interpolate(images, (self.size, self.size), mode="bilinear")
-        if images.shape[1] > len(self.pixel_mean):
-            images = images.mean(dim=1, keepdim=True)
-        return (images - self.pixel_mean).div_(self.pixel_std)  # grey broadcasts to colour
+    def pipeline_layers(self) -> list[nn.Module]:
+        """`mlp` and `convnet` can be cut anywhere; a library's network stays in one piece."""
+        layers = list(self.network) if type(self.network) is nn.Sequential else [self.network]
+        # A stage without weights has no gradient to send back, so normalizing is no layer itself.
+        first = next(i for i, layer in enumerate(layers) if list(layer.parameters())) + 1
+        return [nn.Sequential(self.normalize, *layers[:first]), *layers[first:]]
+
+    def pipeline_loss(self, logits: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+        loss = functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+        return {"loss_cls": loss}
 
     def predict(self, image: "Image") -> dict[str, Any]:
         """`labels`, which index `classes`, from the likeliest down, and their `scores`."""
-        logits = self([self.transform(image)[None].to(self.pixel_mean.device)])
+        logits = self([self.transform(image)[None].to(self.normalize.mean.device)])
         scores, labels = logits[0].float().softmax(dim=0).sort(descending=True, stable=True)
         return {"labels": labels, "scores": scores, "classes": self.classes}
 

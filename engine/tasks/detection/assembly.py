@@ -93,11 +93,7 @@ def _initialize_towers(head: Any) -> None:
 
 def _to_float32(module: nn.Module, inputs: Any, outputs: Any) -> Any:
     """Anchors and boxes take these outputs' type, and bfloat16 cannot tell pixel 256 from 257."""
-
-    def widen(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.float() if torch.is_autocast_enabled(tensor.device.type) else tensor
-
-    return map_tensors(widen, outputs)
+    return map_tensors(torch.Tensor.float, outputs)
 
 
 def _start_from(name: str, detector: nn.Module) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.config import CfgNode
 from engine.modeling import META_ARCH_REGISTRY
-from engine.utils import import_extra
+from engine.utils import InputError, import_extra
 
 from ..vision.model import VisionModel
 from .annotations import Record
@@ -32,6 +32,11 @@ class Detector(VisionModel):
     collate_fn = list
 
     def __init__(self, cfg: CfgNode) -> None:
+        if cfg.MODEL.DTYPE != "float32":
+            raise InputError(
+                f"MODEL.DTYPE is {cfg.MODEL.DTYPE}, which is too coarse for a detector's boxes. "
+                "Leave it at float32, and set SOLVER.AMP.ENABLED instead."
+            )
         assembly = import_extra(f"{__package__}.assembly", "vision")
         super().__init__(model_classes(cfg, fresh=True))
         self.detector = assembly.build_detector(self.kind, cfg, len(self.classes))
@@ -40,8 +45,7 @@ class Detector(VisionModel):
         self._label_offset = 0 if self.kind.endswith("RCNN") else 1
 
     def forward(self, batch: Sequence[Record]) -> Any:
-        dtype = next(self.parameters()).dtype
-        images = [sample["image"].to(dtype) for sample in batch]
+        images = [sample["image"].float() for sample in batch]
         if self.training:
             targets = [sample["target"] for sample in batch]
             targets = [one | {"labels": one["labels"] - self._label_offset} for one in targets]

@@ -4,9 +4,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
-from engine import DefaultTrainer
+from engine import DefaultTrainer, default_setup
 from engine.config import get_cfg
 from engine.tasks.detection import DefaultPredictor, write_predictions
 
@@ -15,6 +16,7 @@ COLOURS = {"001": (200, 30, 30), "1.0": (30, 200, 30), "no": (30, 30, 200)}
 
 
 def train(cfg):
+    default_setup(cfg, None)
     trainer = DefaultTrainer(cfg)
     trainer.resume_or_load(resume=False)
     return trainer.train()
@@ -53,6 +55,18 @@ def test_from_class_folders_to_predictions(run_ranks, tmp_path):
     entries = write_predictions(predictor, cfg.DATASETS.TEST, str(tmp_path / "out"))
     assert [entry["classes"][0]["class"] for entry in entries] == ["1.0", "no"]
     assert all((tmp_path / "out" / entry["picture"]).is_file() for entry in entries)
+
+
+def test_quick_start_trains_alike_as_a_pipeline(run_ranks, tmp_path):
+    weights = []
+    for strategy in ("ddp", "pipeline"):
+        cfg = get_cfg()
+        cfg.merge_from_file(str(CONFIGS / "quickstart/digits.yaml"))
+        cfg.merge_from_list(["PARALLEL.STRATEGY", strategy, "SOLVER.MAX_ITER", 30])
+        cfg.OUTPUT_DIR, cfg.MODEL.DEVICE = str(tmp_path / strategy), "cpu"
+        assert run_ranks(train, 2, cfg)[0]["classification"]["top1"] > 30
+        weights.append(torch.load(tmp_path / strategy / "model_final.pth")["model"])
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(

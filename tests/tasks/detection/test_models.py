@@ -92,6 +92,7 @@ def test_default_mask_rcnn_has_the_weights_of_torchvisions_published_one():
         (("MODEL.BACKBONE.NAME", "timm/test_vit"), "cannot be a detector's backbone"),
         (("MODEL.FPN.STRIDES", [8, 32]), r"not \[8, 32\]"),
         (("MODEL.PRETRAINED_DETECTOR", "maskrcnn_resnet50"), "Did you mean maskrcnn_resnet50_fpn"),
+        (("MODEL.DTYPE", "bfloat16"), "set SOLVER.AMP.ENABLED instead"),
         (("MODEL.CLASSES", []), "DATASETS.TRAIN is empty"),
     ],
 )
