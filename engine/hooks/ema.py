@@ -42,7 +42,7 @@ class EMA(HookBase):
         self._warmup = warmup
         self._started = False
         self._updates = 0
-        self._live: dict[str, torch.Tensor] = {}
+        self._places: dict[str, tuple[nn.Module, str]] = {}
         self._averages: dict[str, torch.Tensor] = {}
 
     def before_train(self) -> None:
@@ -53,11 +53,16 @@ class EMA(HookBase):
             "the trained ones, and the average for --eval-only."
         )
 
+    @property
+    def _live(self) -> dict[str, torch.Tensor]:
+        """The model's tensors, looked up anew because `PreciseBN` replaces some of them."""
+        return {name: getattr(*place) for name, place in self._places.items()}
+
     def _start(self) -> None:
         if self._started:
             return
         self._started = True
-        self._live = _averaged_tensors(self.trainer.model)
+        self._places = _averaged_places(self.trainer.model)
         for name, tensor in self._live.items():
             # In half precision, a step of a thousandth would be rounded away.
             dtype = torch.promote_types(tensor.dtype, torch.float32)
@@ -102,19 +107,20 @@ class EMA(HookBase):
         self.trainer.strategy.restore(self._averages, state_dict["average"])
 
 
-def _averaged_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Other buffers, such as masks and queues, have no meaningful average."""
+def _averaged_places(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """The module and attribute of each tensor. Buffers such as masks have no useful average."""
     model = unwrap_model(model)
     statistics = [
         (name, buffer)
         for name, buffer in model.named_buffers()
         if name.rpartition(".")[2] in ("running_mean", "running_var")
     ]
-    return {
-        plain_name(model, name): tensor
-        for name, tensor in (*model.named_parameters(), *statistics)
-        if tensor.is_floating_point() and not tensor.is_meta
-    }
+    places = {}
+    for name, tensor in (*model.named_parameters(), *statistics):
+        if tensor.is_floating_point() and not tensor.is_meta:
+            path, _, attribute = name.rpartition(".")
+            places[plain_name(model, name)] = model.get_submodule(path), attribute
+    return places
 
 
 @torch.no_grad()

@@ -34,9 +34,17 @@ class Recorder(HookBase):
         return getattr(self.trainer.model, "module", self.trainer.model)
 
 
+class ReplaceStatistics(HookBase):
+    """Gives BatchNorm a new tensor, as PreciseBN does."""
+
+    def before_step(self):
+        norm = self.trainer.model.module[1]
+        norm.running_mean = norm.running_mean.clone()
+
+
 @pytest.mark.parametrize("warmup", [False, True])
 def test_every_rank_evaluates_rank_0s_average_of_weights_and_statistics(warmup):
-    runs = run_hook([Recorder(), EMA(0.4, warmup)], ranks=2, iterations=8)
+    runs = run_hook([Recorder(), ReplaceStatistics(), EMA(0.4, warmup)], ranks=2, iterations=8)
     average, *steps = runs[0].hook[0].steps
     for count, weights in enumerate(steps):
         decay = min(0.4, (1 + count) / (10 + count)) if warmup else 0.4

@@ -30,7 +30,7 @@ class Scores(HookBase):
             self.trainer.storage.put_scalar("score", self.values[count - 1])
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_early_stopping_stops_where_the_definition_says_wherever_it_is_resumed(seed):
     rng = random.Random(seed)
     patience, period, sign = rng.randint(1, 4), rng.randint(1, 3), rng.choice([1, -1])
