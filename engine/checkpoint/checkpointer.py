@@ -19,7 +19,7 @@ from engine import comm
 from engine.parallel import strategy_of, unwrap_model
 from engine.parallel.wrappers import plain_name
 from engine.utils import InputError, PathManager
-from engine.utils.file_io import PARTIAL_SUFFIX, remove, write_text
+from engine.utils.file_io import write_text
 from engine.utils.tensors import tensors_in
 
 from . import recovery, sharded
@@ -186,13 +186,8 @@ class DetectionCheckpointer(Checkpointer):
     def _write(self, name: str, content: dict[str, Any], options: SaveOptions) -> None:
         path = self._path(name)
         require_finite(self.model, content["model"], path)
-        if os.path.isdir(path) and sharded.is_sharded(path):  # a file cannot replace a folder
-            staged = os.path.join(self.save_dir, f".{name}{PARTIAL_SUFFIX}")
-            write_archive(content, staged)
-            remove(path)
-            os.rename(staged, path)
-        else:
-            write_archive(content, path)
+        write = sharded.replace_with_file if sharded.is_sharded(path) else write_archive
+        write(content, path)
         self._announce(name, options)
 
     def _announce(self, name: str, options: SaveOptions) -> None:

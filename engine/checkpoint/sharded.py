@@ -118,9 +118,19 @@ def _commit(content: SpreadContent, checksums: dict[str, int], partial: str, pat
         sync_folder(os.path.dirname(os.path.abspath(path)))
 
 
+def replace_with_file(content: dict[str, Any], path: str) -> None:
+    """Write a whole file in the place of a folder, from a launch under another strategy."""
+    parent, name = os.path.split(path)
+    staged = os.path.join(parent, f".{name}{PARTIAL_SUFFIX}")
+    write_archive(content, staged)
+    remove(path)
+    os.rename(staged, path)
+
+
 def is_sharded(path: str) -> bool:
     """Whether `path` is a checkpoint's folder, or what damage has left of one."""
-    return any(name == INDEX or name.startswith("shards-") for name in list_folder(path))
+    names = list_folder(path) if os.path.isdir(path) else []
+    return any(name == INDEX or name.startswith("shards-") for name in names)
 
 
 def read_folder(path: str, verify: bool = True) -> dict[str, Any]:

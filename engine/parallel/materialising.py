@@ -61,7 +61,7 @@ def finished_pieces(model: nn.Module, holders: Holders) -> Iterator[nn.Module]:
     names = {module: name or type(model).__name__ for name, module in model.named_modules()}
     seen: set[nn.Module] = set()
 
-    def visit(module: nn.Module) -> Iterator[tuple[nn.Module, list[str]]]:
+    def visit(module: nn.Module) -> Iterator[tuple[nn.Module, dict[str, torch.dtype]]]:
         if module in seen:
             return
         seen.add(module)
@@ -77,8 +77,9 @@ def finished_pieces(model: nn.Module, holders: Holders) -> Iterator[nn.Module]:
             yield from subtree
 
     for module, allocated in visit(model):
-        for name in allocated:
+        for name, dtype in allocated.items():
             _require_values(getattr(module, name), names[module], name)
+            holders.replace(module, name, getattr(module, name).detach().to(dtype))
         report_progress()
         yield module
 
@@ -103,12 +104,18 @@ def _initialiser(module: nn.Module) -> Callable[[], None] | None:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
-def _allocate(module: nn.Module, holders: Holders) -> list[str]:
-    names = [name for name, tensor in own_tensors(module).items() if tensor.is_meta]
-    for name in names:
-        blank = math.nan if getattr(module, name).is_floating_point() else 0
-        holders.replace(module, name, torch.full_like(getattr(module, name), blank, device="cpu"))
-    return names
+def _allocate(module: nn.Module, holders: Holders) -> dict[str, torch.dtype]:
+    """Returns the types to go back to: half weights are drawn in float32, as they are off meta."""
+    blanks = {name: tensor for name, tensor in own_tensors(module).items() if tensor.is_meta}
+    for name, tensor in blanks.items():
+        if tensor.is_floating_point():
+            wide = torch.promote_types(tensor.dtype, torch.float32)
+            holders.replace(
+                module, name, torch.full_like(tensor, math.nan, dtype=wide, device="cpu")
+            )
+        else:
+            holders.replace(module, name, torch.zeros_like(tensor, device="cpu"))
+    return {name: tensor.dtype for name, tensor in blanks.items()}
 
 
 def _require_values(tensor: torch.Tensor, module: str, name: str) -> None:

@@ -41,6 +41,11 @@ class Transparent(nn.Module):
     def become_transparent(self) -> None:
         self.__dict__["_transparent"] = True
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # DDP makes some of its own attributes anew, and they must not land on the model.
+        super().__setstate__({key: value for key, value in state.items() if key != "_transparent"})
+        self.become_transparent()
+
     def _forwards(self, name: str) -> bool:
         own = name in self.__dict__ or name == "module" or hasattr(type(self), name)
         return not own and "_transparent" in self.__dict__ and not name.startswith("__")
@@ -74,4 +79,13 @@ def mix_in(module: nn.Module, behaviour: type) -> None:
 @functools.cache
 def mixed_class(behaviour: type, base: type) -> Any:
     """A subclass of `base`, under the same name, in which the methods of `behaviour` come first."""
-    return type(base.__name__, (behaviour, base), {"__module__": base.__module__})
+
+    def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+        return _blank, (behaviour, base), module.__getstate__()  # pickle cannot find it by name
+
+    members = {"__module__": base.__module__, "__reduce_ex__": reduce}
+    return type(base.__name__, (behaviour, base), members)
+
+
+def _blank(behaviour: type, base: type) -> Any:
+    return object.__new__(mixed_class(behaviour, base))

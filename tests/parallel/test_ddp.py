@@ -123,6 +123,16 @@ def attributes_pass_through_the_wrapper(folder):
     assert not hasattr(bare, "alpha")
     twin = copy.deepcopy(model)
     assert twin.layers is twin.module.layers is not bare.layers
+    assert not hasattr(twin.module, "reducer")
+
+
+@on_three
+def sparse_gradients_train_as_in_one_process(folder):
+    def make():
+        return Layers(nn.Embedding(3, 4, sparse=True), nn.Linear(4, 3))
+
+    batches = [(target.roll(1), target) for _, target in BATCHES]
+    assert_trains_as_one(folder, make, batches, {"SOLVER.WEIGHT_DECAY": 0, "SOLVER.MOMENTUM": 0})
 
 
 class ActorCritic(Layers):

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 import random
 
 import pytest
@@ -74,7 +75,16 @@ def test_half_weights_refuse_loss_scaling():
     assert "needs float32 weights" in refusal(prepared, blocks(), settings)
 
 
-def test_torch_s_layers_start_on_meta_as_they_do_elsewhere():
+def test_a_changed_model_still_pickles():
+    settings = {"MODEL.SYNC_BN": True, "MODEL.ACTIVATION_CHECKPOINTING": True}
+    model = prepared(blocks(), settings)
+    twin = pickle.loads(pickle.dumps(model))
+    assert [type(each) for each in twin.modules()] == [type(each) for each in model.modules()]
+    torch.testing.assert_close(twin.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_torch_s_layers_start_on_meta_as_they_do_elsewhere(dtype):
     def make():
         torch.manual_seed(0)
         return nn.Sequential(
@@ -84,10 +94,11 @@ def test_torch_s_layers_start_on_meta_as_they_do_elsewhere():
             nn.GRU(8, 4),
         )
 
-    wanted = make().state_dict()
+    wanted = make().to(getattr(torch, dtype)).state_dict()
     with torch.device("meta"):
         model = make()
-    torch.testing.assert_close(prepared(model).state_dict(), wanted, atol=0, rtol=0)
+    found = prepared(model, {"MODEL.DTYPE": dtype}).state_dict()
+    torch.testing.assert_close(found, wanted, atol=0, rtol=0)
 
 
 def test_a_tensor_that_nothing_initialises_is_refused():

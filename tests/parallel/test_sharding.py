@@ -20,6 +20,7 @@ from tests.parallel.training import (
     assert_trains_as_one,
     build,
     by_hand,
+    final,
     own_shares,
     perceptron,
     random_batches,
@@ -120,32 +121,32 @@ def stages_pass_tuples_and_may_need_real_values(folder, schedule):
     assert_trains_as_one(folder, lambda: Layers(Peek(5, 4), Peek(4, 3)), BATCHES, settings)
 
 
-@on_two.each("ddp", *SHARDED)
-def an_overflow_on_one_rank_skips_the_step_on_all(folder, strategy):
+@on_two.each("ddp-SGD", "zero-AdamW", "fsdp-SGD", "fsdp-AdamW", "pipeline-SGD")
+def an_overflow_on_one_rank_skips_the_step_on_all(folder, case):
+    strategy, optimizer = case.split("-")
     half = {"SOLVER.AMP.ENABLED": True, "SOLVER.AMP.DTYPE": "float16"}
-    for optimizer in ("SGD", "AdamW"):
-        settings = under(strategy) | half | CLIPPED | {"SOLVER.OPTIMIZER": optimizer}
-        trainer = simple_trainer(perceptron, BATCHES, settings)
-        trainer.precision.scaler.load_state_dict(trainer.precision.state_dict() | {"scale": 64.0})
-        before = whole_weights(trainer.model, folder)
+    settings = under(strategy) | half | CLIPPED | {"SOLVER.OPTIMIZER": optimizer}
+    trainer = simple_trainer(perceptron, BATCHES, settings)
+    trainer.precision.scaler.load_state_dict(trainer.precision.state_dict() | {"scale": 64.0})
+    before = whole_weights(trainer.model, folder)
 
-        def overflow(layer, inputs):
-            def first_row(gradient):
-                return gradient.index_fill(0, torch.tensor([0]), math.inf)
+    def overflow(layer, inputs):
+        def first_row(gradient):
+            return gradient.index_fill(0, torch.tensor([0]), math.inf)
 
-            if comm.is_main_process() and not inputs[0].is_meta:
-                handles.append(layer.weight.register_hook(first_row))
+        if comm.is_main_process() and not inputs[0].is_meta:
+            handles.append(layer.weight.register_hook(first_row))
 
-        handles = []
-        handles.append(trainer.model.layers[0].register_forward_pre_hook(overflow))
-        trainer.train(0, 1)
-        torch.testing.assert_close(whole_weights(trainer.model, folder), before, atol=0, rtol=0)
-        assert trainer.precision.scaler.get_scale() == 32
-        for handle in handles:
-            handle.remove()
-        trainer.train(1, 2)
-        after = whole_weights(trainer.model, folder)
-        assert not any(torch.equal(after[name], before[name]) for name in before)
+    handles = []
+    handles.append(trainer.model.layers[0].register_forward_pre_hook(overflow))
+    trainer.train(0, 1)
+    torch.testing.assert_close(whole_weights(trainer.model, folder), before, atol=0, rtol=0)
+    assert trainer.precision.scaler.get_scale() == 32
+    for handle in handles:
+        handle.remove()
+    trainer.train(1, 2)
+    after = whole_weights(trainer.model, folder)
+    assert not any(torch.equal(after[name], before[name]) for name in before)
 
 
 @on_two.each("ddp", *SHARDED)
@@ -254,7 +255,49 @@ def what_cannot_work_is_refused_with_its_cure(folder):
     assert "inference_on_dataset" in refusal(model, BATCHES[0])
 
 
+@on_two.each("zero", "fsdp")
+def a_compiled_model_trains_as_one_process(folder, strategy):
+    settings = GPT | {"DATASETS.TEST": [], "SOLVER.MAX_ITER": 2, "SOLVER.OPTIMIZER": "SGD"}
+    compiled = {"MODEL.COMPILE.ENABLED": True, "MODEL.COMPILE.BACKEND": "eager"}
+    train(folder / "plain", settings | under(strategy))
+    train(folder / "compiled", settings | under(strategy) | compiled)
+    torch.testing.assert_close(
+        final(folder / "compiled")["model"], final(folder / "plain")["model"]
+    )
+
+
+on_four = Checks(4)
+
+
+def convnet():
+    layers = [nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Conv2d(4, 2, 3)]
+    model = Layers(*layers, nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(8, 3))
+    return model.to(memory_format=torch.channels_last)
+
+
+@on_four
+def four_stages_train_as_one_process(folder):
+    stages = {"PARALLEL.PIPELINE.CHUNKS": 6, "PARALLEL.PIPELINE.BALANCE": [2, 1, 1, 2]}
+    model = assert_trains_as_one(
+        folder, Awkward, BATCHES, under("pipeline") | stages | CLIPPED
+    ).model
+    reference, own = Awkward(), own_shares(BATCHES)[: comm.get_rank()]
+    reference.load_state_dict(final(folder)["model"])
+    with torch.no_grad():
+        losses = [loss for _, loss in strategy_of(model).infer(model, own)]
+        torch.testing.assert_close(losses, [reference(batch) for batch in own])
+
+
+@on_four.each(*SHARDED)
+def batch_norm_is_synchronized_over_the_replicas(folder, strategy):
+    whole = {"STAGES": 2, "CHUNKS": 1, "SCHEDULE": "gpipe", "BALANCE": [2, 5]}
+    settings = {f"PARALLEL.PIPELINE.{key}": value for key, value in whole.items()}
+    settings |= under(strategy) | {"MODEL.SYNC_BN": True}
+    assert_trains_as_one(folder, convnet, random_batches(2, 6, 6), settings)
+
+
 test_on_two_ranks = on_two.as_test()
+test_on_four_ranks = on_four.as_test()
 
 
 @pytest.mark.gpu

@@ -15,9 +15,10 @@ from tests.parallel.training import (
 )
 
 SMALL = {"mlp": MLP, "gpt": GPT}
+THREE_STEPS = SOLVER | {"SOLVER.IMS_PER_BATCH": 96, "SOLVER.MAX_ITER": 3}
 FULL_SIZE = {
-    "mlp": {"file": MLP["file"], **SOLVER, "SOLVER.IMS_PER_BATCH": 96, "SOLVER.BASE_LR": 0.1},
-    "gpt": {"file": GPT["file"], **SOLVER, "SOLVER.IMS_PER_BATCH": 96},
+    "mlp": {"file": MLP["file"], **THREE_STEPS, "SOLVER.BASE_LR": 0.1},
+    "gpt": {"file": GPT["file"], **THREE_STEPS},
 }
 LAYOUTS = [("ddp", 2), ("zero", 2), ("fsdp", 2), ("pipeline", 2), ("pipeline", 4)]
 SAVED = "model_0000001.pth"

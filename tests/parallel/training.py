@@ -116,7 +116,7 @@ def assert_same_bits(folder, other):
 class Checks:
     """Functions that every rank runs, all in one launch, and that pytest reports one by one.
 
-    `@checks.each(*cases)` runs a function as `function(folder, case)`, and `@checks` without a case.
+    `@checks.each(*cases)` runs a function as `function(folder, case)`, and `@checks` without one.
     """
 
     def __init__(self, ranks):

@@ -72,6 +72,18 @@ class Grid:
         joined = map_tensors(gather, share)
         return joined if stage == self.stage else None
 
+    def share_losses(self, losses: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The last stage's `losses`, on every rank of the pipeline."""
+        # No last stage answers a rank that stands in for a job, as when memory is predicted.
+        names = comm.all_gather(list(losses))[self.ranks[-1]] or ["total_loss"]
+        values = (
+            torch.stack(list(losses.values()))
+            if self.is_last
+            else torch.zeros(len(names), device=self.device)
+        )
+        dist.broadcast(values, self.ranks[-1], self.group)
+        return dict(zip(names, values, strict=True))
+
     def hand_over(self, data: Any, source: int, target: int) -> Any:
         """On stage `target`, the `data` of stage `source`, whatever its shapes; elsewhere None."""
         if source == target or self.stage not in (source, target):

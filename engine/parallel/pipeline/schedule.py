@@ -4,11 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from engine import comm
 from engine.utils import InputError, map_tensors
 from engine.utils.tensors import tensors_in
 
@@ -83,7 +81,6 @@ class Schedule:
         traced: Trace | None,
     ) -> None:
         self._grid, self._chunks = grid, chunks
-        self._names: list[str] = []
         own = layers[span.start : span.stop]
         self._passes = passes = _Passes(own, loss if grid.is_last else None, precision)
         shapes: dict[str, Any] = {}
@@ -114,27 +111,13 @@ class Schedule:
             if isinstance(error.__cause__, InputError | torch.OutOfMemoryError):
                 raise error.__cause__ from None
             raise
-        chunks = passes.losses[-self._chunks :]  # a trial pass comes before them
-        return add_up(chunks)
-
-    def share_losses(self, losses: Losses) -> Losses:
-        """The last stage's `losses`, on every rank of the pipeline."""
-        grid = self._grid
-        if not self._names:
-            self._names = comm.broadcast(list(losses), grid.stages - 1) or ["total_loss"]
-        values = (
-            torch.stack([losses[name] for name in self._names])
-            if grid.is_last
-            else torch.zeros(len(self._names), device=grid.device)
-        )
-        dist.broadcast(values, grid.ranks[-1], grid.group)
-        return dict(zip(self._names, values, strict=True))
+        return add_up(passes.losses[-self._chunks :])  # a trial pass may come before the chunks
 
 
 def add_up(parts: Sequence[Mapping[str, torch.Tensor]]) -> Losses:
     """The sum of each loss over `parts`."""
-    names = parts[0] if parts else ()
-    return {name: torch.stack([part[name] for part in parts]).sum() for name in names}
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {n: torch.stack([part[n] for part in parts if n in part]).sum() for n in names}
 
 
 def _dense(flow: Any) -> tuple[torch.Tensor, ...]:

@@ -155,7 +155,7 @@ class Pipelined(Strategy):
         self._reduce_gradients()
         if precision.scaler:
             self._share_overflow(precision)
-        return schedule.share_losses(add_up(parts))
+        return grid.share_losses(add_up(parts))
 
     def _schedule_for(self, share: Any, precision: StepPrecision) -> Schedule:
         """torch's stages serve one shape, and one choice of layers to train."""
