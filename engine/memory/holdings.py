@@ -45,10 +45,11 @@ def holdings(owners: Iterable[nn.Module | Optimizer]) -> dict[str, list[Located]
         else:
             state += _optimizer_tensors(owner)
     gradients = [tensor.grad for tensor in parameters + state if tensor.is_leaf]
-    found = {"parameters": parameters, "buffers": buffers, "optimizer": state}
     return {
-        category: list(storages_of(tensors))
-        for category, tensors in {**found, "gradients": gradients}.items()
+        "parameters": list(storages_of(parameters)),
+        "buffers": list(storages_of(buffers)),
+        "optimizer": list(storages_of(state)),
+        "gradients": list(storages_of(gradients)),
     }
 
 

@@ -31,6 +31,7 @@ def lone_rank(rank: int, world_size: int) -> Iterator[None]:
             _IdleCollectives(),
             # A receiver keeps its own objects, where it would unpickle uninitialised memory.
             patch.object(dist, "broadcast_object_list", lambda *_, **__: None),
+            patch.object(dist, "all_gather_object", _repeat_own),
             patch.object(torch, "chunk", _chunk),
         ):
             yield
@@ -38,13 +39,16 @@ def lone_rank(rank: int, world_size: int) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+def _repeat_own(object_list: list[Any], obj: Any, *_: Any, **__: Any) -> None:
+    object_list[:] = [obj] * len(object_list)
+
+
 def _chunk(input: torch.Tensor, chunks: int, dim: int = 0) -> tuple[torch.Tensor, ...]:
     """FSDP cuts each weight into a piece for every rank, and fake tensors are slow to make.
 
     Having no values, equal pieces can all be the same one.
     """
-    differentiable = input.requires_grad and torch.is_grad_enabled()
-    if not is_fake(input) or differentiable or not input.numel():
+    if not is_fake(input) or input.grad_fn or not input.numel():
         return input.chunk(chunks, dim)
     size = math.ceil(input.size(dim) / chunks)
     count, rest = divmod(input.size(dim), size)

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tqdm import tqdm
+
 from engine.config import CfgNode
 from engine.memory.usage import format_bytes
 from engine.utils import InputError
@@ -18,6 +20,7 @@ _MOST_UNITS = 2**24  # ends the search for a model whose memory does not grow wi
 
 
 class _Need(NamedTuple):
+    strategy: str
     peak: int  # of the fullest rank, in a step or at start-up
     activations: int
 
@@ -26,7 +29,7 @@ def compare_strategies(predictor: Predictor, limit: int) -> list[Fit]:
     """Each strategy's fit. A job of one rank has only its own strategy."""
     names = _STRATEGIES if predictor.world_size > 1 else (predictor.cfg.PARALLEL.STRATEGY,)
     fits = []
-    for name in names:
+    for name in tqdm(names, "Fitting each strategy", leave=False, disable=None):
         cfg = edited(predictor.cfg, {"PARALLEL.STRATEGY": name})
         if (stages := predictor.stages(cfg)) > cfg.PARALLEL.PIPELINE.CHUNKS:
             cfg = edited(cfg, {"PARALLEL.PIPELINE.CHUNKS": stages})
@@ -43,8 +46,9 @@ def _fit(predictor: Predictor, cfg: CfgNode, limit: int) -> Fit:
 
     @functools.cache
     def need(units: int) -> _Need:
-        _, ranks = predictor.predict(edited(cfg, {"SOLVER.IMS_PER_BATCH": units * unit}))
+        name, ranks = predictor.predict(edited(cfg, {"SOLVER.IMS_PER_BATCH": units * unit}))
         return _Need(
+            name,
             max(max(rank.usage.peak_bytes, rank.startup_bytes) for rank in ranks),
             max(rank.usage.highest["activations"] for rank in ranks),
         )
@@ -68,7 +72,7 @@ def _fit(predictor: Predictor, cfg: CfgNode, limit: int) -> Fit:
         remark = "" if units else f"even the smallest batch needs over {format_bytes(limit)}."
     if (stages := predictor.stages(cfg)) > 1:
         remark = f"{stages} stages and {cfg.PARALLEL.PIPELINE.CHUNKS} chunks; {remark}".rstrip("; ")
-    return Fit(cfg.PARALLEL.STRATEGY, batch, first.peak, units * unit, at_largest, remark)
+    return Fit(first.strategy, batch, first.peak, units * unit, at_largest, remark)
 
 
 def largest_within(peak: Callable[[int], int], limit: int, start: int, growth: float) -> int:

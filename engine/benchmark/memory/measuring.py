@@ -43,9 +43,10 @@ def _foreign_gpus(per_rank: int) -> dict[int, int]:
     if comm.get_local_size() == 1:
         return {}
     first = torch.cuda.current_device()
+    # No public call asks for a context without making one.
+    has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
     return {
         index: torch.cuda.memory_reserved(index)
         for index in range(torch.cuda.device_count())
-        # No public call asks for a context without making one.
-        if not first <= index < first + per_rank and torch._C._cuda_hasPrimaryContext(index)
+        if not first <= index < first + per_rank and has_context(index)
     }

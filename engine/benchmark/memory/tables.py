@@ -22,7 +22,8 @@ def render(findings: Findings) -> str:
 
 
 def _rank_tables(ranks: list[RankMemory]) -> list[str]:
-    name, unit = unit_for(max(rank.usage.peak_bytes for rank in ranks) / 10)
+    highest = max(rank.usage.peak_bytes for rank in ranks)
+    name, unit = unit_for(min(highest / 10, 2**20))  # in GiB, a shard would round to nothing
     staged = any(rank.stage for rank in ranks)
     peaks, context = [], []
     for rank in ranks:
