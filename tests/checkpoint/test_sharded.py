@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from engine import HookBase, comm
 from engine.checkpoint import DetectionCheckpointer
 from engine.checkpoint.shard_files import open_shards
+from engine.parallel import unwrap_model
 from engine.parallel.shards import local_part
 from engine.utils import InputError
 from engine.utils.errors import RunError
@@ -59,7 +60,7 @@ class Sums(HookBase):
     same_on_all_ranks = True
 
     def __init__(self, model):
-        self.parameters = dict(model.named_parameters())
+        self.parameters = dict(unwrap_model(model).named_parameters())
         self.sums = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
 
     def after_step(self):
@@ -150,7 +151,8 @@ def saving_again_and_pruning_leave_nothing_behind(folder):
 @on_two
 def files_and_folders_replace_each_other(folder):
     for strategy in ("fsdp", "ddp", "fsdp"):
-        build(folder, ADAM | under(strategy)).checkpointer.save_together("model_0000001")
+        trainer = build(folder, ADAM | under(strategy))
+        trainer.checkpointer.save_together("model_0000001")
         assert (folder / FIRST).is_dir() == (strategy == "fsdp")
         assert checkpoints(folder) == [FIRST]
 
@@ -168,7 +170,8 @@ def one_rank_s_non_finite_shard_is_never_saved(folder, strategy):
 
 @on_two
 def one_rank_s_full_disk_harms_no_earlier_folder(folder):
-    checkpointer = build(folder, FSDP).checkpointer
+    trainer = build(folder, FSDP)
+    checkpointer = trainer.checkpointer
     checkpointer.save_together("model_0000001")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

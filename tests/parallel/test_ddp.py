@@ -86,7 +86,7 @@ def the_wrapper_can_be_replaced(folder):
     model = assert_trains_as_one(folder, perceptron, BATCHES, settings).model
     assert isinstance(model, Counting) and model.calls >= len(BATCHES)
     assert model.layers is model.module.layers
-    assert "names no class" in refusal(build_strategy, config({"PARALLEL.DDP.WRAPPER": "no.Such"}))
+    assert "names no module" in refusal(build_strategy, config({"PARALLEL.DDP.WRAPPER": "no.Such"}))
 
 
 WRAPPERS = {
