@@ -31,6 +31,7 @@ T = TypeVar("T")
 # Each entry remembers the default group it was made under, since a program may start another.
 _groups: dict[str, tuple[Any, dist.ProcessGroup]] = {}
 _alone = False
+_timeout: timedelta | None = None
 
 
 def _is_distributed() -> bool:
@@ -73,14 +74,14 @@ def create_local_process_group(num_workers_per_machine: int | None = None) -> No
         group_by_machine(get_rank() // num_workers_per_machine)
 
 
-def group_by_machine(machine: object, timeout: timedelta | None = None) -> None:
+def group_by_machine(machine: object) -> None:
     """Make the local group out of the ranks that name the same `machine`."""
     if not _is_distributed():
         return
     members: dict[object, list[int]] = {}
     for rank, name in enumerate(all_gather(machine)):
         members.setdefault(name, []).append(rank)
-    group, _ = dist.new_subgroups_by_enumeration(list(members.values()), timeout)
+    group, _ = dist.new_subgroups_by_enumeration(list(members.values()), _timeout)
     _groups["local"] = (dist.group.WORLD, group)
 
 
@@ -105,13 +106,24 @@ def get_local_size() -> int:
     return dist.get_world_size(get_local_process_group()) if get_world_size() > 1 else 1
 
 
-def control_group(timeout: timedelta | None = None) -> dist.ProcessGroup:
+def set_timeout(timeout: timedelta) -> None:
+    """How long the collectives of groups made from now on may wait; torch does not pass it on."""
+    global _timeout
+    _timeout = timeout
+
+
+def new_group(ranks: list[int] | None = None, backend: str | None = None) -> Any:
+    """`dist.new_group`, with the job's time-out."""
+    return dist.new_group(ranks, _timeout, "fake" if dist.get_backend() == "fake" else backend)
+
+
+def control_group() -> dist.ProcessGroup:
     """A gloo group of all ranks, which keeps Python objects off the GPUs and gradients' queue."""
     if _alone:
         raise RuntimeError("The run has failed on this rank, so the others would never answer.")
     group = _known_group("control")
     if group is None:
-        group = dist.new_group(None, timeout, "fake" if dist.get_backend() == "fake" else "gloo")
+        group = new_group(backend="gloo")
         _groups["control"] = (dist.group.WORLD, group)
     return group
 

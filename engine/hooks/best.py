@@ -16,6 +16,7 @@ from engine.train_loop import HookBase
 from engine.utils import InputError, did_you_mean
 
 from .registry import HOOK_REGISTRY
+from .sharding import require_whole_model
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,9 @@ class BestCheckpointer(HookBase):
         self._file_prefix = file_prefix
         self.best_metric: float | None = None
         self.best_iter: int | None = None
+
+    def before_train(self) -> None:
+        require_whole_model(self)
 
     def after_step(self) -> None:
         # The last iteration's evaluation comes in after_train.

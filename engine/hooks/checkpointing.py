@@ -11,6 +11,7 @@ from engine.train_loop import HookBase
 from engine.utils.signals import Interrupted
 
 from .registry import HOOK_REGISTRY
+from .sharding import require_whole_model
 
 
 @HOOK_REGISTRY.register()
@@ -35,6 +36,7 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
         super().__init__(checkpointer, self._period.count, max_iter, max_to_keep, file_prefix)
 
     def before_train(self) -> None:
+        require_whole_model(self)
         self.max_iter = self.trainer.max_iter
         self._saved_at = self.trainer.finished_iter  # a resumed run's state is already on disk
         self._final_is_current = False

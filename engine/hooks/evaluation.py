@@ -14,6 +14,7 @@ from engine.utils import InputError, preserved_random_state, report_progress
 from engine.utils.signals import stop_signals
 
 from .registry import HOOK_REGISTRY
+from .sharding import require_whole_model
 
 
 @HOOK_REGISTRY.register()
@@ -40,6 +41,9 @@ class EvalHook(HookBase):
         self._function = eval_function
         self._eval_after_train = eval_after_train
         self._evaluated_at: int | None = None
+
+    def before_train(self) -> None:
+        require_whole_model(self)
 
     def after_step(self) -> None:
         trainer = self.trainer

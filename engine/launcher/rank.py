@@ -115,5 +115,5 @@ def _join_process_groups(
     dist.init_process_group(
         placement.backend, store=store, rank=rank, world_size=world_size, timeout=job.timeout
     )
-    comm.control_group(job.timeout)
-    comm.group_by_machine(placement.machine, job.timeout)
+    comm.set_timeout(job.timeout)
+    comm.group_by_machine(placement.machine)

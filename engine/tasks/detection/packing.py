@@ -1,8 +1,10 @@
 """Data sets read once on each machine, into one block of memory that all its processes share."""
 
+import gc
 import pickle
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -100,6 +102,18 @@ def _key(cfg: CfgNode) -> tuple:
     )
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading makes millions of objects and no cycles; the collector would only walk them all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _read_once(
     cfg: CfgNode, names: Sequence[str], classes: Sequence[str], skip_empty: bool
 ) -> PackedRecords:
@@ -130,6 +144,7 @@ def _read_once(
     return outcome
 
 
+@_collector_paused()
 def _read(
     cfg: CfgNode, names: Sequence[str], classes: Sequence[str], skip_empty: bool
 ) -> PackedRecords:
