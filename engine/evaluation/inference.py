@@ -58,7 +58,7 @@ def inference_on_dataset(
             callbacks[name]()
 
     def batches() -> Iterator[Any]:
-        for batch in _with_progress(data_loader):
+        for batch in with_progress(data_loader):
             call("before_inference")
             yield batch
 
@@ -75,7 +75,8 @@ def inference_on_dataset(
         return scorer.evaluate() or {}
 
 
-def _with_progress(loader: Any) -> Iterator[Any]:
+def with_progress(loader: Any) -> Iterator[Any]:
+    """The batches of `loader`, with signs of life for the watchdog and the log."""
     try:
         total = f" of {len(loader)}"
     except TypeError:

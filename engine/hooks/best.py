@@ -13,10 +13,10 @@ from engine.checkpoint.periodic import save_with
 from engine.loop.hook_base import Priority
 from engine.loop.period import Period
 from engine.train_loop import HookBase
-from engine.utils import InputError, did_you_mean
+from engine.utils import InputError
 
 from .registry import HOOK_REGISTRY
-from .sharding import require_whole_model
+from .requirements import require_metric, require_whole_model
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class BestCheckpointer(HookBase):
 
     def _consider(self) -> None:
         trainer = self.trainer
-        value, iteration = latest_metric(self, self._metric)
+        value, iteration = _latest_metric(self, self._metric)
         if iteration < trainer.finished_iter:  # it was scored on weights that are gone
             return
         if not math.isfinite(value):
@@ -88,7 +88,7 @@ class BestCheckpointer(HookBase):
             self.best_metric, self.best_iter = state_dict["best"]
 
 
-def latest_metric(hook: HookBase, name: str) -> tuple[float, int]:
+def _latest_metric(hook: HookBase, name: str) -> tuple[float, int]:
     """Rank 0's newest value of `name`, and its iteration. An unknown name is bad input."""
     trainer = hook.trainer
     together = trainer.on_all_ranks(hook)
@@ -96,9 +96,5 @@ def latest_metric(hook: HookBase, name: str) -> tuple[float, int]:
         trainer.storage.losses.share()
     latest = trainer.storage.latest()
     latest = comm.broadcast(latest) if together else latest
-    if name not in latest:
-        raise InputError(
-            f"{type(hook).__name__} watches {name}, which has not appeared."
-            f"{did_you_mean(name, latest)} The metrics are: {', '.join(sorted(latest))}."
-        )
+    require_metric(hook, name, latest)
     return latest[name]

@@ -11,7 +11,7 @@ from engine.train_loop import HookBase
 from engine.utils.signals import Interrupted
 
 from .registry import HOOK_REGISTRY
-from .sharding import require_whole_model
+from .requirements import require_whole_model
 
 
 @HOOK_REGISTRY.register()

@@ -14,7 +14,7 @@ from engine.utils import InputError, preserved_random_state, report_progress
 from engine.utils.signals import stop_signals
 
 from .registry import HOOK_REGISTRY
-from .sharding import require_whole_model
+from .requirements import require_whole_model
 
 
 @HOOK_REGISTRY.register()
@@ -37,7 +37,7 @@ class EvalHook(HookBase):
         eval_function: Callable[[], Mapping[str, Any] | None],
         eval_after_train: bool = True,
     ) -> None:
-        self._period = Period.of(eval_period)
+        self.period = Period.of(eval_period)
         self._function = eval_function
         self._eval_after_train = eval_after_train
         self._evaluated_at: int | None = None
@@ -47,7 +47,7 @@ class EvalHook(HookBase):
 
     def after_step(self) -> None:
         trainer = self.trainer
-        if not self._period.is_due(trainer):
+        if not self.period.is_due(trainer):
             return
         if trainer.iter + 1 == trainer.max_iter and self._eval_after_train:
             return

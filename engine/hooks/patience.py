@@ -8,12 +8,12 @@ from typing import Any
 from engine import comm
 from engine.loop.hook_base import Priority
 from engine.train_loop import HookBase
-from engine.utils import InputError, did_you_mean
+from engine.utils import InputError
 from engine.utils.registry import is_built_in
 
 from .callback import CallbackHook
 from .evaluation import EvalHook
-from .requirements import checked_count, checked_number
+from .requirements import checked_count, checked_number, require_metric
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +50,13 @@ class PatientHook(HookBase):
         hooks = self.trainer.hooks
         # A user's hook may record the metric at any time, so then only the end can tell.
         predictable = all(is_built_in(h) and not isinstance(h, CallbackHook) for h in hooks)
-        periodic = [h for h in hooks if isinstance(h, EvalHook) and h._period.count]
+        periodic = [h for h in hooks if isinstance(h, EvalHook) and h.period.count]
         self._yet_to_evaluate = periodic if predictable else []
 
     def after_step(self) -> None:
         if self._yet_to_evaluate:
             hooks = self._yet_to_evaluate
-            self._yet_to_evaluate = [h for h in hooks if not h._period.is_due(self.trainer)]
+            self._yet_to_evaluate = [h for h in hooks if not h.period.is_due(self.trainer)]
             if not self._yet_to_evaluate:
                 self._require_metric()
         newest = self.look()
@@ -99,12 +99,8 @@ class PatientHook(HookBase):
         return (value - self.best if self.mode == "max" else self.best - value) > self._min_delta
 
     def _require_metric(self) -> None:
-        names = self.trainer.storage.histories()
-        if self.metric not in names and comm.is_main_process():
-            raise InputError(
-                f"{type(self).__name__} watches {self.metric}, which has not appeared."
-                f"{did_you_mean(self.metric, names)} The metrics are: {', '.join(sorted(names))}."
-            )
+        if comm.is_main_process():
+            require_metric(self, self.metric, self.trainer.storage.histories())
 
     def state_dict(self) -> dict[str, Any]:
         return {"metric": (self.metric, self.mode), "count": (self.best, self.waited, self.seen_at)}

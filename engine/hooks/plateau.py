@@ -48,7 +48,7 @@ class ReduceLROnPlateau(PatientHook):
         trainer = self.trainer
         require_every_rank(self, "the others would keep the old rate")
         shared = [h for h in trainer.hooks if isinstance(h, EvalHook) and trainer.on_all_ranks(h)]
-        self._periods = [self._period] if self._period.count else [h._period for h in shared]
+        self._periods = [self._period] if self._period.count else [h.period for h in shared]
         if not any(period.count for period in self._periods):
             raise InputError(
                 "ReduceLROnPlateau looks after each periodic evaluation, and there is none. Set "

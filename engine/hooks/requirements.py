@@ -1,11 +1,11 @@
 """Refusing, with the reason, a hook's bad arguments and the places where it cannot work."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from engine.train_loop import HookBase
-from engine.utils import InputError
+from engine.utils import InputError, did_you_mean
 
 
 def checked_number(
@@ -31,3 +31,19 @@ def require_every_rank(hook: HookBase, reason: str) -> None:
     """Refuse a hook that only some ranks have. Call it from `before_train`."""
     if not hook.trainer.on_all_ranks(hook):
         raise InputError(f"Register {type(hook).__name__} on every rank: {reason}.")
+
+
+def require_whole_model(hook: HookBase) -> None:
+    """Refuse a hook that needs the whole model on only some ranks, if no rank has all of it."""
+    strategy = getattr(hook.trainer, "strategy", None)
+    if strategy and strategy.sharded:
+        require_every_rank(hook, f"under {strategy.name} no rank has the whole model")
+
+
+def require_metric(hook: HookBase, name: str, known: Collection[str]) -> None:
+    """Refuse to watch a metric that is not among the `known` ones."""
+    if name not in known:
+        raise InputError(
+            f"{type(hook).__name__} watches {name}, which has not appeared."
+            f"{did_you_mean(name, known)} The metrics are: {', '.join(sorted(known))}."
+        )

@@ -14,7 +14,7 @@ from engine.data import load_dataset
 from engine.data.build import use_model_collate
 from engine.data.fetching import Fetcher
 from engine.data.loaders import EvaluationLoader
-from engine.evaluation.inference import _with_progress
+from engine.evaluation.inference import with_progress
 from engine.events import EventStorage
 from engine.parallel import unwrap_model
 from engine.utils import InputError, preserved_random_state, to_device
@@ -120,7 +120,7 @@ class ValidationLoss(EvalHook):
         waiting: list[tuple[int, Any]] = []  # a strategy may take a batch before it answers
 
         def inputs(restore: Callable[[], None]) -> Generator[Any, None, None]:
-            for index, batch in enumerate(_with_progress(self._loader), self._first_batch):
+            for index, batch in enumerate(with_progress(self._loader), self._first_batch):
                 waiting.append((self._size_of(index, batch), trainer.loss_fn and batch[1]))
                 with preserved_random_state(seed=index):
                     yield batch[0] if trainer.loss_fn else batch
