@@ -91,6 +91,9 @@ def test_cudas_error_is_known_and_other_errors_are_left_alone():
         return fail
 
     assert "would help" in report_of(phase="forward", fail=raises(torch.OutOfMemoryError("CUDA")))
+    wrapped = RuntimeError("Stage 0 failed to run forward")
+    wrapped.__cause__ = MemoryError()
+    assert "would help" in report_of(phase="forward", fail=raises(wrapped))
     assert report_of(phase="forward", fail=raises(RuntimeError("shapes differ"))) == ""
 
 

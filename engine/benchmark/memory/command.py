@@ -2,6 +2,9 @@
 
 import argparse
 import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -41,16 +44,25 @@ def run(args: argparse.Namespace) -> None:
     with exit_on_bad_input():
         cfg, shapes = _read(args)
         if args.predict_world_size is not None or args.memory_limit is not None:
-            return _publish(_predict(cfg, shapes, args), args)
+            with _in_scratch_folder(cfg) as cfg:
+                return _publish(_predict(cfg, shapes, args), args)
     launch_from_args(_measure_rank, args)
 
 
 def _measure_rank(args: argparse.Namespace) -> None:
     cfg, shapes = _read(args)
     default_setup(cfg, None)
-    findings = measure(cfg, shapes)
+    with _in_scratch_folder(cfg) as cfg:
+        findings = measure(cfg, shapes)
     if comm.is_main_process():
         _publish(findings, args)
+
+
+@contextmanager
+def _in_scratch_folder(cfg: CfgNode) -> Iterator[CfgNode]:
+    """A user's model or hook may write to `OUTPUT_DIR` by itself."""
+    with tempfile.TemporaryDirectory(prefix="hookline-", ignore_cleanup_errors=True) as folder:
+        yield edited(cfg, {"OUTPUT_DIR": folder})
 
 
 def _predict(cfg: CfgNode, shapes: Shapes | None, args: argparse.Namespace) -> Findings:

@@ -40,7 +40,7 @@ def edited(cfg: CfgNode, values: dict[str, Any]) -> CfgNode:
 
 
 class Rehearsal(DefaultTrainer):
-    """A `DefaultTrainer` on replayed batches, with no run folder, stepped from outside.
+    """A `DefaultTrainer` on replayed batches, which is stepped from outside and writes nothing.
 
     Of the hooks it keeps those that work on the weights, since they may hold a copy, as EMA does.
     """
@@ -53,8 +53,8 @@ class Rehearsal(DefaultTrainer):
         """One on `batches`. If its tensors are to be fake, call this within `weightless`."""
         # The trainer builds its parts in class methods, so these have to belong to a class.
         kind = type("Rehearsal", (Rehearsal,), {"batches": batches, "weightless": weightless})
-        apart = {"OUTPUT_DIR": "", "DATASETS.TEST": (), "DATALOADER.NUM_WORKERS": 0}
-        trainer = kind(edited(cfg, apart | {"SOLVER.MAX_ITER": 10**6}))
+        values = {"DATASETS.TEST": (), "DATALOADER.NUM_WORKERS": 0, "SOLVER.MAX_ITER": 10**6}
+        trainer = kind(edited(cfg, values))
         trainer.storage = EventStorage()
         if weightless:
             weightless.building = False

@@ -1,6 +1,7 @@
 import json
 import random
 import shlex
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from engine.benchmark.memory.measuring import measure
 from engine.benchmark.memory.tables import render
 from engine.memory.usage import CATEGORIES
 from engine.modeling import META_ARCH_REGISTRY
+from engine.tasks.synthetic import SyntheticMLP
 
 TINY = "--config-file benchmark/tiny_mlp.yaml MODEL.DEVICE cpu"
 
@@ -24,10 +26,18 @@ class PicksByValue(nn.Module):
     def __init__(self, cfg):
         super().__init__()
         self.layer = nn.Linear(cfg.MODEL.ARGS.WIDTH, cfg.MODEL.ARGS.WIDTH)
+        Path(cfg.OUTPUT_DIR, "written by the model").touch()
 
     def forward(self, batch):
         scores = self.layer(batch[0])
         return scores[scores.sum(1).nonzero()].sum()
+
+
+@META_ARCH_REGISTRY.register()
+class ReadsValuesInALayer(SyntheticMLP):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self.layers[1].register_forward_hook(lambda _, __, output: output / output.max().item())
 
 
 @pytest.fixture
@@ -91,8 +101,10 @@ def test_a_strategy_that_refuses_or_never_fits_says_so(benchmark_memory, capsys)
     assert "cannot share a batch of 64 equally, so this is for one of 65" in output
 
 
-def test_shapes_that_depend_on_the_data_fall_back_to_real_tensors(benchmark_memory):
-    model = f"{TINY} MODEL.META_ARCHITECTURE PicksByValue --input-shape 256x64"
+def test_shapes_that_depend_on_the_data_fall_back_to_real_tensors(benchmark_memory, tmp_path):
+    model = (
+        f"{TINY} MODEL.META_ARCHITECTURE PicksByValue --input-shape 256x64 OUTPUT_DIR {tmp_path}"
+    )
     predicted = benchmark_memory(f"{model} --predict-world-size 1 --memory-limit 8MiB")
     assert "fell back to real tensors" in predicted["notes"][0]
     measured = benchmark_memory(model)["ranks"][0]["peak_bytes"]
@@ -100,6 +112,7 @@ def test_shapes_that_depend_on_the_data_fall_back_to_real_tensors(benchmark_memo
     largest = predicted["fits"][0]["largest_batch"]
     peak = benchmark_memory(f"{model} --input-shape {largest}x64")["ranks"][0]["peak_bytes"]
     assert peak == pytest.approx(8 * 2**20, rel=0.05)
+    assert [file.name for file in tmp_path.iterdir()] == ["memory.json"]
 
 
 def test_start_up_is_warned_of_unless_the_model_is_built_on_meta(benchmark_memory):
@@ -131,6 +144,10 @@ def test_a_gpu_recipe_is_predicted_without_a_gpu(benchmark_memory):
         ("--input-shape [4,64] --dtype flaot32", "Did you mean float32"),
         ("--input-shape [4,63]", "failed on made-up samples, with inputs [63]"),
         ("--input-shape [4,63] --predict-world-size 2", "failed on made-up samples"),
+        (
+            "--predict-world-size 2 --chunks 2 MODEL.META_ARCHITECTURE ReadsValuesInALayer",
+            "Measure the pipeline instead",
+        ),
         ("--plot step.txt", "End the name in .png"),
         ("--plot /dev/null/step.png", "Give --plot another path"),
         (
@@ -158,7 +175,7 @@ def test_the_search_finds_the_exact_batch_in_few_tries():
             return max(fixed + n * slope for fixed, slope in lines)
 
         found = largest_within(peak, limit, draw.randrange(1, 500), draw.choice([1, 1000]))
-        assert len(tried) <= 12
+        assert len(tried) <= 8
         assert peak(found + 1) > limit and (found == 0 or peak(found) <= limit)
 
 
