@@ -20,7 +20,7 @@ def train_twice(root, settings, saved):
     ("settings", "saved", "share"),
     [
         (SHORT | under("zero"), "model_0000140.pth", 0.8),
-        pytest.param({}, "model_0001999.pth", 0.1, marks=pytest.mark.slow),
+        pytest.param({}, "model_0001999.pth", 0.3, marks=pytest.mark.slow),
     ],
 )
 def test_two_ranks_learn_and_resume_to_the_same_bits(run_ranks, tmp_path, settings, saved, share):
