@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 
 from engine import comm
+from engine.checkpoint.run_folder import RunFolder
 from engine.data.feed import make_feed
 from engine.events import EventStorage, get_event_storage
 from engine.launcher.watchdog import watchdog
@@ -27,8 +28,6 @@ from engine.utils import InputError, report_progress
 from engine.utils.devices import device_of
 from engine.utils.logger import ensure_logger
 from engine.utils.signals import Interrupted, stop_signals
-
-__all__ = ["AMPTrainer", "HookBase", "SimpleTrainer", "TrainerBase"]
 
 logger = logging.getLogger(__name__)
 
@@ -181,6 +180,7 @@ class TrainerBase(ResumableTrainer):
         logger.info("Training from iteration %d to %d.", self.start_iter, self.max_iter)
         self._stepping = False
         self._loss_periods = self._runner.begin(self._hooks) | {_LONGEST_LOSS_PERIOD}
+        RunFolder.begin_claimed(self.start_iter if self.resumed or self.start_iter else None)
         self._restore_storage()
         self.before_train()
         self._prepare_steps()
@@ -322,6 +322,7 @@ class SimpleTrainer(TrainerBase):
     def _prepare_steps(self) -> None:
         self.strategy.warm_up(self.model)
         self._data_loader_iter.start()
+        self.ranks_share_epochs = self._data_loader_iter.ends_epochs_together()
 
     def _close_step(self) -> None:
         self.finished_epochs = self._data_loader_iter.epoch

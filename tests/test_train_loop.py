@@ -358,3 +358,17 @@ def test_counting_flops_copes_with_control_flow_operators():
         square = torch.ones(2, 2)
         torch.cond(square.sum() > 0, torch.sin, torch.cos, (square @ square,))
     assert counter.flops == 16
+
+
+def evaluate_each_epoch_of_unequal_shards():
+    model, data, optimizer = toy()
+    loader = [data[:4]] * (2 + comm.get_rank())
+    trainer = SimpleTrainer(create_ddp_model(model), loader, optimizer, loss_fn=F.mse_loss)
+    trainer.register_hooks([hooks.EvalHook("epoch", dict)])
+    with pytest.raises(InputError, match="Give the period in iterations") as refusal:
+        trainer.train(0, 5)
+    return trainer.iter, refusal.type
+
+
+def test_a_period_in_epochs_is_refused_where_the_ranks_would_disagree(run_ranks):
+    assert run_ranks(evaluate_each_epoch_of_unequal_shards, 2) == [(0, InputError)] * 2

@@ -20,25 +20,31 @@ from engine import (
     default_writers,
     launch_from_args,
     load_config,
-    solver,
 )
 from engine.checkpoint import DetectionCheckpointer, PeriodicCheckpointer
 from engine.config import CfgNode
 from engine.evaluation import flatten_results_dict
 from engine.events import EventStorage
 from engine.modeling import build_model
+from engine.solver import (
+    auto_scale_workers,
+    build_lr_scheduler,
+    build_optimizer,
+    build_precision,
+    resolve_epochs,
+)
 from engine.utils import to_device
 
 
 def train(cfg: CfgNode, resume: bool) -> dict[str, Any]:
-    cfg = solver.auto_scale_workers(cfg, cfg.SOLVER.SCALE_TO_WORLD_SIZE or comm.get_world_size())
+    cfg = auto_scale_workers(cfg, cfg.SOLVER.SCALE_TO_WORLD_SIZE or comm.get_world_size())
     model: Any = create_ddp_model(build_model(cfg), broadcast_buffers=False)
     loader = DefaultTrainer.build_loader_for(cfg, model)
-    cfg = solver.resolve_epochs(cfg, loader)
+    cfg = resolve_epochs(cfg, loader)
     max_iter, micro_batches = cfg.SOLVER.MAX_ITER, cfg.SOLVER.ACCUMULATE_STEPS
-    optimizer = solver.build_optimizer(cfg, model)
-    scheduler = solver.build_lr_scheduler(cfg, optimizer)
-    precision = solver.build_precision(cfg)
+    optimizer = build_optimizer(cfg, model)
+    scheduler = build_lr_scheduler(cfg, optimizer)
+    precision = build_precision(cfg)
 
     checkpointer = DetectionCheckpointer(
         model, cfg.OUTPUT_DIR, optimizer=optimizer, scheduler=scheduler, precision=precision

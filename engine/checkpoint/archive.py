@@ -8,7 +8,7 @@ from typing import IO, Any
 import torch
 
 from engine.utils import InputError, atomic_write, report_progress
-from engine.utils.errors import RunError
+from engine.utils.file_io import writing
 
 FORMAT_VERSION = 1
 _SEAL = re.compile(rb"hookline crc32 ([0-9a-f]{8})")
@@ -60,23 +60,12 @@ class _SealingStream:
 
 def write_archive(content: dict[str, Any], path: str) -> None:
     """Write `content` to `path` atomically."""
-    try:
-        with atomic_write(path) as file:
-            stream: Any = _SealingStream(file)
-            torch.save(content, stream)
-            if stream.failure:
-                raise stream.failure
-            stream.seal()
-    except OSError as error:
-        raise cannot_save(path, error) from error
-
-
-def cannot_save(path: str, error: OSError) -> RunError:
-    """The error for a save that the storage refused."""
-    return RunError(
-        f"Cannot save {path}: {error.strerror or error}. Earlier checkpoints are unharmed. Make "
-        "room or mend the storage, then go on with --resume."
-    )
+    with writing(path), atomic_write(path) as file:
+        stream: Any = _SealingStream(file)
+        torch.save(content, stream)
+        if stream.failure:
+            raise stream.failure
+        stream.seal()
 
 
 def read_seal(path: str) -> int | None:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from fvcore.common.checkpoint import Checkpointer
 from torch import nn
 from torch.optim import Optimizer
@@ -19,11 +18,11 @@ from engine import comm
 from engine.parallel import strategy_of, unwrap_model
 from engine.parallel.wrappers import plain_name
 from engine.utils import InputError, PathManager
-from engine.utils.file_io import write_text
+from engine.utils.file_io import write_text, writing
 from engine.utils.tensors import tensors_in
 
 from . import recovery, sharded
-from .archive import FORMAT_VERSION, cannot_save, write_archive
+from .archive import FORMAT_VERSION, write_archive
 from .background import BackgroundWork, Snapshots
 from .finite import require_finite
 from .joining import SpreadContent
@@ -170,7 +169,7 @@ class DetectionCheckpointer(Checkpointer):
         spread.rest, spread.own = self._set_aside((spread.rest, spread.own), options)
         own = {piece.path[1]: v for piece, v in spread.own.items() if piece.path[0] == "model"}
         # The thread's collectives must not mingle with those of training.
-        self._writers = self._writers or dist.new_group(backend="gloo")
+        self._writers = self._writers or comm.new_group(backend="gloo")
 
         def write() -> None:
             check = functools.partial(require_finite, self.model, spread.rest["model"] | own, path)
@@ -199,10 +198,8 @@ class DetectionCheckpointer(Checkpointer):
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:
         pointer = os.path.join(self.save_dir, recovery.POINTER)
-        try:
+        with writing(pointer):
             write_text(pointer, last_filename_basename)
-        except OSError as error:
-            raise cannot_save(pointer, error) from error
 
     # Loading
 
@@ -241,7 +238,10 @@ class DetectionCheckpointer(Checkpointer):
         self.resumed = comm.broadcast(resume and self.has_checkpoint())
         if resume and not self.resumed and self.save_dir:
             logger.warning("There is no checkpoint in %s to resume: starting anew.", self.save_dir)
-        found = recovery.find_checkpoint(self.save_dir if resume else "", path, self.path_manager)
+        # A file of weights alone would pass for a resume, and restart the run from iteration 0.
+        needed = "trainer" if "trainer" in self.checkpointables else "model"
+        run = self.save_dir if resume else ""
+        found = recovery.find_checkpoint(run, path, self.path_manager, needed)
         only: list[str] | None = None if self.resumed else []
         extras = self.restore(*found, only, strict=self.resumed) if found else {}
         comm.synchronize()  # shards are read as they are needed, and the folder may move next

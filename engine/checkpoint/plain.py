@@ -83,7 +83,8 @@ def from_plain(value: Any, trusted: bool = False) -> Any:
         return restored
     arguments = from_plain(value["arguments"], trusted)
     if value[_TAG] == "pickle":
-        return _unpickled(*arguments, trusted=trusted)
+        name, content = arguments
+        return _unpickled(name, content, trusted)
     return _DECODERS[value[_TAG]](*arguments)
 
 

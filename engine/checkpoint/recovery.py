@@ -14,12 +14,12 @@ from .sources import NewerFormatError, Source, read_on_all_ranks
 logger = logging.getLogger(__name__)
 
 POINTER = "last_checkpoint"
-_RESUMABLE = re.compile(r"[^.].*_(\d{7,}|final)\.pth")
+RESUMABLE = re.compile(r"[^.].*_(\d{7,}|final)\.pth")
 
 
 def has_checkpoint(folder: str) -> bool:
     """Whether a run has ever saved in `folder`, however that save has fared since."""
-    return any(name == POINTER or _RESUMABLE.fullmatch(name) for name in list_folder(folder))
+    return any(name == POINTER or RESUMABLE.fullmatch(name) for name in list_folder(folder))
 
 
 def read_pointer(folder: str, path_manager: Any) -> str:
@@ -32,13 +32,16 @@ def read_pointer(folder: str, path_manager: Any) -> str:
 
 
 def find_checkpoint(
-    folder: str, path: str, path_manager: Any = PathManager
+    folder: str, path: str, path_manager: Any = PathManager, needed: str = "model"
 ) -> tuple[Source, dict[str, Any]] | None:
-    """The newest good checkpoint in `folder` or, without one, the file at `path`, on every rank."""
+    """The newest good checkpoint in `folder` or, without one, the file at `path`, on every rank.
+
+    A checkpoint without the entry `needed` is not good.
+    """
 
     def choose() -> tuple[Source, str, dict[str, Any]] | None:
         if folder and has_checkpoint(folder):
-            return _newest_good(folder, path_manager)
+            return _newest_good(folder, path_manager, needed)
         if not path:
             return None
         source = Source.parse(path)
@@ -48,7 +51,7 @@ def find_checkpoint(
     return read_on_all_ranks(choose)
 
 
-def _newest_good(folder: str, path_manager: Any) -> tuple[Source, str, dict[str, Any]]:
+def _newest_good(folder: str, path_manager: Any, needed: str) -> tuple[Source, str, dict[str, Any]]:
     """The checkpoint that `last_checkpoint` names or, failing that, the latest that verifies.
 
     Returns its source, its local path and its content.
@@ -61,7 +64,10 @@ def _newest_good(folder: str, path_manager: Any) -> tuple[Source, str, dict[str,
             source = Source(os.path.join(folder, name))
             try:
                 path = source.local_path(path_manager)
-                yield source, path, source.read(path)
+                content = source.read(path)
+                if needed not in content:
+                    raise InputError(f"{source.path} holds no {needed}'s state.")
+                yield source, path, content
             except NewerFormatError:
                 raise
             except InputError as error:
@@ -69,7 +75,7 @@ def _newest_good(folder: str, path_manager: Any) -> tuple[Source, str, dict[str,
 
     if found := next(good_ones([pointed] if pointed else []), None):
         return found
-    matches = [_RESUMABLE.fullmatch(name) for name in list_folder(folder) if name != pointed]
+    matches = [RESUMABLE.fullmatch(name) for name in list_folder(folder) if name != pointed]
     numbered = sorted(((int(m[1]), m[0]) for m in matches if m and m[1] != "final"), reverse=True)
     # A run that was made longer has periodic checkpoints beyond its old final one.
     candidates = [*good_ones([m[0] for m in matches if m and m[1] == "final"])]

@@ -28,7 +28,7 @@ from engine.utils.growing_file import GrowingFile
 from engine.utils.logger import hold_logs, release_logs
 
 from .folder_lock import FolderLock
-from .recovery import _RESUMABLE, POINTER, read_pointer
+from .recovery import POINTER, RESUMABLE, read_pointer
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class RunFolder:
     """
 
     _known: ClassVar[dict[str, "RunFolder"]] = {}
-    _last_claimed: ClassVar["RunFolder | None"] = None
+    _last_claimed: ClassVar[str] = ""
 
     @classmethod
     def at(cls, path: str) -> "RunFolder":
@@ -95,7 +95,6 @@ class RunFolder:
                 self._write_config(cfg)
         self._was_empty = comm.broadcast(self._was_empty)
         self._awaiting, self.meant_to_resume = cfg, resume
-        RunFolder._last_claimed = self
         if resume and self._own_file(cfg.MODEL.WEIGHTS):
             # The run's first launch moved its starting weights away with the run before it.
             moved_to = self.saved_config().get("MODEL", {}).get("WEIGHTS", "")
@@ -104,8 +103,9 @@ class RunFolder:
             ):
                 _set_weights(cfg, moved_to)
 
-    def hold_logs(self) -> None:
-        """Keep the logs in memory until `begin`, if the folder may hold another run."""
+    def await_training(self) -> None:
+        """Let any trainer `begin` here. Until then, keep the logs out of another run's files."""
+        RunFolder._last_claimed = self.path
         if not self._was_empty:
             hold_logs(self.path)
 
@@ -132,7 +132,7 @@ class RunFolder:
     @classmethod
     def begin_claimed(cls, resumed_at: int | None) -> None:
         """Training starts, so `begin` in the folder that a script has only claimed so far."""
-        folder = cls._last_claimed
+        folder = cls._known.get(_identity(cls._last_claimed)) if cls._last_claimed else None
         # While a job resumes, a trainer that does not is about some other work.
         if folder and (resumed_at is not None or not folder.meant_to_resume):
             folder.begin(resumed_at)
@@ -168,7 +168,7 @@ class RunFolder:
             name
             for name in names
             if _RUN_FILE.fullmatch(name)
-            or (POINTER in names and (name == pointed or _RESUMABLE.fullmatch(name)))
+            or (POINTER in names and (name == pointed or RESUMABLE.fullmatch(name)))
         ]
 
     def _set_earlier_run_aside(self, cfg: CfgNode) -> CfgNode:

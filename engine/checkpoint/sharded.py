@@ -24,9 +24,16 @@ import torch.distributed as dist
 from engine import comm
 from engine.utils import InputError, report_progress
 from engine.utils.errors import RunError
-from engine.utils.file_io import PARTIAL_SUFFIX, is_remote, list_folder, remove, sync_folder
+from engine.utils.file_io import (
+    PARTIAL_SUFFIX,
+    is_remote,
+    list_folder,
+    remove,
+    sync_folder,
+    writing,
+)
 
-from .archive import DamagedError, cannot_save, verify_seal, write_archive
+from .archive import DamagedError, verify_seal, write_archive
 from .joining import SpreadContent, put
 
 INDEX = "index.pth"
@@ -70,13 +77,12 @@ def write_folder(
         return {n: _checksum(os.path.join(shards, n)) for n in names + [METADATA] * (rank == 0)}
 
     try:
-        _on_all_ranks(check, group)
-        write_shards(content.own, shards, group)
-        checksums = _on_all_ranks(own_checksums, group)
-        if rank == 0:
-            _commit(content, {k: v for each in checksums for k, v in each.items()}, partial, path)
-    except OSError as error:
-        raise cannot_save(path, error) from error
+        with writing(path):
+            _on_all_ranks(check, group)
+            write_shards(content.own, shards, group)
+            checksums = _on_all_ranks(own_checksums, group)
+            if rank == 0:
+                _commit(content, {k: v for own in checksums for k, v in own.items()}, partial, path)
     finally:
         if rank == 0:
             remove(partial)

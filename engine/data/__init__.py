@@ -4,7 +4,7 @@ from .build import build_test_loader, build_train_loader, load_dataset
 from .catalog import DatasetCatalog, MetadataCatalog
 from .counter_random import CounterRandom
 from .datasets import DatasetFromList
-from .loaders import TrainLoader
+from .loaders import TrainLoader as TrainLoader
 from .samplers import InferenceSampler, RepeatFactorTrainingSampler, StreamSampler, TrainingSampler
 
 __all__ = [
@@ -15,7 +15,6 @@ __all__ = [
     "MetadataCatalog",
     "RepeatFactorTrainingSampler",
     "StreamSampler",
-    "TrainLoader",
     "TrainingSampler",
     "build_test_loader",
     "build_train_loader",

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from engine import comm
 from engine.utils import InputError, to_device
 
 from .loaders import TrainLoader
@@ -39,6 +40,11 @@ class Feed:
     def epoch(self) -> int:
         """The number of finished epochs. Without a length, the end of one is noticed late."""
         return self._passes + (0 < self._taken == self._length)
+
+    def ends_epochs_together(self) -> bool:
+        """Whether every rank's epochs are known to be equally long. All ranks must call this."""
+        lengths = comm.all_gather(getattr(self.loader, "epoch_size", self._length))
+        return len(lengths) == 1 or (len(set(lengths)) == 1 and None not in lengths)
 
     def start(self) -> Iterator[Any]:
         """The loader's iterator, made now if there is none."""

@@ -1,15 +1,8 @@
 """Config in, wired objects out."""
 
-from .command_line import default_argument_parser, launch_from_args, load_config
-from .environment import default_setup
-from .trainer import DefaultTrainer
-from .wiring import default_writers
-
-__all__ = [
-    "DefaultTrainer",
-    "default_argument_parser",
-    "default_setup",
-    "default_writers",
-    "launch_from_args",
-    "load_config",
-]
+from .command_line import default_argument_parser as default_argument_parser
+from .command_line import launch_from_args as launch_from_args
+from .command_line import load_config as load_config
+from .environment import default_setup as default_setup
+from .trainer import DefaultTrainer as DefaultTrainer
+from .wiring import default_writers as default_writers

@@ -58,7 +58,7 @@ def _claim_run_folder(cfg: CfgNode, args: Any) -> None:
     _decide(cfg, folder.saved_config() if continues else {})
     folder.claim(cfg, resume)
     setup_logger(cfg.OUTPUT_DIR, comm.get_rank())
-    folder.hold_logs()
+    folder.await_training()
 
 
 def _decide(cfg: CfgNode, first_launch: dict[str, Any]) -> None:

@@ -60,7 +60,6 @@ class ReduceLROnPlateau(PatientHook):
                 f"{type(foreign[0]).__name__} may undo what ReduceLROnPlateau does. Use an "
                 "LRMultiplier, an fvcore ParamScheduler, or no scheduler."
             )
-        self._apply_base_rates()  # a scheduler that was built just now has set the original ones
 
     def look(self) -> tuple[float, int] | None:
         if not any(period.is_due(self.trainer) for period in self._periods):
@@ -74,14 +73,10 @@ class ReduceLROnPlateau(PatientHook):
                 group["lr"] = self._lowered(group["lr"])
         for scheduler in self._schedulers:
             scheduler.base_lrs = [self._lowered(rate) for rate in scheduler.base_lrs]
-        self._apply_base_rates()
+            scheduler.step(scheduler.last_epoch)
         rate = self.trainer.optimizer.param_groups[0]["lr"]
         logger.info("%s. The learning rate is now %.3g.", self.describe(), rate)
         self.waited = 0
-
-    def _apply_base_rates(self) -> None:
-        for scheduler in self._schedulers:
-            scheduler.step(scheduler.last_epoch)
 
     def _lowered(self, rate: float) -> float:
         return max(rate * self._factor, min(rate, self._min_lr))

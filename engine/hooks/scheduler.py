@@ -46,11 +46,13 @@ class LRScheduler(HookBase):
         if isinstance(self.scheduler, ParamScheduler):  # only now is the length known
             for group in groups:
                 group.setdefault("initial_lr", group["lr"])
-            last_iter = self.trainer.start_iter - 1
+            last_iter, rates = self.trainer.start_iter - 1, [group["lr"] for group in groups]
             self._scheduler = LRMultiplier(
                 self.optimizer, self.scheduler, self.trainer.max_iter, last_iter
             )
             if self._loaded:
+                for group, rate in zip(groups, rates, strict=True):
+                    group["lr"] = rate  # as it was saved, which building the scheduler has undone
                 self.load_state_dict(self._loaded)
         self._shown = self.get_best_param_group_id(self.optimizer)
 

@@ -30,6 +30,11 @@ class Period:
         """Whether a period ends with the trainer's current step. Ask in `after_step`."""
         if not self.count:
             return False
+        if self.in_epochs and not trainer.ranks_share_epochs:
+            raise InputError(
+                "A period in epochs needs loaders of one known length on all ranks, or they would "
+                "reach it at different steps. Give the period in iterations."
+            )
         if self.in_epochs:
             return trainer.finished_epochs // self.count > trainer.epoch // self.count
         return (trainer.iter + 1) % self.count == 0

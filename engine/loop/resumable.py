@@ -5,7 +5,6 @@ from typing import Any
 
 from engine import comm
 from engine.checkpoint.plain import from_plain, to_plain
-from engine.checkpoint.run_folder import RunFolder
 from engine.events import EventStorage
 from engine.utils import InputError
 from engine.utils.random_state import get_random_state, set_random_state
@@ -26,6 +25,7 @@ class ResumableTrainer:
         finished_iter: the last iteration whose update is complete.
         epoch: the epoch in which the current iteration began, from 0.
         finished_epochs: the epochs that are complete, including this iteration's data.
+        ranks_share_epochs: whether each epoch ends at the same step on every rank.
         resumed: whether this launch goes on from a saved state.
         unfinished_hook: the hook in whose `after_step` the state was saved, such as an evaluation.
             A resumed run first finishes that step, from this hook on.
@@ -36,6 +36,7 @@ class ResumableTrainer:
         self.finished_iter = -1
         self.epoch, self.finished_epochs = -1, 0
         self.storage = EventStorage()
+        self.ranks_share_epochs = True
         self.resumed = False
         self.unfinished_hook = ""
         self._runner = HookRunner()
@@ -119,7 +120,6 @@ class ResumableTrainer:
                 hook.load_state_dict(self._unclaimed.pop(f"hooks/{key}"))
 
     def _restore_storage(self) -> None:
-        RunFolder.begin_claimed(self.start_iter if self.resumed or self.start_iter else None)
         for name, history in under("history/", self._unclaimed).items():
             self.storage.restore_history(name, history, self.start_iter)
 

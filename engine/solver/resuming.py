@@ -72,6 +72,8 @@ def _apply_edits(
     for group, then, now in zip(optimizer.param_groups, before, after, strict=False):
         edited = {k: v for k, v in now.items() if k in _IMPLEMENTATION or v != then.get(k)}
         if "lr" in edited and then["lr"]:
+            if "initial_lr" in group:  # a scheduler that is built later starts from this
+                edited.setdefault("initial_lr", now["lr"])
             edited["lr"] *= group["lr"] / then["lr"]  # keep what the schedule has done so far
         group.update(edited)
 

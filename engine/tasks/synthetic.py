@@ -146,7 +146,14 @@ class OrthogonalLinear(nn.Linear):
     """Keeps the norm of what passes through, so that gradients reach the first of many layers."""
 
     def reset_parameters(self) -> None:
-        nn.init.orthogonal_(self.weight)
+        # On several threads the QR decomposition rounds differently, and fifty layers make much of
+        # that: runs on different numbers of ranks would not start alike.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            nn.init.orthogonal_(self.weight)
+        finally:
+            torch.set_num_threads(threads)
         nn.init.zeros_(self.bias)
 
 

@@ -232,11 +232,20 @@ def test_a_full_disk_in_a_background_save_is_a_clear_error_that_harms_nothing(ru
     assert_same_bits(run.train("--resume", *words, ranks=2), unbroken(*words, ranks=2))
 
 
-def test_a_run_folder_of_format_1_resumes(run, unbroken):
-    shutil.copytree(Path(__file__).parent / "format_1", run.folder)
+@pytest.mark.parametrize("kind", ["whole", "sharded"])
+def test_a_run_folder_of_format_1_resumes(run, unbroken, kind):
+    shutil.copytree(Path(__file__).parent / "format_1" / kind, run.folder)
     run.train("--resume", "--config-file", run.folder / "config.yaml", ranks=2)
     assert "Training from iteration 14" in run.output
     # Another processor or torch may round differently from the one that wrote the folder.
     expected = unbroken(ranks=2).checkpoint()["model"]
     torch.testing.assert_close(run.checkpoint()["model"], expected, rtol=0, atol=1e-4)
     assert [r["iteration"] for r in run.metrics()][:4] == [4, 9, 13, 14]
+
+
+def test_a_file_of_weights_alone_does_not_restart_the_run_from_zero(run, unbroken):
+    run.train(*fault("SIGTERM", 18), expect=143)
+    torch.save({"model": run.latest()["model"]}, run.folder / "weights.pth")
+    (run.folder / "last_checkpoint").write_text("weights.pth")
+    assert "Training from iteration 20" in run.train("--resume").output
+    assert_same_bits(run, unbroken())

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from engine import SimpleTrainer, hooks
 from engine.utils import InputError
-from tests.test_train_loop import toy_trainer
+from tests.test_train_loop import toy, toy_trainer
 
 
 @pytest.mark.parametrize(
@@ -90,3 +90,20 @@ def test_the_profiler_traces_the_chosen_step(tmp_path):
 def test_memory_stats_are_logged_up_to_their_limit(run):
     run.train("MODEL.DEVICE", "cuda", "HOOKS", "[{NAME: TorchMemoryStats, period: 5, max_runs: 2}]")
     assert run.output.count("max_memory_reserved:") == 2
+
+
+def test_an_edited_rate_takes_effect_under_a_param_scheduler():
+    def trainer(rate):
+        model, data, _ = toy()
+        made = SimpleTrainer(
+            model, [data[:]], torch.optim.SGD(model.parameters(), rate), loss_fn=F.mse_loss
+        )
+        made.register_hooks([hooks.LRScheduler(scheduler=LinearParamScheduler(1, 0))])
+        return made
+
+    first, second = trainer(0.1), trainer(0.01)
+    first.train(0, 2)
+    second.load_state_dict(first.state_dict())
+    second.train(2, 4)
+    rates = [rate for rate, _ in second.storage.history("lr").values()]
+    assert rates == pytest.approx([0.1, 0.05, 0.005, 0.0025])

@@ -1,7 +1,6 @@
 """Every strategy trains, evaluates and resumes as one process does."""
 
 import pytest
-import torch
 
 from engine import comm
 from tests.parallel.training import (
@@ -26,7 +25,6 @@ SAVED = "model_0000001.pth"
 
 
 def train_and_resume(root, models):
-    torch.set_num_threads(1)
     results, ranks = {}, comm.get_world_size()
     for name, settings in models.items():
         for strategy in [strategy for strategy, size in LAYOUTS if size == ranks]:
@@ -39,7 +37,6 @@ def train_and_resume(root, models):
 
 
 def resume_on_three(root, models):
-    torch.set_num_threads(1)
     for name, settings in models.items():
         train(root / f"{name}-fsdp-3", settings | under("fsdp"), root / f"{name}-fsdp-2" / SAVED)
 
@@ -55,11 +52,8 @@ def runs(request, run_ranks, tmp_path_factory):
     root, models = tmp_path_factory.mktemp("strategies"), request.param
     results = {ranks: run_ranks(train_and_resume, ranks, root, models) for ranks in (2, 4)}
     run_ranks(resume_on_three, 3, root, models)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # the last bits of an orthogonal start depend on the threads
     alone = {name: train(root / name, settings) for name, settings in models.items()}
     start = {name: starting_weights(settings) for name, settings in models.items()}
-    torch.set_num_threads(threads)
     return root, start, results, alone
 
 

@@ -1,5 +1,3 @@
 """A model's layers in stages on different ranks, on torch's pipeline schedules."""
 
-from .strategy import Pipelined
-
-__all__ = ["Pipelined"]
+from .strategy import Pipelined as Pipelined

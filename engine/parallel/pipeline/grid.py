@@ -30,7 +30,7 @@ class Grid:
         self.device = device
         pipelines = [list(range(first, first + stages)) for first in range(0, world, stages)]
         self.ranks = pipelines[rank // stages]
-        self.group: Any = dist.new_subgroups_by_enumeration(pipelines)[0]
+        self.group: Any = [comm.new_group(ranks) for ranks in pipelines][rank // stages]
         self._groups: dict[tuple[int, ...], Any] = {}
 
     @property
@@ -46,7 +46,7 @@ class Grid:
         key = tuple(sorted(stages))
         if key not in self._groups:
             ranks = [r for r in range(self.stages * self.replicas) if r % self.stages in key]
-            self._groups[key] = dist.new_group(ranks)
+            self._groups[key] = comm.new_group(ranks)
         return self._groups[key]
 
     def require_same_forms(self, batches: Any) -> None:
