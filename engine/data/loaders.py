@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from engine import comm
+from engine.utils import InputError
 
 from .counter_random import CounterRandom
 from .fetching import Fetcher
@@ -52,7 +53,7 @@ class BatchLoader:
             "num_workers": self.num_workers,
             "generator": torch.Generator(),  # or it would draw from the model's
         }
-        return start_iterator(DataLoader(**options, **self._worker_options))
+        return map(_unless_refused, start_iterator(DataLoader(**options, **self._worker_options)))
 
 
 class TrainLoader(BatchLoader):
@@ -124,7 +125,16 @@ class _ByPositions:
         self._loader = loader
 
     def __getitem__(self, positions: range) -> Any:
-        return self._loader.fetch(positions)
+        try:
+            return self._loader.fetch(positions)
+        except InputError as error:
+            return error  # raised here, it would get the worker's traceback as its message
+
+
+def _unless_refused(batch: Any) -> Any:
+    if isinstance(batch, InputError):
+        raise batch
+    return batch
 
 
 def _as_it_is(batch: Any) -> Any:

@@ -1,7 +1,9 @@
 """Writers that put the storage's contents into files."""
 
 import json
+import math
 import os
+import time
 from collections import defaultdict
 from functools import cached_property
 from typing import Any
@@ -95,16 +97,18 @@ class TensorboardXWriter(ScalarWriter):
         super().__init__(window_size)
         self._tensorboard = import_extra("torch.utils.tensorboard", "tensorboard")
         self._arguments = {"log_dir": os.fspath(log_dir), **kwargs}
+        self._waiting: list[tuple[int, dict[str, float], float]] = []
+        self._sent_at = -math.inf
 
     @cached_property
     def _writer(self) -> Any:
         return self._tensorboard.SummaryWriter(**self._arguments)
 
     def write(self) -> None:
-        for iteration, values in self.new_scalars().items():
-            # One event for all: TensorBoard opens the file, and checksums in Python, for each.
-            scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
-            self._writer.file_writer.add_summary({"value": scalars}, iteration)
+        self._waiting += [(at, values, time.time()) for at, values in self.new_scalars().items()]
+        # TensorBoard's thread takes the interpreter from a fast loop each time that it is woken.
+        if time.monotonic() - self._sent_at > 0.1:
+            self._send_scalars()
         storage = get_event_storage()
         for name, image, iteration in storage.images:
             self._writer.add_image(name, image, iteration)
@@ -113,10 +117,18 @@ class TensorboardXWriter(ScalarWriter):
         storage.clear_images()
         storage.clear_histograms()
 
+    def _send_scalars(self) -> None:
+        waiting, self._waiting, self._sent_at = self._waiting, [], time.monotonic()
+        for iteration, values, when in waiting:
+            # One event for all: TensorBoard opens the file, and checksums in Python, for each.
+            scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
+            self._writer.file_writer.add_summary({"value": scalars}, iteration, when)
+
     def rewind(self, iteration: int) -> None:
         super().rewind(iteration)
         self._arguments["purge_step"] = iteration
 
     def close(self) -> None:
+        self._send_scalars()
         if "_writer" in vars(self):
             vars(self).pop("_writer").close()

@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+import math
 from time import perf_counter
 
 import psutil
@@ -56,6 +57,7 @@ class RunStatistics(HookBase):
         self._samples_per_step = samples_per_step
         self._period = period
         self._process = psutil.Process()
+        self._rss = (-math.inf, 0.0)  # when it was read, and its megabytes
 
     def before_train(self) -> None:
         self._since = (self.trainer.start_iter, perf_counter())
@@ -66,7 +68,9 @@ class RunStatistics(HookBase):
         if done % self._period and not trainer.is_last_step:
             return
         (then, began), self._since = self._since, (done, perf_counter())
-        values = {"epoch": trainer.epoch, "memory/rss_mb": self._process.memory_info().rss / 2**20}
+        if self._since[1] - self._rss[0] > 0.25:  # asking the system takes as long as a tiny step
+            self._rss = self._since[1], self._process.memory_info().rss / 2**20
+        values = {"epoch": trainer.epoch, "memory/rss_mb": self._rss[1]}
         if done > then:
             samples = (done - then) * self._samples_per_step
             values["samples_per_second"] = samples / (self._since[1] - began)

@@ -40,8 +40,16 @@ def build_model(cfg: CfgNode) -> nn.Module:
     if cfg.MODEL.CHANNELS_LAST:
         for parameter in model.parameters():
             if parameter.ndim == 4:
-                parameter.data = parameter.data.to(memory_format=torch.channels_last)
+                _make_channels_last(parameter)
     return model
+
+
+def _make_channels_last(weight: nn.Parameter) -> None:
+    weight.data = weight.data.to(memory_format=torch.channels_last)
+    if weight.requires_grad and weight.shape[2:] == (1, 1):
+        # Both layouts of a 1x1 kernel are the same bytes, but DDP warns unless the strides agree.
+        strides = weight.stride()
+        weight.register_hook(lambda grad: grad.contiguous().as_strided(grad.shape, strides))
 
 
 def compile_model(cfg: CfgNode, model: nn.Module) -> None:
