@@ -11,6 +11,7 @@ tasks:
 """
 
 import argparse
+from typing import Any
 
 from engine import default_argument_parser, launch_from_args
 from engine.benchmark import memory, scaling, throughput
@@ -24,7 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--task", choices=[*throughput.TASKS, "scaling", "memory"], default="train")
     add("--json", metavar="FILE", help="also write the results to this file")
     add = parser.add_argument_group("timing").add_argument
-    count = {"type": positive(int), "metavar": "N"}
+    count: dict[str, Any] = {"type": positive(int), "metavar": "N"}
     add("--warmup", default=Plan.warmup, help="untimed steps; default: %(default)s", **count)
     add("--rounds", default=Plan.rounds, help="timed laps; default: %(default)s", **count)
     add("--iterations", help="steps in a lap; default: a second's worth", **count)

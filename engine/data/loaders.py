@@ -53,7 +53,7 @@ class BatchLoader:
             "num_workers": self.num_workers,
             "generator": torch.Generator(),  # or it would draw from the model's
         }
-        return map(_unless_refused, start_iterator(DataLoader(**options, **self._worker_options)))
+        return map(_unless_refused, start_iterator(DataLoader(**options | self._worker_options)))
 
 
 class TrainLoader(BatchLoader):

@@ -54,7 +54,7 @@ class Workload:
         self.device = torch.device("cuda", rank) if saved["cuda"] else torch.device("cpu")
         self.model: nn.Module = saved["model"].to(self.device)
         self.bfloat16: bool = saved["bfloat16"]
-        self.sgd: dict[str, float] = saved["sgd"]
+        self.sgd: dict[str, Any] = saved["sgd"]
         self.batch_size: int = saved["batch_size"] // args.ranks
         self._cached = saved["batches"]
         self.stopwatch = Stopwatch(args.arena, self.model)
