@@ -243,11 +243,10 @@ class SimpleTrainer(TrainerBase):
             raise InputError("accumulate_steps and gather_metric_period must be 1 or more.")
         self.model = model.train()
         self.strategy = strategy_of(model)
-        self.objectives = (
-            list(optimizer)
-            if isinstance(optimizer, Sequence)
-            else [Objective.of_model(model, optimizer, loss_fn)]
-        )
+        if isinstance(optimizer, Sequence):
+            self.objectives = self.strategy.checked(optimizer)
+        else:
+            self.objectives = [Objective.of_model(model, optimizer, loss_fn)]
         self.objective = self.objectives[0]  # the one whose gradients `after_backward` sees
         self.loss_fn = loss_fn
         self.precision = precision or Precision()

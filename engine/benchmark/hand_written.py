@@ -33,6 +33,9 @@ class HandWrittenLoop:
     def __init__(self, trainer: DefaultTrainer, batches: list[Any]) -> None:
         cfg = trainer.cfg
         self.model = trainer.build_model(cfg).train()
+        for change in trainer.strategy.changes:  # such as half weights: like against like
+            change(self.model)
+        trainer.strategy.materialise(self.model)
         self.model.load_state_dict(trainer.strategy.model_state(trainer.model))
         if comm.get_world_size() > 1:
             unused = cfg.PARALLEL.DDP.FIND_UNUSED_PARAMETERS or cfg.PARALLEL.DDP.STATIC_GRAPH

@@ -107,6 +107,8 @@ def _script(trainer: _SplitTrainer, plan: Plan) -> Script[dict[str, Any]]:
     yield plan.warmup
     steps = plan.lap_length((yield from trainer_lap(2)))
     can_mute = isinstance(trainer.model, DistributedDataParallel) and not trainer.model.static_graph
+    # These two communicate outside DDP, which would pass for computing.
+    can_mute &= not (trainer.strategy.sharded or trainer.cfg.MODEL.SYNC_BN)
     rounds = []
     for _ in range(plan.rounds):
         lap = yield from trainer.split_lap(steps)

@@ -119,9 +119,7 @@ def _commit(content: SpreadContent, checksums: dict[str, int], partial: str, pat
         for name in set(earlier) - {INDEX}:
             remove(os.path.join(path, name))
     else:
-        remove(path)  # a whole file, from a launch under another strategy
-        os.rename(partial, path)
-        sync_folder(os.path.dirname(os.path.abspath(path)))
+        _swap_in(partial, path)
 
 
 def replace_with_file(content: dict[str, Any], path: str) -> None:
@@ -129,8 +127,19 @@ def replace_with_file(content: dict[str, Any], path: str) -> None:
     parent, name = os.path.split(path)
     staged = os.path.join(parent, f".{name}{PARTIAL_SUFFIX}")
     write_archive(content, staged)
-    remove(path)
+    _swap_in(staged, path)
+
+
+def _swap_in(staged: str, path: str) -> None:
+    """A file and a folder cannot replace each other, so the old one stays resumable meanwhile."""
+    parent, name = os.path.split(os.path.abspath(path))
+    replaced = os.path.join(parent, f"replaced_{name}")
+    if os.path.exists(path):
+        remove(replaced)
+        os.rename(path, replaced)
     os.rename(staged, path)
+    sync_folder(parent)
+    remove(replaced)
 
 
 def is_sharded(path: str) -> bool:

@@ -52,8 +52,9 @@ class BatchLoader:
             "collate_fn": _as_it_is,
             "num_workers": self.num_workers,
             "generator": torch.Generator(),  # or it would draw from the model's
+            **self._worker_options,
         }
-        return map(_unless_refused, start_iterator(DataLoader(**options | self._worker_options)))
+        return map(_unless_refused, start_iterator(DataLoader(**options)))
 
 
 class TrainLoader(BatchLoader):

@@ -54,7 +54,8 @@ class PatientHook(HookBase):
         self._yet_to_evaluate = periodic if predictable else []
 
     def after_step(self) -> None:
-        if self._yet_to_evaluate:
+        # The last step's evaluation comes only in after_train.
+        if self._yet_to_evaluate and not self.trainer.is_last_step:
             hooks = self._yet_to_evaluate
             self._yet_to_evaluate = [h for h in hooks if not h.period.is_due(self.trainer)]
             if not self._yet_to_evaluate:

@@ -1,5 +1,6 @@
 """The `MODEL` section of a config, turned into a model."""
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -57,4 +58,5 @@ def compile_model(cfg: CfgNode, model: nn.Module) -> None:
     settings = cfg.MODEL.COMPILE
     if settings.ENABLED:
         mode = None if settings.MODE == "default" else settings.MODE
-        model.forward = torch.compile(model.forward, backend=settings.BACKEND, mode=mode)
+        forward = torch.compile(type(model).forward, backend=settings.BACKEND, mode=mode)
+        model.forward = MethodType(forward, model)  # a deep copy binds it to itself

@@ -19,6 +19,7 @@ from engine.utils import preserved_random_state
 from .buffers import shared_buffers
 from .materialising import from_rank_0
 from .objective import Losses, Objective
+from .optimizer_state import parameters_of
 from .shared_reduce import use_shared_memory
 from .strategy import StepPrecision, Strategy
 from .wrappers import Transparent, mixed_class
@@ -82,6 +83,12 @@ class Replicated(Strategy):
             use_shared_memory(ddp)
         ddp.become_transparent()
         return ddp
+
+    def averages(self, objective: Objective) -> bool:
+        modules = nn.ModuleList(objective.modules)
+        reduced = modules if self._has_objectives else nn.ModuleList(_wrappers_in(modules))
+        trained = {p for p in parameters_of(objective.optimizer) if p.requires_grad}
+        return comm.get_world_size() == 1 or trained <= set(reduced.parameters())
 
     def warm_up(self, model: nn.Module) -> None:
         """Make DDP regroup its buckets before the first step, in the same way in every launch.

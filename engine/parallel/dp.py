@@ -1,8 +1,10 @@
 """One process that drives several GPUs, by torch's DataParallel."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -37,6 +39,17 @@ class DataParallel(Transparent, nn.DataParallel):
             for share, device in zip(shares, devices, strict=False)
         ]
         return tuple(zip(*placed, strict=True))
+
+    def parallel_apply(self, replicas: Any, inputs: Any, kwargs: Any) -> Any:
+        """torch tells its threads whether to autocast, but not to which type."""
+        dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+
+        def run(replica: nn.Module, *args: Any, **named: Any) -> Any:
+            with torch.autocast("cuda", dtype) if enabled else nullcontext():
+                return replica(*args, **named)
+
+        calls: Any = [functools.partial(run, replica) for replica in replicas]
+        return super().parallel_apply(calls, inputs, kwargs)
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
         device = torch.device(self.src_device_obj.type, output_device)

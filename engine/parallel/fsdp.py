@@ -91,11 +91,17 @@ class FullySharded(Strategy):
     def forward_backward(
         self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
     ) -> Losses:
+        if precision.scaler and self._scalars:
+            raise InputError(
+                "Under fsdp, float16's loss scaling cannot serve a model with scalar parameters. "
+                "Set SOLVER.AMP.DTYPE bfloat16."
+            )
         # Gradients are reduced after every micro-batch, since holding them back would need them
         # whole.
         losses = super().forward_backward(objective, micro_batches, precision)
         for scalar in self._scalars:
-            if scalar.grad is not None:
+            if scalar.requires_grad:  # also one that only other ranks have used
+                scalar.grad = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
                 dist.all_reduce(scalar.grad.div_(comm.get_world_size()))
         return losses
 

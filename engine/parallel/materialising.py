@@ -114,13 +114,17 @@ def _allocate(module: nn.Module, holders: Holders) -> dict[str, torch.dtype]:
                 module, name, torch.full_like(tensor, math.nan, dtype=wide, device="cpu")
             )
         else:
-            holders.replace(module, name, torch.zeros_like(tensor, device="cpu"))
+            holders.replace(module, name, zeros := torch.zeros_like(tensor, device="cpu"))
+            vars(zeros)["is_blank"] = True  # there is no NaN to mark it with
     return {name: tensor.dtype for name, tensor in blanks.items()}
 
 
 def _require_values(tensor: torch.Tensor, module: str, name: str) -> None:
     # A subclass may have no values to look at, as when memory is predicted.
-    if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.isnan().any():
+    if type(tensor) not in (torch.Tensor, nn.Parameter):
+        return
+    untouched = "is_blank" in vars(tensor) and tensor._version == 0 and not tensor.any()
+    if untouched or tensor.isnan().any():
         raise InputError(
             f"{module}.{name} was built on meta, and nothing gives it values. Fill it in a "
             f"reset_parameters() method of {module}, or of a module around it."

@@ -4,8 +4,8 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,11 +38,11 @@ class RecomputedInRuns(nn.Sequential):
         # A layer that works in place would spoil the input from which its run starts again.
         starts = [0]
         for index, layer in enumerate(layers):
-            if index - starts[-1] >= length and not _in_place(layer):
+            if index - starts[-1] >= length and not may_work_in_place(layer):
                 starts.append(index)
         for start, stop in itertools.pairwise([*starts, len(layers)]):
             run = nn.Sequential(*layers[start:stop])
-            input = run(input) if _in_place(run[0]) else _recomputed(run, run, input)
+            input = run(input) if may_work_in_place(run[0]) else _recomputed(run, run, input)
         return input
 
 
@@ -66,30 +66,45 @@ def _recomputed(forward: Callable[..., Any], block: nn.Module, /, *args: Any, **
         return forward(*args, **kwargs)
     options: dict[str, Any] = {"use_reentrant": False}
     if not torch.compiler.is_compiling():  # a compiled graph changes its buffers only once
-        options["context_fn"] = lambda: (nullcontext(), _ScratchBuffers(block))
+        scratch = _ScratchBuffers(block)
+        options["context_fn"] = lambda: (scratch.watching(), scratch)
     return checkpoint(functools.partial(forward, **kwargs), *args, **options)
 
 
-def _in_place(layer: nn.Module) -> bool:
+def may_work_in_place(layer: nn.Module) -> bool:
     """Whether `layer` overwrites its input, or passes it on to a layer that might."""
     return getattr(layer, "inplace", False) or isinstance(layer, _PASSING_ON)
 
 
 class _ScratchBuffers:
-    """Within this, `block` updates copies of its buffers, such as BatchNorm's statistics.
+    """Within this, `block` works on copies of its buffers, as they were before its forward pass.
 
-    It is entered again for each backward pass, as with a gradient penalty.
+    So BatchNorm's statistics are updated once, and spectral norm finds the same vectors again. It
+    is entered anew for each backward pass, as with a gradient penalty.
     """
 
     def __init__(self, block: nn.Module) -> None:
         self._block = block
+        self._before: dict[tuple[nn.Module, str], torch.Tensor] = {}
+
+    def _buffers(self) -> dict[tuple[nn.Module, str], torch.Tensor]:
+        modules = self._block.modules()
+        return {(m, name): b for m in modules for name, b in m.named_buffers(recurse=False)}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Keep the old values of those buffers that the block changes; a mask may be large."""
+        noted = {place: (b, b._version, b.clone()) for place, b in self._buffers().items()}
+        yield
+        for place, (buffer, version, values) in noted.items():
+            if getattr(*place) is not buffer or buffer._version != version:
+                self._before[place] = values
 
     def __enter__(self) -> None:
-        modules = self._block.modules()
-        self._own = [(m, *named) for m in modules for named in m.named_buffers(recurse=False)]
-        for module, name, buffer in self._own:
-            setattr(module, name, buffer.clone())
+        self._own = self._buffers()
+        for place, buffer in self._own.items():
+            setattr(*place, self._before.get(place, buffer).clone())
 
     def __exit__(self, *_: object) -> None:
-        for module, name, buffer in self._own:
-            setattr(module, name, buffer)
+        for place, buffer in self._own.items():
+            setattr(*place, buffer)

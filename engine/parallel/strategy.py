@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from engine import comm
 from engine.utils import InputError, map_tensors, to_device
 from engine.utils.devices import device_of
 
@@ -92,6 +93,21 @@ class Strategy:
     def distribute_optimizer(self, optimizer: Optimizer) -> Optimizer:
         """The optimizer to use in place of `optimizer`. Its own result comes back unchanged."""
         return optimizer
+
+    def checked(self, objectives: Iterable[Objective]) -> list[Objective]:
+        """`objectives`, unless one would let the ranks' weights drift apart."""
+        objectives = list(objectives)
+        if apart := [objective.name for objective in objectives if not self.averages(objective)]:
+            raise InputError(
+                f"The gradients of {apart[0]!r} would not be averaged over the ranks. "
+                "Its modules must hold all of its optimizer's parameters, and be either wrapped by "
+                "create_ddp_model or part of a model that has an objectives method."
+            )
+        return objectives
+
+    def averages(self, objective: Objective) -> bool:
+        """Whether the gradients of all that `objective` updates are averaged over the ranks."""
+        return self.sharded or comm.get_world_size() == 1
 
     def warm_up(self, model: nn.Module) -> None:
         """Do whatever would make the first step differ from later ones. All ranks call this."""

@@ -14,6 +14,8 @@ import numpy as np
 
 from ..utils import PathManager
 
+_MAX_KEY_SETS = 32  # a file whose lines all differ must still be read in linear time
+
 
 @dataclass
 class Series:
@@ -54,14 +56,17 @@ def read_history(path: str) -> History:
     history = History()
     # Lines with the same keys share a table of doubles, so a line costs one call and few bytes.
     tables: dict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))
-    previous: dict[str, Any] = {"iteration": -np.inf}
+    newest: dict[tuple[str, ...], float] = {}  # for each set of keys, since the last rewind
     for number, record in json_lines(path, history.damaged_lines):
         if not is_iteration(record.get("iteration")):
             history.damaged_lines.append(number)
             continue
-        if _goes_back(previous, record):
+        if _goes_back(newest, record):
             history.rewinds.append(int(record["iteration"]))
-        previous = record
+            newest.clear()
+        newest[tuple(record)] = record["iteration"]
+        if len(newest) > _MAX_KEY_SETS:
+            del newest[min(newest, key=newest.__getitem__)]
         position = [number, len(history.rewinds)]
         try:
             tables[tuple(record)].fromlist([*position, *record.values()])
@@ -111,11 +116,15 @@ def _parse(line: str) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def _goes_back(previous: dict[str, Any], record: dict[str, Any]) -> bool:
-    """One iteration may be spread over several lines; a metric that comes twice was redone."""
-    if record["iteration"] == previous["iteration"]:
-        return len(record.keys() & previous.keys()) > 1
-    return record["iteration"] < previous["iteration"]
+def _goes_back(newest: dict[tuple[str, ...], float], record: dict[str, Any]) -> bool:
+    """Whether one of the record's metrics has already been at its iteration or beyond.
+
+    An earlier iteration alone says nothing: Detectron2 writes an evaluation after newer losses.
+    """
+    iteration = record["iteration"]
+    if max(newest.values(), default=-np.inf) < iteration:
+        return False
+    return any(at >= iteration and len(record.keys() & keys) > 1 for keys, at in newest.items())
 
 
 def _split_by_metric(

@@ -136,3 +136,8 @@ def test_a_time_limit_may_be_spelt_in_many_ways(limit):
 def test_bad_arguments_are_named(build, message):
     with pytest.raises(InputError, match=message):
         build()
+
+
+def test_a_first_evaluation_at_the_very_end_is_no_missing_metric():
+    (run,) = run_hook(EarlyStopping("toy/error", 2), iterations=5)
+    assert (run.iterations, list(run.metrics["toy/error"])) == (5, [5])

@@ -121,3 +121,10 @@ def test_thinning_keeps_each_stretchs_mean_and_extremes(seed):
         known = stretch[np.isfinite(stretch)]
         expected = [known.min(), known.mean(), known.max()] if len(known) else [None] * 3
         assert drawn == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_evaluation_written_after_newer_losses_is_no_restart(read):
+    losses = [{"iteration": at, "total_loss": 1} for at in (39, 59, 79)]
+    history = read([*losses[:2], {"iteration": 49, "bbox/AP": 7}, losses[2]])
+    assert history.rewinds == []
+    assert points(history) == {"total_loss": [(39, 1), (59, 1), (79, 1)], "bbox/AP": [(49, 7)]}

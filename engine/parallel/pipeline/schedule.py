@@ -11,7 +11,9 @@ from engine.utils import InputError, map_tensors
 from engine.utils.tensors import tensors_in
 
 from ..objective import Losses, named_losses
+from ..recomputing import RecomputedInRuns, may_work_in_place
 from ..strategy import StepPrecision
+from ..wrappers import mix_in
 from .balance import Trace
 from .grid import Grid
 
@@ -37,7 +39,7 @@ class _Passes(nn.Module):
         self.losses: list[Losses] = []
         self.weight = 1.0
         self._loss, self._precision = loss, precision
-        self._in_place = any(getattr(module, "inplace", False) for module in layers[0].modules())
+        self._in_place = any(map(may_work_in_place, layers[0].modules()))
 
     def forward(self, *tensors: torch.Tensor, labels: Any = None) -> Any:
         # What a stage receives is a leaf of its graph, which autograd will not see overwritten.
@@ -67,6 +69,7 @@ class Schedule:
     Args:
         span: the indices in `layers` of this stage's own.
         traced: the shapes between the layers. Without it, torch finds them in a trial pass.
+        recompute: checkpoint the activations of these layers, whose own container never runs.
     """
 
     def __init__(
@@ -79,10 +82,13 @@ class Schedule:
         loss: Callable[..., Any],
         precision: StepPrecision,
         traced: Trace | None,
+        recompute: bool = False,
     ) -> None:
         self._grid, self._chunks = grid, chunks
         own = layers[span.start : span.stop]
         self._passes = passes = _Passes(own, loss if grid.is_last else None, precision)
+        if recompute:
+            mix_in(passes.layers, RecomputedInRuns)
         shapes: dict[str, Any] = {}
         if traced:
             total = torch.empty((), device="meta", requires_grad=True)

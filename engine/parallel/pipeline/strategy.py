@@ -22,6 +22,7 @@ from ..buffers import shared_buffers
 from ..norms import join_norms
 from ..objective import Losses, Objective
 from ..optimizer_state import export_state, import_state, refuse_lbfgs
+from ..recomputing import RecomputedInRuns
 from ..shards import as_shard
 from ..strategy import StepPrecision, Strategy
 from ..wrappers import unwrap_model
@@ -145,6 +146,7 @@ class Pipelined(Strategy):
         self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
     ) -> Losses:
         grid, parts = self._grid, []
+        micro_batches = to_device(micro_batches, self.device)  # a stage may have no weights to ask
         grid.require_same_forms(micro_batches)
         self._follow_mode()
         for batch in micro_batches:
@@ -167,6 +169,7 @@ class Pipelined(Strategy):
                 lambda output, target: model.pipeline_loss(output, target),
                 precision,
                 self._trace(share),
+                recompute=any(isinstance(m, RecomputedInRuns) for m in model.modules()),
             )
             self._schedule = key, schedule
         return self._schedule[1]

@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset
 
 from engine.config import CfgNode
-from engine.data import load_dataset
-from engine.utils import InputError, did_you_mean
+from engine.data import DatasetCatalog, load_dataset
+from engine.utils import InputError, did_you_mean, preserved_random_state
 
 from ..vision.keys import flip_axes
 from ..vision.model import choose_classes
@@ -39,7 +39,9 @@ def model_classes(cfg: CfgNode) -> tuple[str, ...]:
     """The classifier's class names: those of all training sets, in order of appearance."""
 
     def of_training_data() -> list[str]:
-        lists = [class_names(name, load_dataset(name)) for name in cfg.DATASETS.TRAIN]
+        # load_dataset would count the samples, and so list every folder.
+        with preserved_random_state(seed=0):
+            lists = [class_names(name, DatasetCatalog.get(name)) for name in cfg.DATASETS.TRAIN]
         return list(dict.fromkeys(name for names in lists for name in names))
 
     return choose_classes(cfg, of_training_data)

@@ -1,12 +1,12 @@
 """Detection data sets in the catalog: registered by a call, by a path, or by hand."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from engine.data import DatasetCatalog, MetadataCatalog
-from engine.utils import InputError, PathManager
+from engine.utils import InputError, PathManager, preserved_random_state
 
 from ..vision.names import first_few
 from .annotations import Annotations, Record, warn_once
@@ -123,7 +123,8 @@ def read_annotations(name: str, image_root: str = "") -> Annotations:
     entry = DatasetCatalog[name]
     if isinstance(entry, _AnnotationFile):
         return entry.read(os.path.expanduser(image_root))
-    records, metadata = entry(), MetadataCatalog.get(name)
+    with preserved_random_state(seed=0):  # a split that it draws must be the same for the scorer
+        records, metadata = entry(), MetadataCatalog.get(name)
     classes = metadata.get("thing_classes")
     if not classes:
         raise InputError(
@@ -133,7 +134,20 @@ def read_annotations(name: str, image_root: str = "") -> Annotations:
     labels = metadata.get("thing_dataset_id_to_contiguous_id", {})
     own_id = {label: category_id for category_id, label in labels.items()}
     checked = (_checked(name, index, record, len(classes)) for index, record in enumerate(records))
-    return Annotations(list(classes), [own_id.get(i, i) for i in range(len(classes))], checked)
+    category_ids = [own_id.get(label, label) for label in range(len(classes))]
+    return Annotations(list(classes), category_ids, _with_distinct_ids(name, checked))
+
+
+def _with_distinct_ids(name: str, records: Iterable[Record]) -> Iterator[Record]:
+    first_with: dict[Any, int] = {}
+    for index, record in enumerate(records):
+        earlier = first_with.setdefault(record["image_id"], index)
+        if earlier != index:
+            raise InputError(
+                f"Samples {earlier} and {index} of {name} have the image_id "
+                f"{record['image_id']!r}. Give each its own, or none."
+            )
+        yield record
 
 
 def _checked(name: str, index: int, record: Record, num_classes: int) -> Record:

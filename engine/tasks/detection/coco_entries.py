@@ -87,6 +87,10 @@ class IdTable:
 def read_shape(entry: dict[str, Any], size: Size, repairs: Repairs) -> dict[str, Any] | None:
     """An entry's `bbox`, and its `segmentation` if it has one; None for an object of no size."""
     segmentation = _segmentation(entry.get("segmentation"), size, repairs)
+    if entry.get("bbox") and not segmentation and _rotation(entry) % 180:
+        raise EntryError(
+            "its box is rotated. Rotated boxes are not supported: export upright ones."
+        )
     if entry.get("bbox"):
         box = _box(entry["bbox"], repairs)
     elif segmentation:
@@ -97,6 +101,13 @@ def read_shape(entry: dict[str, Any], size: Size, repairs: Repairs) -> dict[str,
         repairs["boxes of zero size dropped"] += 1
         return None
     return {"bbox": box, "segmentation": segmentation} if segmentation else {"bbox": box}
+
+
+def _rotation(entry: dict[str, Any]) -> float:
+    """CVAT writes the box as it was before turning, and the angle among its attributes."""
+    attributes = entry.get("attributes")
+    angle = attributes.get("rotation") if isinstance(attributes, dict) else None
+    return angle if isinstance(angle, int | float) else 0
 
 
 def _box(values: Any, repairs: Repairs) -> list[float]:

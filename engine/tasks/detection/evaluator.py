@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tabulate import tabulate
@@ -55,6 +55,7 @@ class COCOEvaluator(DatasetEvaluator):
         output_dir: where to write `coco_instances_results.json`, in the data set's own ids.
         max_dets_per_image: the detections of each class that count in an image; 100 by default.
         image_root: as `DATASETS.IMAGE_ROOT`.
+        use_fast_impl, kpt_oks_sigmas, allow_cached_coco: accepted for Detectron2's sake.
     """
 
     def __init__(
@@ -66,7 +67,11 @@ class COCOEvaluator(DatasetEvaluator):
         *,
         max_dets_per_image: int | None = None,
         image_root: str = "",
+        use_fast_impl: bool = True,
+        kpt_oks_sigmas: Sequence[float] = (),
+        allow_cached_coco: bool = True,
     ) -> None:
+        tasks = None if isinstance(tasks, Mapping) else tasks  # older scripts pass their config
         if tasks is not None and not set(tasks) <= {"bbox", "segm"}:
             raise InputError(
                 f"COCOEvaluator's tasks are {tasks!r}. Use ['bbox'], ['segm'] or both."

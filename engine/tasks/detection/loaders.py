@@ -8,12 +8,14 @@ from torch.utils.data import IterableDataset
 
 from engine.config import CfgNode, get_cfg
 from engine.data import (
+    InferenceSampler,
     RepeatFactorTrainingSampler,
     StreamSampler,
     TrainingSampler,
     build_test_loader,
     build_train_loader,
 )
+from engine.utils import InputError
 
 from .grouping import AspectRatioSampler
 from .mapper import DetectionMapper
@@ -30,6 +32,9 @@ def build_detection_train_loader(
     aspect_ratio_grouping: bool | None = None,
     num_workers: int | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
+    prefetch_factor: int | None = None,
+    persistent_workers: bool = True,
+    pin_memory: bool = True,
 ) -> Any:
     """This rank's endless, resumable stream of micro-batches. All ranks must call this.
 
@@ -39,11 +44,13 @@ def build_detection_train_loader(
     Args:
         mapper: from a data set dict to a model's input. The default reads, resizes and flips the
             image, and returns the dict with `image` and with torchvision's `target`.
+        persistent_workers, pin_memory: accepted for Detectron2's sake; both hold where they help.
     """
     settings = {
         "SOLVER.IMS_PER_BATCH": total_batch_size,
         "DATALOADER.ASPECT_RATIO_GROUPING": aspect_ratio_grouping,
         "DATALOADER.NUM_WORKERS": num_workers,
+        "DATALOADER.PREFETCH_FACTOR": prefetch_factor,
     }
     cfg, dataset = _configured(cfg, dataset, settings)
     dataset = training_records(cfg) if dataset is None else dataset
@@ -63,6 +70,7 @@ def build_detection_test_loader(
     mapper: Callable[[Any], Any] | None = None,
     *,
     dataset: Any = None,
+    sampler: InferenceSampler | None = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -72,6 +80,10 @@ def build_detection_test_loader(
     A batch is `TEST.IMS_PER_BATCH` images, or else one: padding to a neighbour's size changes
     what a detector finds.
     """
+    if sampler is not None and not isinstance(sampler, InferenceSampler):
+        raise InputError(
+            f"Evaluation deals out its own batches, so it takes no {type(sampler).__name__}."
+        )
     settings = {"TEST.IMS_PER_BATCH": batch_size, "DATALOADER.NUM_WORKERS": num_workers}
     cfg, dataset = _configured(cfg, dataset, settings)
     cfg.TEST.IMS_PER_BATCH = cfg.TEST.IMS_PER_BATCH or 1

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from engine import comm
 from engine.config import CfgNode
+from engine.data import DatasetCatalog, MetadataCatalog
 from engine.utils import InputError, PathManager, shared_memory
 
 from ..vision.images import image_size
@@ -19,6 +20,8 @@ from ..vision.names import first_few
 from .annotations import Record, warn_once
 from .catalog import match_classes, read_annotations
 from .masks import has_mask
+
+_READ_METADATA = ("thing_classes", "thing_dataset_id_to_contiguous_id")
 
 
 class PackedRecords:
@@ -133,6 +136,11 @@ def _read_once(
     outcome, size = comm.broadcast((outcome, len(buffer)), reader, group)
     if isinstance(outcome, InputError):
         raise outcome
+    for name in names:  # reading has filled in the classes, which every rank may ask for
+        DatasetCatalog.resolve(name)
+        known = MetadataCatalog.get(name).as_dict()
+        found = {key: value for key, value in known.items() if key in _READ_METADATA}
+        vars(MetadataCatalog.get(name)).update(comm.broadcast(found, reader, group))
     memory = shared_memory(size, group)
     if memory is None:
         outcome.buffer = comm.broadcast(buffer, reader, group)
@@ -181,13 +189,14 @@ class _Census:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.images = self.skipped = self.objects = self.masks = 0
+        self.images = self.skipped = self.objects = self.masks = self.crowds = 0
         self.missing: list[str] = []
 
     def admit(self, record: Record, skip_empty: bool) -> bool:
         """Count `record`, and say whether to keep it."""
         self.images += 1
         objects = [one for one in record["annotations"] if not one.get("iscrowd")]
+        self.crowds += len(record["annotations"]) - len(objects)
         if skip_empty and not objects:
             self.skipped += 1
             return False
@@ -205,6 +214,13 @@ class _Census:
                 f"{first_few(self.missing)}. Put them there; for a COCO file you can also name "
                 "their folder in DATASETS.IMAGE_ROOT."
             )
+        if self.crowds and not self.objects:
+            raise InputError(
+                f"All {self.crowds} objects of {name} are marked as crowds, which are neither "
+                "trained on nor scored. Set their iscrowd to 0."
+            )
+        if self.crowds:
+            warn_once(f"{name}: objects marked iscrowd, which are not trained on: {self.crowds}.")
         if self.skipped == self.images:
             raise InputError(f"{name} has no image with objects. Export it with its labels.")
         if needs_masks and self.objects and not self.masks:

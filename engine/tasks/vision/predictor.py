@@ -1,6 +1,7 @@
 """A trained model, ready for one image at a time."""
 
 import os
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ class DefaultPredictor:
     It needs neither the training data nor the pretrained weights.
 
     Attributes:
-        classes: the class names, from the checkpoint.
+        classes: the class names, from the checkpoint; also `metadata.thing_classes`.
+        input_format: the channel order of a NumPy image.
     """
 
     def __init__(self, cfg: CfgNode) -> None:
@@ -38,6 +40,8 @@ class DefaultPredictor:
             )
         DetectionCheckpointer(model).load(cfg.MODEL.WEIGHTS, checkpointables=[], strict=True)
         self.model, self.classes = model.eval(), model.classes
+        self.metadata = SimpleNamespace(thing_classes=list(model.classes))
+        self.input_format = "BGR"
 
     @classmethod
     def from_run(

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from engine.tasks.detection import (
     load_coco_json,
     register_coco_instances,
 )
+from engine.tasks.detection.catalog import read_annotations
 from engine.utils import InputError
 
 CASES = sorted((Path(__file__).parent / "coco_cases").glob("*.json"))
@@ -93,6 +95,7 @@ def test_other_spellings_of_the_same_file(coco_case, edit):
             changing("annotations", 1, segmentation={"size": [48, 64], "counts": [9]}),
             "add up",
         ),
+        ("clean", changing("annotations", 1, attributes={"rotation": 90}), "Rotated boxes"),
         ("clean", changing("images", 1, id=1), r"images\[1\].*b.jpg has the same id as a.jpg"),
         ("clean", changing("images", 1, file_name="other/a.jpg"), "both a.jpg and other/a.jpg"),
         ("clean", changing("categories", 1, id=1), "nut has the same id as bolt"),
@@ -151,3 +154,15 @@ def test_detectron2s_functions(coco_case, tmp_path):
     metadata = MetadataCatalog.get(name)
     assert (metadata.thing_classes, metadata.origin) == (["nut", "bolt"], "lab")
     assert metadata.thing_dataset_id_to_contiguous_id == {7: 0, 90: 1}
+
+
+def test_dicts_of_ones_own_are_drawn_alike_each_time_and_need_distinct_ids():
+    def register(name, ids):
+        DatasetCatalog.register(name, lambda: [{"file_name": "a", "image_id": i} for i in ids()])
+        MetadataCatalog.get(name).thing_classes = ["bolt"]
+        return lambda: list(read_annotations(name).records)
+
+    drawn = register("drawn_split", lambda: random.sample(range(1000), 5))
+    assert drawn() == drawn()
+    with pytest.raises(InputError, match="Samples 0 and 2 of repeated_ids have the image_id 4"):
+        register("repeated_ids", lambda: [4, 5, 4])()

@@ -87,6 +87,7 @@ def test_cost_is_in_proportion_and_workers_copy_nothing(tmp_path, sizes):
     runs = [measure(tmp_path, images) for images in sizes]
     for figures in runs:
         assert figures["worker growth MB"] < 0.1 * figures["packed MB"]
+        assert figures["worker MB"] < 0.5 * figures["packed MB"]  # it copied nothing at its start
     for larger in runs[1:]:
         for cost in ("peak MB", "held MB"):
             assert larger[cost] < 11 * runs[0][cost]
