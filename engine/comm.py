@@ -29,7 +29,7 @@ __all__ = [
 T = TypeVar("T")
 
 # Each entry remembers the default group it was made under, since a program may start another.
-_groups: dict[str, tuple[Any, dist.ProcessGroup]] = {}
+_groups: dict[str, tuple[Any, Any]] = {}
 _alone = False
 _timeout: timedelta | None = None
 

@@ -1,5 +1,7 @@
 """Random numbers that are a function of a seed and a sample's position in the stream."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -7,7 +9,7 @@ from numpy.typing import NDArray
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def _scramble(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _scramble(words: NDArray[Any]) -> NDArray[np.uint64]:
     """SplitMix64's bijection: neighbouring counters become unrelated words."""
     words = words + _GOLDEN
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -50,7 +50,7 @@ class Feed:
         """The loader's iterator, made now if there is none."""
         if self._iterator is None:
             batch_sampler = getattr(self.loader, "batch_sampler", None)
-            parts = [self.loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
+            parts: list[Any] = [self.loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
             parts += [getattr(self.loader, name, None) for name in ("sampler", "dataset")]
             for part in {id(part): part for part in parts}.values():
                 if hasattr(part, "set_epoch"):

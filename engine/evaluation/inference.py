@@ -48,9 +48,8 @@ def inference_on_dataset(
         evaluator: None only runs the model.
         callbacks: functions under `on_start`, `before_inference`, `after_inference`, `on_end`.
     """
-    if not hasattr(evaluator, "process"):
-        evaluator = DatasetEvaluators(evaluator or [])  # type: ignore[arg-type]
-    scorer: Any = evaluator
+    if evaluator is None or isinstance(evaluator, Sequence):
+        evaluator = DatasetEvaluators(evaluator or [])
     use_model_collate(data_loader, model)
 
     def call(name: str) -> None:
@@ -63,16 +62,16 @@ def inference_on_dataset(
             yield batch
 
     with preserved_random_state():
-        scorer.reset()
+        evaluator.reset()
         with torch.no_grad(), ExitStack() as stack:
             if isinstance(model, nn.Module):
                 stack.enter_context(inference_context(model))
             call("on_start")
             for inputs, outputs in strategy_of(model).infer(model, batches()):
                 call("after_inference")
-                scorer.process(inputs, outputs)
+                evaluator.process(inputs, outputs)
             call("on_end")
-        return scorer.evaluate() or {}
+        return evaluator.evaluate() or {}
 
 
 def with_progress(loader: Any) -> Iterator[Any]:

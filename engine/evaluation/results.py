@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 def flatten_results_dict(results: Mapping[str, Any]) -> dict[str, Any]:
     """`{"a": {"b": 1}}` as `{"a/b": 1}`, to any depth."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in results.items():
         if isinstance(value, Mapping):
             flat |= {f"{key}/{rest}": leaf for rest, leaf in flatten_results_dict(value).items()}

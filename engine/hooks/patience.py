@@ -69,7 +69,7 @@ class PatientHook(HookBase):
             self.run_out()
 
     def after_train(self) -> None:
-        trainer = self.trainer
+        trainer, self._yet_to_evaluate = self.trainer, []
         if trainer.error is None and trainer.finished_iter + 1 >= trainer.max_iter > 0:
             self._require_metric()
             if self.seen_at < 0:

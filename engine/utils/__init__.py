@@ -6,14 +6,13 @@ from .file_io import PathManager, atomic_write, read_text
 from .logger import setup_logger
 from .progress import report_progress
 from .random_state import preserved_random_state, seed_all_rng
-from .registry import Registry
+from .registry import Registry as Registry
 from .shared_memory import shared_memory
 from .tensors import map_tensors, to_device
 
 __all__ = [
     "InputError",
     "PathManager",
-    "Registry",
     "atomic_write",
     "did_you_mean",
     "exit_on_bad_input",

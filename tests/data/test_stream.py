@@ -196,3 +196,12 @@ def test_batches_prefetched_on_a_side_stream_are_the_cpus():
     on_gpu.device = torch.device("cuda")
     torch.testing.assert_close(take(on_gpu, 9), take(on_cpu, 9), check_device=False)
     assert on_gpu.state_dict() == on_cpu.state_dict()
+
+
+def test_bad_input_in_a_worker_arrives_without_its_traceback():
+    def refuse(sample):
+        raise InputError("a.jpg cannot be read.")
+
+    loader = build_train_loader(config("DATALOADER.NUM_WORKERS", 1), dataset=[0], mapper=refuse)
+    with pytest.raises(InputError, match=r"^a\.jpg cannot be read\.$"):
+        take(loader, 1)

@@ -5,6 +5,7 @@ It is run by its path, so that it imports neither `engine` nor torch. It handles
 """
 
 import functools
+import importlib
 import json
 import os
 import pickle
@@ -46,10 +47,10 @@ class Wandb:
             self._read_earlier_launches(folder.parent.glob(f"offline-run-*/run-{run_id}.wandb"))
 
     def _read_earlier_launches(self, files: Iterable[Path]) -> None:
-        from wandb.proto.wandb_internal_pb2 import Record
-
+        # The module's contents depend on protobuf's version, so they are unknown until it runs.
+        parse = importlib.import_module("wandb.proto.wandb_internal_pb2").Record.FromString
         for file in sorted(files):
-            for record in map(Record.FromString, _offline_records(file.read_bytes())):
+            for record in map(parse, _offline_records(file.read_bytes())):
                 row = {i.key or i.nested_key[0]: i.value_json for i in record.history.item}
                 if "iteration" in row:
                     self._held.update(dict.fromkeys(row, int(row["iteration"])))
