@@ -6,17 +6,15 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from fvcore.common.checkpoint import Checkpointer
 from torch import nn
 from torch.optim import Optimizer
 
 from engine import comm
 from engine.parallel import strategy_of, unwrap_model
-from engine.parallel.wrappers import plain_name
 from engine.utils import InputError, PathManager
 from engine.utils.file_io import write_text, writing
 from engine.utils.tensors import tensors_in
@@ -26,7 +24,7 @@ from .archive import FORMAT_VERSION, write_archive
 from .background import BackgroundWork, Snapshots
 from .finite import require_finite
 from .joining import SpreadContent
-from .matching import match_weights
+from .loading import load_weights
 from .plain import from_plain, to_plain
 from .run_folder import RunFolder
 from .sources import Source
@@ -261,8 +259,9 @@ class DetectionCheckpointer(Checkpointer):
         for key in taken:
             if hasattr(self.checkpointables[key], "review_state_dict"):
                 self.checkpointables[key].review_state_dict(content[key])
-        by_suffix = source.matching_heuristics or content.get("matching_heuristics") is True
-        self._load_weights(replace(source, matching_heuristics=by_suffix), content["model"], strict)
+        load_weights(
+            self.model, self._strategy, source, content, strict, exact=strict and self.resumed
+        )
         for key in taken:
             each, state = self.checkpointables[key], from_plain(content[key], source.trusted)
             if isinstance(each, Optimizer):
@@ -278,35 +277,6 @@ class DetectionCheckpointer(Checkpointer):
             for key, value in content.items()
             if key not in skipped
         }
-
-    def _load_weights(self, source: Source, weights: dict[str, Any], strict: bool) -> None:
-        shapes = self._strategy.model_shapes(self.model)
-        if not shapes and not weights:
-            return
-        match = match_weights(
-            shapes, weights, by_suffix=source.matching_heuristics, source=source.path
-        )
-        match = replace(match, missing=self._untied(match.missing, match.state))
-        if strict and (match.missing or match.wrong_shape or (self.resumed and match.unexpected)):
-            raise InputError(
-                f"{source.path} holds another model than the config describes.\n{match.table()}\n"
-                "Use the config of that run or, to train on from the weights that fit, start a "
-                "new run with MODEL.WEIGHTS."
-            )
-        state = match.state
-        for key in [key for key in state if not isinstance(state[key], torch.Tensor)]:
-            state[key] = from_plain(state[key], source.trusted)
-        self._strategy.load_model_state(self.model, state)
-        logger.info("Loaded %d of %d weights from %s", len(state), len(shapes), source.path)
-        if table := match.table():
-            logger.warning("These did not load:\n%s", table)
-
-    def _untied(self, missing: list[str], found: dict[str, Any]) -> list[str]:
-        """Those of `missing` that no loaded weight stands in for: safetensors stores each once."""
-        named = self.model.named_parameters(remove_duplicate=False)
-        identities = {plain_name(self.model, name): id(parameter) for name, parameter in named}
-        loaded = {identities[name] for name in found if name in identities}
-        return [name for name in missing if identities.get(name) not in loaded]
 
 
 def _on_cpu(content: Any) -> Any:

@@ -18,6 +18,7 @@ _MODEL_KEYS = (
     "ROI_KEYPOINT_HEAD ROI_MASK_HEAD RPN SEM_SEG_HEAD"
 )
 _DETECTRON2_ONLY = {
+    "MODEL.ROI_HEADS.NUM_CLASSES": "Remove it; the classes come from the data, or MODEL.CLASSES.",
     "VIS_PERIOD": "Remove it; a hook can log pictures with storage.put_image.",
     "GLOBAL": "Remove it; settings of your own go under MODEL.ARGS.",
     "TEST.AUG": "Remove it; there is no test-time augmentation.",

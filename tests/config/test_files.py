@@ -65,7 +65,8 @@ def test_bad_cases_name_file_line_and_cause(load, name, line, cause):
         ("MODEL:\n  ARGS:\n    _BASE_: a.yaml", 3, "top level"),
         ("SEED: 1\n_BASE_: absent.yaml", 2, "no config file .*absent.yaml"),
         ("VIS_PERIOD: 5", 1, "Detectron2.*put_image"),
-        ("MODEL:\n  ROI_HEADS:\n    NUM_CLASSES: 3", 2, "Detectron2.*configs/detection"),
+        ("MODEL:\n  ROI_HEADS:\n    NUM_CLASSES: 3", 3, "Detectron2.*come from the data"),
+        ("MODEL:\n  RESNETS:\n    DEPTH: 50", 2, "Detectron2.*configs/detection"),
         ("ZZZ: 1", 1, "MODEL.ARGS.*define_key"),
     ],
 )
