@@ -35,7 +35,7 @@ def is_evaluating(run):
 def test_a_run_killed_at_random_ends_with_the_same_bits(run, unbroken, kills):
     words = (*WORDS, "SOLVER.MAX_ITER", 60 + 25 * kills)
     chance = random.Random(kills)
-    tally = collections.Counter()
+    tally, outputs = collections.Counter(), []
     for number in range(kills):
         how = chance.choice([signal.SIGKILL, signal.SIGTERM])
         whom = chance.choice(["launcher", "rank", "group"])
@@ -53,7 +53,7 @@ def test_a_run_killed_at_random_ends_with_the_same_bits(run, unbroken, kills):
                 (os.killpg if whom == "group" else os.kill)(victim, how)
             killed = 1 if whom == "rank" else -signal.SIGKILL
             output = job.finish(killed if how == signal.SIGKILL else 128 + how)
-        assert "Traceback" not in output and "Falling back" not in output, output
+        outputs.append(output)
         tally[how.name, whom, when] += 1
     print(sorted(tally.items()))
 
@@ -66,3 +66,5 @@ def test_a_run_killed_at_random_ends_with_the_same_bits(run, unbroken, kills):
     assert best[0] == best[1]
     assert len(run.checkpoints()) == len(reference.checkpoints())
     assert not [path.name for path in run.folder.rglob(".*")]
+    for output in outputs:
+        assert "Traceback" not in output and "Falling back" not in output, output

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ class _Shield:
     own_init: Callable[[int], None] | None
 
     def __call__(self, worker_id: int) -> None:
+        sys.excepthook = _unless_the_rank_is_gone
         if hasattr(signal, "sigtimedwait"):
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             threading.Thread(target=self._follow_rank, daemon=True).start()
@@ -46,6 +48,12 @@ class _Shield:
             if received and (received.si_signo, received.si_pid) == (signal.SIGTERM, self.rank_pid):
                 break
         os._exit(0)
+
+
+def _unless_the_rank_is_gone(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """A rank that is killed while it takes a batch is the launcher's to report, and only once."""
+    if not isinstance(error, ConnectionError | EOFError):
+        sys.__excepthook__(kind, error, trace)
 
 
 def _exists(pid: int) -> bool:
