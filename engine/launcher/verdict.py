@@ -53,7 +53,8 @@ class Verdict(NamedTuple):
     def show(self) -> None:
         with suppress(OSError):
             sys.stdout.flush()
-            print(self.message, file=sys.stderr, flush=True)
+            over_the_bar = "\r\033[K" if sys.stderr.isatty() else ""  # rank 0 may still show one
+            print(over_the_bar + self.message, file=sys.stderr, flush=True)
 
 
 def declare(store: dist.Store, verdict: Verdict) -> Verdict:
