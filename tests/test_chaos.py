@@ -31,7 +31,9 @@ def is_evaluating(run):
     return latest % 6 == 5 and run.iteration() < latest
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kills", [6, pytest.param(100, marks=[pytest.mark.slow, pytest.mark.timeout(3000)])]
+)
 def test_a_run_killed_at_random_ends_with_the_same_bits(run, unbroken, kills):
     words = (*WORDS, "SOLVER.MAX_ITER", 60 + 25 * kills)
     chance = random.Random(kills)
