@@ -6,6 +6,8 @@ import pickle
 import resource
 import shutil
 import signal
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -155,6 +157,24 @@ def files_and_folders_replace_each_other(folder):
         trainer.checkpointer.save_together("model_0000001")
         assert (folder / FIRST).is_dir() == (strategy == "fsdp")
         assert checkpoints(folder) == [FIRST]
+
+
+@on_two
+def a_folder_outlives_a_save_that_dies_while_replacing_it(folder):
+    def die_before_the_new_file_is_in_place():
+        def rename(source, target, rename=os.rename):
+            return sys.exit() if target == str(folder / FIRST) else rename(source, target)
+
+        with mock.patch("os.rename", rename), pytest.raises(SystemExit):
+            trainer.checkpointer.save("model_0000001")
+
+    train(folder, FSDP | {"SOLVER.MAX_ITER": 3})
+    on_rank_0(os.unlink, folder / "model_final.pth")
+    trainer = build(folder, ADAM | under("ddp"))
+    on_rank_0(die_before_the_new_file_is_in_place)
+    assert not (folder / FIRST).exists()
+    trainer.resume_or_load()
+    assert trainer.start_iter == 2
 
 
 @on_two.each("fsdp", "pipeline")

@@ -49,3 +49,11 @@ def test_gpus_give_the_gradients_of_the_whole_batch():
     devices = {"PARALLEL.DP.DEVICES": list(range(torch.cuda.device_count()))}
     build_strategy(config(under("dp") | devices)).prepare(bare)(batch).backward()
     torch.testing.assert_close([p.grad for p in bare.parameters()], list(wanted))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_every_gpu_computes_in_the_type_that_was_asked_for():
+    model = DataParallel(perceptron().cuda().eval(), [0, 1])
+    with torch.autocast("cuda", torch.bfloat16):
+        assert model(random_batches(5)[0]).dtype == torch.bfloat16

@@ -90,6 +90,48 @@ def an_awkward_model_trains_as_in_one_process(folder, case):
     assert {"fit", "size"} <= trainer.storage.latest().keys()
 
 
+class Gated(Layers):
+    """Its scalar serves only the samples of class 0."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(5, 3))
+        self.gate = nn.Parameter(torch.tensor(2.0))
+
+    def pipeline_loss(self, output, target):
+        loss, chosen = super().pipeline_loss(output, target), target == 0
+        return loss + self.gate * output[chosen].sum() / len(target) if chosen.any() else loss
+
+
+@on_two
+def fsdp_updates_a_scalar_that_one_rank_alone_has_used(folder):
+    batches = [(inputs, torch.tensor([0] * 3 + [1] * 9)) for inputs, _ in BATCHES]
+    assert_trains_as_one(folder, Gated, batches, under("fsdp"))
+
+
+@on_two
+def a_stage_may_pass_its_input_on_to_an_in_place_layer(folder):
+    def make():
+        return Layers(nn.Linear(5, 5), nn.Identity(), nn.ReLU(inplace=True), nn.Linear(5, 3))
+
+    split = {"PARALLEL.PIPELINE.BALANCE": [1, 3]}
+    assert_trains_as_one(folder, make, BATCHES, under("pipeline") | split)
+
+
+@on_two
+def stages_recompute_a_sequence_of_single_layers(folder):
+    def passes_through_own_layers(recompute):
+        trainer = build("", MLP | under("pipeline") | {"MODEL.ACTIVATION_CHECKPOINTING": recompute})
+        calls = []
+        for layer in trainer.model.layers:
+            layer.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[0].is_meta))
+        SimpleTrainer(trainer.model, trainer.data_loader, trainer.optimizer).train(0, 2)
+        return calls.count(False), whole_weights(trainer.model, folder)
+
+    (once, plain), (again, recomputed) = map(passes_through_own_layers, (False, True))
+    assert again > 1.5 * once
+    torch.testing.assert_close(recomputed, plain, rtol=0, atol=0)
+
+
 class Fork(nn.Module):
     def forward(self, fields):
         return fields["a"] + fields["b"], fields["a"].argmax(1)
@@ -249,6 +291,8 @@ def what_cannot_work_is_refused_with_its_cure(folder):
     assert "same shapes" in message(perceptron, {}, random_batches(5, size=5))
     assert "(input, target) pair" in message(perceptron, {}, [BATCHES[0][:1]])
     assert "Adafactor" in message(perceptron, under("fsdp") | {"SOLVER.OPTIMIZER": "Adafactor"})
+    float16 = {"SOLVER.AMP.ENABLED": True, "SOLVER.AMP.DTYPE": "float16"}
+    assert "DTYPE bfloat16" in message(Gated, under("fsdp") | float16)
     for strategy in SHARDED:
         assert "L-BFGS" in message(perceptron, under(strategy) | {"SOLVER.OPTIMIZER": "LBFGS"})
     model = simple_trainer(perceptron, BATCHES, under("pipeline")).model

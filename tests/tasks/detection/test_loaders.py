@@ -80,6 +80,20 @@ def test_ranks_share_one_copy_and_see_one_stream(write_shapes, tiny_cfg, run_ran
     assert memories[0] and memories[0] == memories[1] == memories[2]
 
 
+def test_ranks_that_did_not_read_the_file_know_its_classes(
+    write_shapes, tiny_cfg, run_ranks, tmp_path
+):
+    def classes(cfg):
+        from engine.data import MetadataCatalog  # the rank's own, and not a pickled copy
+
+        build_detection_train_loader(cfg)
+        return MetadataCatalog.get(path).thing_classes
+
+    path = write_shapes(tmp_path / "data", 2)
+    cfg = tiny_cfg("DATASETS.TRAIN", [path])
+    assert run_ranks(classes, 2, cfg) == [["triangle", "diamond"]] * 2
+
+
 def test_labels_are_the_models_whatever_the_test_file_numbers_them(
     write_shapes, tiny_cfg, tmp_path
 ):
@@ -124,6 +138,16 @@ def test_crowds_and_boxes_outside_the_image_are_no_targets(coco_case, tiny_cfg):
     cfg = tiny_cfg("INPUT.MIN_SIZE_TEST", 0, kind="FCOS")
     samples = take(build_detection_test_loader(cfg, coco_case(edit=edit)), 2)
     assert [sample["target"]["boxes"].tolist() for sample in samples] == [[], [[50, 0, 64, 10]]]
+
+
+def test_a_file_of_nothing_but_crowds_is_refused(coco_case, tiny_cfg):
+    def edit(content):
+        for annotation in content["annotations"]:
+            annotation["iscrowd"] = 1
+
+    cfg = tiny_cfg("DATASETS.TRAIN", [coco_case(edit=edit)], kind="FCOS")
+    with pytest.raises(InputError, match=r"All 3 objects .* crowds.* Set their iscrowd to 0"):
+        build_detection_train_loader(cfg)
 
 
 def test_masks_are_asked_for_up_front(coco_case, tiny_cfg):
