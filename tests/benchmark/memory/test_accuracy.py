@@ -24,6 +24,11 @@ SMALL_MLP = (
     "SOLVER.OPTIMIZER AdamW PARALLEL.PIPELINE.CHUNKS 8"
 )
 SMALL_GPT = "MODEL.ARGS.DEPTH 2 SOLVER.IMS_PER_BATCH 8 PARALLEL.PIPELINE.CHUNKS 2"
+# A child's ru_maxrss starts at its parent's size, so a small process stands in for pytest.
+PEAK_KIB_OF = (
+    "import resource, subprocess, sys; subprocess.check_output(sys.argv[1:]); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
 
 
 def measure_each(configs):
@@ -159,10 +164,10 @@ def test_seven_billion_parameters_on_1024_ranks(request, tmp_path, strategy):
     )
     root, started = request.config.rootpath, time.monotonic()
     command = [sys.executable, root / "tools/benchmark.py", *words.split(), tmp_path / "out.json"]
-    with subprocess.Popen(command, env={**os.environ, "PYTHONPATH": str(root)}) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    print(f"{time.monotonic() - started:.1f} s, {usage.ru_maxrss / 2**20:.2f} GiB")
-    assert status == 0 and usage.ru_maxrss * 1024 < 2e9
+    env = {**os.environ, "PYTHONPATH": str(root)}
+    kib = int(subprocess.check_output([sys.executable, "-c", PEAK_KIB_OF, *command], env=env))
+    print(f"{time.monotonic() - started:.1f} s, {kib / 2**20:.2f} GiB")
+    assert kib * 1024 < 2e9
     (rank,) = json.loads((tmp_path / "out.json").read_text())["ranks"]
     shards = 1024 if strategy == "fsdp" else 1
     assert rank["at_peak"]["parameters"] * shards / 4 == pytest.approx(7.06e9, rel=0.01)

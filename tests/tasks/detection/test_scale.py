@@ -3,8 +3,10 @@
 import json
 import multiprocessing
 import random
+import subprocess
+import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -73,9 +75,9 @@ def load_and_read_an_epoch(path):
 
 
 def measure(folder, images):
+    """In a new interpreter: a fork would reuse, unseen, what earlier tests have freed."""
     path = write_annotations(folder, images)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        figures = process.submit(load_and_read_an_epoch, path).result()
+    figures = json.loads(subprocess.check_output([sys.executable, __file__, path]))
     path.unlink()
     print(images, "images:", {name: round(value, 1) for name, value in figures.items()})
     return figures
@@ -91,3 +93,7 @@ def test_cost_is_in_proportion_and_workers_copy_nothing(tmp_path, sizes):
     for larger in runs[1:]:
         for cost in ("peak MB", "held MB"):
             assert larger[cost] < 11 * runs[0][cost]
+
+
+if __name__ == "__main__":
+    print(json.dumps(load_and_read_an_epoch(Path(sys.argv[1]))))
