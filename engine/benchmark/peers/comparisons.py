@@ -109,7 +109,7 @@ def compare_loading(work: Workload, settings: Settings) -> list[Row]:
     """Whole epochs, against torchvision's data set and transforms with each number of workers."""
     work.unpack_for_torchvision()
     field = [
-        work.peer(f"DataLoader, {workers} workers", "torchvision_loader", f"--workers={workers}")
+        work.peer(f"DataLoader, workers: {workers}", "torchvision_loader", f"--workers={workers}")
         for workers in (0, 1, 2)
     ]
     field.append(work.hookline(cached=False))

@@ -1,5 +1,6 @@
 """Measurements against torch's profiler and arithmetic, and predictions against measurements."""
 
+import gc
 import itertools
 import json
 import os
@@ -14,6 +15,7 @@ from engine import DefaultTrainer
 from engine.benchmark.memory.measuring import measure
 from engine.benchmark.memory.predicting import Predictor
 from engine.events import EventStorage
+from engine.memory.lone_rank import lone_rank
 
 DEEP_MLP, GPT, CNN = "benchmark/deep_mlp.yaml", "examples/gpt.yaml", "benchmark/resnet18.yaml"
 STRATEGIES = ["ddp", "zero", "fsdp", "pipeline"]
@@ -44,6 +46,7 @@ def profiled_peak(cfg):
     class Trainer(DefaultTrainer):
         build_train_loader = classmethod(lambda *_: loader)
 
+    gc.collect()  # or what an earlier profile allocated would be subtracted from this one
     with torch.profiler.profile(profile_memory=True) as profile, EventStorage() as storage:
         trainer = Trainer(cfg)
         trainer.storage = storage
@@ -90,6 +93,14 @@ def measured(configs, run_ranks):
 def test_the_measured_peak_is_the_profilers(config, file, overrides):
     cfg = config(file, overrides)
     assert measure(cfg).ranks[0].usage.peak_bytes == pytest.approx(profiled_peak(cfg), rel=0.02)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
+def test_a_ranks_measured_peak_is_the_profilers(configs, measured, strategy):
+    """The profiler misses what gloo's threads free, so it watches a rank that has no peers."""
+    with lone_rank(0, 2):
+        profiled = profiled_peak(configs[strategy])
+    assert measured[strategy].ranks[0].usage.peak_bytes == pytest.approx(profiled, rel=0.02)
 
 
 @pytest.mark.parametrize(
