@@ -1,5 +1,6 @@
 """Memory that all ranks of a one-machine job can read and write."""
 
+import ctypes
 import mmap
 import os
 import secrets
@@ -8,6 +9,8 @@ from contextlib import ExitStack
 import torch.distributed as dist
 
 from engine import comm
+
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 def shared_memory(size: int, group: dist.ProcessGroup | None = None) -> mmap.mmap | None:
@@ -30,12 +33,20 @@ def shared_memory(size: int, group: dist.ProcessGroup | None = None) -> mmap.mma
 def _offer(size: int, cleanup: ExitStack) -> tuple[str, str] | None:
     name = f"hookline-{secrets.token_hex(8)}"
     try:
-        descriptor = os.memfd_create(name)
+        descriptor = _nameless_file(name)
         cleanup.callback(os.close, descriptor)
         os.posix_fallocate(descriptor, 0, size)  # fail now, rather than with SIGBUS later
     except (AttributeError, OSError):
         return None
     return f"/proc/{os.getpid()}/fd/{descriptor}", name
+
+
+def _nameless_file(label: str) -> int:
+    """`os.memfd_create`, which a Python that was built for old systems lacks, as conda's may."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(label.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor
 
 
 def _accept(path: str, name: str, size: int) -> mmap.mmap | None:

@@ -5,7 +5,9 @@ import os
 import pytest
 import torch
 
+from engine import comm
 from engine.utils import InputError, Registry, atomic_write, import_extra, read_text, to_device
+from engine.utils.shared_memory import shared_memory
 
 
 def test_a_batch_reaches_the_device_whatever_its_nesting():
@@ -23,6 +25,17 @@ def test_a_batch_reaches_the_device_whatever_its_nesting():
     record, moved_pair = moved["a"][0]
     assert record.values[0].is_meta and moved_pair.tensor.is_meta and pair.tensor.is_cpu
     assert (moved_pair.text, moved["boxes"], type(moved)) == ("stays", "boxes on meta", type(batch))
+
+
+def test_ranks_share_memory_under_a_python_without_memfd_create(run_ranks):
+    def exchange():
+        vars(os).pop("memfd_create", None)
+        memory = shared_memory(2)
+        memory[comm.get_rank()] = 7 + comm.get_rank()
+        comm.synchronize()
+        return list(memory[:])
+
+    assert run_ranks(exchange, 2) == [[7, 8], [7, 8]]
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
