@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from engine import comm
 from engine.utils import preserved_random_state
 
-from .buffers import shared_buffers
+from .buffers import preserved_buffers, shared_buffers
 from .materialising import from_rank_0
 from .objective import Losses, Objective
 from .optimizer_state import parameters_of
@@ -132,13 +132,10 @@ class Replicated(Strategy):
         modules = nn.ModuleList(objective.modules)
         if unsettled := [ddp for ddp in _wrappers_in(modules) if ddp in self._unsettled]:
             self._unsettled -= unsettled
-            buffers = [(buffer, buffer.clone()) for buffer in modules.buffers()]
-            with preserved_random_state():
+            with preserved_buffers(modules), preserved_random_state():
                 for _ in range(2):  # a static graph is recorded first, and regrouped afterwards
                     super().forward_backward(objective, [batch], precision)
                     modules.zero_grad()
-            for buffer, value in buffers:
-                buffer.detach().copy_(value)
 
     @contextmanager
     def accumulating(self, objective: Objective) -> Iterator[None]:

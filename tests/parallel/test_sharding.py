@@ -132,6 +132,14 @@ def stages_recompute_a_sequence_of_single_layers(folder):
     torch.testing.assert_close(recomputed, plain, rtol=0, atol=0)
 
 
+STAGES_TAKE_INTEGERS = torch.__version__ >= "2.13"
+
+
+class Split(nn.Linear):
+    def forward(self, inputs):
+        return {"a": super().forward(inputs), "b": inputs}
+
+
 class Fork(nn.Module):
     def forward(self, fields):
         return fields["a"] + fields["b"], fields["a"].argmax(1)
@@ -150,17 +158,39 @@ class Peek(nn.Linear):
 
 @on_two.each("1f1b", "gpipe")
 def stages_pass_tuples_and_may_need_real_values(folder, schedule):
-    class Split(nn.Linear):
-        def forward(self, inputs):
-            return {"a": super().forward(inputs), "b": inputs}
-
     settings = under("pipeline") | {"PARALLEL.PIPELINE.SCHEDULE": schedule}
-    for sizes in ([1, 2], [2, 1]):
+    for sizes in ([1, 2], [2, 1]) if STAGES_TAKE_INTEGERS else ([1, 2],):
         split = settings | {"PARALLEL.PIPELINE.BALANCE": sizes}
         assert_trains_as_one(
             folder, lambda: Layers(Split(5, 5), Fork(), Both(5, 3)), BATCHES, split
         )
     assert_trains_as_one(folder, lambda: Layers(Peek(5, 4), Peek(4, 3)), BATCHES, settings)
+
+
+@pytest.mark.skipif(STAGES_TAKE_INTEGERS, reason="this torch passes integers between stages")
+def test_an_older_torch_is_named_when_a_stage_receives_integers(run_ranks, capfd):
+    def attempt():
+        settings = under("pipeline") | {"PARALLEL.PIPELINE.BALANCE": [2, 1]}
+        trainer = simple_trainer(lambda: Layers(Split(5, 5), Fork(), Both(5, 3)), BATCHES, settings)
+        trainer.train(0, 1)
+
+    with pytest.raises(SystemExit):
+        run_ranks(attempt, 2)
+    assert "Stage 1 receives integers or booleans" in capfd.readouterr().err
+
+
+@on_two
+def the_trial_pass_of_layers_that_need_real_values_leaves_no_trace(folder):
+    def trained(linear):
+        def model():
+            return Layers(linear(5, 4), nn.BatchNorm1d(4), nn.Dropout(), linear(4, 3))
+
+        settings = under("pipeline") | {"PARALLEL.PIPELINE.BALANCE": [1, 3]}
+        trainer = simple_trainer(model, BATCHES, settings)
+        trainer.train(0, len(BATCHES))
+        return dict(whole_weights(trainer.model, folder / linear.__name__))
+
+    torch.testing.assert_close(trained(Peek), trained(nn.Linear), rtol=0, atol=0)
 
 
 @on_two.each("ddp-SGD", "zero-AdamW", "fsdp-SGD", "fsdp-AdamW", "pipeline-SGD")

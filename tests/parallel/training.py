@@ -155,6 +155,7 @@ def _run_checks(calls, root):
             function(root / name, *case)
         except (Exception, pytest.fail.Exception):
             failures[name] = traceback.format_exc()
+            print(failures[name])  # all that is left of it, if the other ranks now hang
         comm.synchronize()
     return failures
 

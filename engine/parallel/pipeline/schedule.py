@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from engine.utils import InputError, map_tensors
+from engine.utils import InputError, map_tensors, preserved_random_state
 from engine.utils.tensors import tensors_in
 
+from ..buffers import preserved_buffers
 from ..objective import Losses, named_losses
 from ..recomputing import RecomputedInRuns, may_work_in_place
 from ..strategy import StepPrecision
@@ -42,6 +43,13 @@ class _Passes(nn.Module):
         self._in_place = any(map(may_work_in_place, layers[0].modules()))
 
     def forward(self, *tensors: torch.Tensor, labels: Any = None) -> Any:
+        if torch.is_grad_enabled():
+            return self._compute(tensors, labels)
+        # This is torch 2.11's trial pass. Later releases undo theirs by themselves.
+        with preserved_buffers(self), preserved_random_state():
+            return self._compute(tensors, labels)
+
+    def _compute(self, tensors: tuple[torch.Tensor, ...], labels: Any) -> Any:
         # What a stage receives is a leaf of its graph, which autograd will not see overwritten.
         given = iter([t.clone() if self._in_place and t.requires_grad else t for t in tensors])
         nesting = self.inputs
@@ -116,6 +124,12 @@ class Schedule:
         except RuntimeError as error:
             if isinstance(error.__cause__, InputError | torch.OutOfMemoryError):
                 raise error.__cause__ from None
+            if "can require gradients" in str(error):
+                raise InputError(
+                    f"Stage {grid.stage} receives integers or booleans, which torch "
+                    f"{torch.__version__} cannot pass between stages. Upgrade to torch 2.13, or "
+                    "split elsewhere with PARALLEL.PIPELINE.BALANCE."
+                ) from error
             raise
         return add_up(passes.losses[-self._chunks :])  # a trial pass may come before the chunks
 
