@@ -32,6 +32,7 @@ def lone_rank(rank: int, world_size: int) -> Iterator[None]:
             # A receiver keeps its own objects, where it would unpickle uninitialised memory.
             patch.object(dist, "broadcast_object_list", lambda *_, **__: None),
             patch.object(dist, "all_gather_object", _repeat_own),
+            patch.object(dist, "recv_object_list", _refuse_to_receive),
             patch.object(torch, "chunk", _chunk),
         ):
             yield
@@ -41,6 +42,11 @@ def lone_rank(rank: int, world_size: int) -> Iterator[None]:
 
 def _repeat_own(object_list: list[Any], obj: Any, *_: Any, **__: Any) -> None:
     object_list[:] = [obj] * len(object_list)
+
+
+def _refuse_to_receive(*_: Any, **__: Any) -> None:
+    """A stage that asks for its input's shapes gets the refusal that torch 2.14 gives by itself."""
+    raise RuntimeError("A lone rank has no peer for dynamic shape inference.")
 
 
 def _chunk(input: torch.Tensor, chunks: int, dim: int = 0) -> tuple[torch.Tensor, ...]:

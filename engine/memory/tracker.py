@@ -82,6 +82,8 @@ class MemoryTracker:
         undo.enter_context(register_optimizer_step_pre_hook(lambda *_: self._count_step(+1)))
         undo.enter_context(register_optimizer_step_post_hook(lambda *_: self._count_step(-1)))
         self._follow_resizes(undo)
+        # Otherwise torch 2.11 would never again compile a function that it had met in here.
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(_Observer(self))
         return self
 
