@@ -8,7 +8,7 @@ train: $(VENV)/.core  ## Train the quick start on 2 CPU ranks, which every machi
 	$(BIN)/python tools/train_net.py --config-file configs/quickstart/digits.yaml --num-gpus 2 MODEL.DEVICE cpu
 
 test: $(VENV)/.test  ## Run the tests
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: $(VENV)/.test  ## Run the acceptance runs, which take minutes each
 	$(BIN)/pytest -m slow
