@@ -4,6 +4,7 @@ import atexit
 import fcntl
 import gc
 import io
+import logging
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
@@ -12,6 +13,7 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
@@ -86,6 +88,9 @@ def _die_with_launcher() -> None:
 def _finish_as_a_program_would() -> None:
     """A forked process ends without running exit handlers or flushing the files left open."""
     atexit._run_exitfuncs()
+    # Newer Pythons make a forked process forget the exit handlers that its server had registered.
+    weakref.finalize._exitfunc()  # type: ignore[attr-defined]
+    logging.shutdown()
     files = [each for each in gc.get_objects() if type(each) in _BUFFERED_FILES]
     for file in [*files, sys.stdout, sys.stderr]:
         with suppress(OSError, ValueError):

@@ -73,8 +73,14 @@ def test_collectives(run_ranks, size):
 
 def leave_loose_ends(folder):
     import atexit
+    import logging.handlers
+    import tempfile
 
-    global unclosed
+    global unclosed, scratch
+    scratch = tempfile.TemporaryDirectory(prefix="scratch", dir=folder)
+    log = logging.FileHandler(f"{folder}/log{comm.get_rank()}")
+    logging.getLogger("mine").addHandler(logging.handlers.MemoryHandler(100, target=log))
+    logging.getLogger("mine").warning("held back")
     unclosed = open(f"{folder}/open{comm.get_rank()}", "w")  # noqa: SIM115
     unclosed.write("buffered")
     atexit.register(Path(folder, f"exit{comm.get_rank()}").touch)
@@ -84,6 +90,8 @@ def test_a_rank_ends_as_a_program_does(run_ranks, tmp_path):
     run_ranks(leave_loose_ends, 2, tmp_path)
     assert (tmp_path / "open1").read_text() == "buffered"
     assert (tmp_path / "exit1").exists()
+    assert (tmp_path / "log1").read_text() == "held back\n"
+    assert not list(tmp_path.glob("scratch*"))
 
 
 def test_one_rank_runs_in_this_process_and_its_exception_passes_through():
