@@ -32,7 +32,6 @@ def lone_rank(rank: int, world_size: int) -> Iterator[None]:
             # A receiver keeps its own objects, where it would unpickle uninitialised memory.
             patch.object(dist, "broadcast_object_list", lambda *_, **__: None),
             patch.object(dist, "all_gather_object", _repeat_own),
-            patch.object(dist, "recv_object_list", _refuse_to_receive),
             patch.object(torch, "chunk", _chunk),
         ):
             yield
@@ -42,11 +41,6 @@ def lone_rank(rank: int, world_size: int) -> Iterator[None]:
 
 def _repeat_own(object_list: list[Any], obj: Any, *_: Any, **__: Any) -> None:
     object_list[:] = [obj] * len(object_list)
-
-
-def _refuse_to_receive(*_: Any, **__: Any) -> None:
-    """A stage that asks for its input's shapes gets the refusal that torch 2.14 gives by itself."""
-    raise RuntimeError("A lone rank has no peer for dynamic shape inference.")
 
 
 def _chunk(input: torch.Tensor, chunks: int, dim: int = 0) -> tuple[torch.Tensor, ...]:
@@ -70,6 +64,8 @@ class _IdleCollectives(OperatorMode):
             return operator(*args, **kwargs)
         if not any(map(is_fake, tensors_among(*args))):
             operator(*args, **kwargs)
+        if operator is torch.ops.c10d.recv_.default and args[0][0].dtype == torch.int32:
+            args[0][0].fill_(1)  # torch 2.13's stages vote on knowing their shapes, and 1 says yes
         future: torch.futures.Future[Any] = torch.futures.Future()
         future.set_result(tensors_among(args[0]))
         work = torch._C._distributed_c10d._create_work_from_future(future).boxed()

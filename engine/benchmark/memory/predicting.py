@@ -102,16 +102,8 @@ class Predictor:
         return results[0][0], [memory for _, memory in results]
 
     def _one_rank(self, cfg: CfgNode, rank: int, save: bool) -> tuple[str, RankMemory]:
-        try:
-            with self._as_rank(rank) as weightless:
-                memory, trainer = rehearse(cfg, self._batches, save=save, weightless=weightless)
-        except RuntimeError as error:
-            if "dynamic shape inference" not in str(error):
-                raise
-            raise InputError(
-                "The model's layers do not run on meta, so one stage alone cannot know the shapes "
-                "that it receives. Measure the pipeline instead, with --num-gpus."
-            ) from error
+        with self._as_rank(rank) as weightless:
+            memory, trainer = rehearse(cfg, self._batches, save=save, weightless=weightless)
         return trainer.strategy.name, memory
 
     def _require_room(self, cfg: CfgNode, reason: str) -> None:

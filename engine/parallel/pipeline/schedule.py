@@ -1,9 +1,11 @@
 """The forward and backward passes of one stage over the chunks of a micro-batch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
@@ -28,6 +30,7 @@ class _Passes(nn.Module):
         inputs: an example of the input, for its nesting; None takes the tensors as they come.
         outputs: an example of the output, for its types; None sends them as they are.
         losses: those of each chunk so far.
+        trial_comes: the next pass only serves to find the shapes, and must leave no trace.
     """
 
     def __init__(
@@ -39,17 +42,13 @@ class _Passes(nn.Module):
         self.outputs: Any = None
         self.losses: list[Losses] = []
         self.weight = 1.0
+        self.trial_comes = False
+        self._undo_trial = ExitStack()
         self._loss, self._precision = loss, precision
         self._in_place = any(map(may_work_in_place, layers[0].modules()))
 
     def forward(self, *tensors: torch.Tensor, labels: Any = None) -> Any:
-        if torch.is_grad_enabled():
-            return self._compute(tensors, labels)
-        # This is torch 2.11's trial pass. Later releases undo theirs by themselves.
-        with preserved_buffers(self), preserved_random_state():
-            return self._compute(tensors, labels)
-
-    def _compute(self, tensors: tuple[torch.Tensor, ...], labels: Any) -> Any:
+        self._isolate_trial()
         # What a stage receives is a leaf of its graph, which autograd will not see overwritten.
         given = iter([t.clone() if self._in_place and t.requires_grad else t for t in tensors])
         nesting = self.inputs
@@ -63,6 +62,14 @@ class _Passes(nn.Module):
         losses = {name: loss.reshape(()).float() * self.weight for name, loss in losses.items()}
         self.losses.append({name: loss.detach() for name, loss in losses.items()})
         return self._precision.scale(torch.stack(list(losses.values())).sum())
+
+    def _isolate_trial(self) -> None:
+        """Undo a trial at the next pass, once its backward is over. torch 2.14 does so itself."""
+        self._undo_trial.close()
+        if self.trial_comes:
+            self.trial_comes = False
+            self._undo_trial.enter_context(preserved_buffers(self))
+            self._undo_trial.enter_context(preserved_random_state())
 
     def _outgoing(self, output: Any) -> tuple[torch.Tensor, ...]:
         """Autocast does not act on meta, so the next stage expects the types without it."""
@@ -103,6 +110,12 @@ class Schedule:
             passes.inputs = traced.flows[span.start]
             passes.outputs = total if grid.is_last else traced.flows[span.stop]
             shapes = {"input_args": _dense(passes.inputs), "output_args": _dense(passes.outputs)}
+        elif grid.stages > 1 and dist.get_backend() == "fake":  # as when memory is predicted
+            raise InputError(
+                "The model's layers do not run on meta, so one stage alone cannot know the shapes "
+                "that it receives. Measure the pipeline instead, with --num-gpus."
+            )
+        passes.trial_comes = not traced
         stage = PipelineStage(
             passes, grid.stage, grid.stages, grid.device, group=grid.group, **shapes
         )
