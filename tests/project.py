@@ -1,5 +1,6 @@
 """A user's project, as `IMPORTS` brings it in: random in every way, and able to fail on cue."""
 
+import ctypes
 import json
 import os
 import random
@@ -143,6 +144,10 @@ class Fault(HookBase):
             raise ZeroDivisionError("the fault struck")
         if self.what == "hang":
             time.sleep(self.seconds)
+        elif self.what == "deadlock":  # in native code, which no signal interrupts
+            mutex = ctypes.create_string_buffer(256)
+            for _ in range(2):
+                ctypes.CDLL(None).pthread_mutex_lock(mutex)
         elif self.what == "nan":
             cues["loss_factor"] = float("nan")
         elif self.what == "stop":

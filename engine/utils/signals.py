@@ -4,7 +4,9 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+
+from .second_ctrl_c import second_ctrl_c_quits
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
@@ -56,8 +58,9 @@ class _StopSignals:
         self._handling, self.received = os.getpid(), 0
         previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
         try:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-            yield
+            with nullcontext() if self.supervised else second_ctrl_c_quits():
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+                yield
         finally:
             self._handling = self.received = 0
             for number, handler in previous.items():

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from tests.runs import assert_same_bits, fault, with_hooks
+from tests.runs import Job, assert_same_bits, fault, with_hooks
 
 ENDLESS = ("SOLVER.MAX_ITER", 10**6, "SOLVER.CHECKPOINT_PERIOD", 0, "TEST.EVAL_PERIOD", 0)
 WORKERS = ("DATALOADER.NUM_WORKERS", 1)
@@ -40,16 +40,48 @@ def test_a_signal_during_a_long_evaluation_ends_it_at_once(run, unbroken):
     assert_same_bits(run.train("--resume", ranks=2), unbroken(ranks=2))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_second_ctrl_c_quits_even_a_stuck_job(run, tmp_path, ranks):
+@pytest.mark.parametrize(("what", "ranks"), [("hang", 1), ("deadlock", 1), ("deadlock", 2)])
+def test_a_second_ctrl_c_quits_even_a_stuck_job(run, tmp_path, what, ranks):
     stuck = tmp_path / "stuck"
-    with run.start(*WORKERS, *fault("hang", 3, once=str(stuck)), ranks=ranks) as job:
+    with run.start(*WORKERS, *fault(what, 3, once=str(stuck)), ranks=ranks) as job:
         job.wait_until(stuck.exists)
         os.killpg(job.pid, signal.SIGINT)
         with pytest.raises(psutil.TimeoutExpired):
             psutil.Process(job.pid).wait(0.5)
         os.killpg(job.pid, signal.SIGINT)
         job.finish(128 + signal.SIGINT)
+
+
+def test_one_ctrl_c_that_also_reaches_a_forked_child_and_an_event_loop_counts_once(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        """
+import asyncio, multiprocessing, signal, time
+from engine.utils.signals import stop_signals
+
+def late_child():
+    time.sleep(0.5)
+    signal.raise_signal(signal.SIGINT)
+
+async def main():
+    heard = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, heard.set)
+    for _ in range(2):
+        with stop_signals.handled(), stop_signals.deferred():
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGUSR2)
+            child = multiprocessing.get_context("fork").Process(target=late_child)
+            child.start()
+            child.join()
+        await asyncio.wait_for(heard.wait(), 30)
+        heard.clear()
+        print("child:", child.exitcode)
+
+asyncio.run(main())
+"""
+    )
+    with Job([script]) as job:
+        assert job.finish().count(f"child: {-signal.SIGINT}") == 2
 
 
 def test_a_live_job_stays_on_loopback_keeps_its_folder_and_dies_whole(run):
