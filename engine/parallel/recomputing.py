@@ -12,6 +12,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from engine.utils.random_state import snapshot_generators
+from engine.utils.tensors import tensors_in
+
 from .blocks import find_blocks
 from .wrappers import mix_in
 
@@ -65,9 +68,11 @@ def _recomputed(forward: Callable[..., Any], block: nn.Module, /, *args: Any, **
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     options: dict[str, Any] = {"use_reentrant": False}
-    if not torch.compiler.is_compiling():  # a compiled graph changes its buffers only once
-        scratch = _ScratchBuffers(block)
-        options["context_fn"] = lambda: (scratch.watching(), scratch)
+    if not torch.compiler.is_compiling():  # the compiler takes care of buffers and random state
+        state = _StateBeforeForward(block, tensors_in((args, kwargs)))
+        options["context_fn"] = lambda: (state.watching(), state)
+        # torch would restore only the generators of the positional tensors' devices.
+        options["preserve_rng_state"] = False
     return checkpoint(functools.partial(forward, **kwargs), *args, **options)
 
 
@@ -76,15 +81,19 @@ def may_work_in_place(layer: nn.Module) -> bool:
     return getattr(layer, "inplace", False) or isinstance(layer, _PASSING_ON)
 
 
-class _ScratchBuffers:
-    """Within this, `block` works on copies of its buffers, as they were before its forward pass.
+class _StateBeforeForward:
+    """Within this, `block` has the buffers and the random state that its forward pass began with.
 
-    So BatchNorm's statistics are updated once, and spectral norm finds the same vectors again. It
-    is entered anew for each backward pass, as with a gradient penalty.
+    So dropout draws the same mask, BatchNorm's statistics are updated once, and spectral norm finds
+    the same vectors again. It is entered anew for each backward pass, as with a gradient penalty.
     """
 
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(self, block: nn.Module, inputs: Sequence[torch.Tensor]) -> None:
         self._block = block
+        devices = {tensor.device for tensor in (*inputs, *block.parameters())}
+        attributes = [value for module in block.modules() for value in vars(module).values()]
+        generators = [value for value in attributes if isinstance(value, torch.Generator)]
+        self._snapshot_generators = functools.partial(snapshot_generators, devices, generators)
         self._before: dict[tuple[nn.Module, str], torch.Tensor] = {}
 
     def _buffers(self) -> dict[tuple[nn.Module, str], torch.Tensor]:
@@ -95,6 +104,7 @@ class _ScratchBuffers:
     def watching(self) -> Iterator[None]:
         """Keep the old values of those buffers that the block changes; a mask may be large."""
         noted = {place: (b, b._version, b.clone()) for place, b in self._buffers().items()}
+        self._rewind_generators = self._snapshot_generators()
         yield
         for place, (buffer, version, values) in noted.items():
             if getattr(*place) is not buffer or buffer._version != version:
@@ -104,7 +114,10 @@ class _ScratchBuffers:
         self._own = self._buffers()
         for place, buffer in self._own.items():
             setattr(*place, self._before.get(place, buffer).clone())
+        self._restore_generators = self._snapshot_generators()
+        self._rewind_generators()
 
     def __exit__(self, *_: object) -> None:
         for place, buffer in self._own.items():
             setattr(*place, buffer)
+        self._restore_generators()

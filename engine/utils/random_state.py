@@ -2,7 +2,7 @@
 
 import random
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,7 +49,13 @@ def _get_device_states() -> dict[str, torch.Tensor]:
 
 
 def _set_device_states(states: dict[str, Any]) -> None:
-    for name, (kind, device) in _device_generators().items():
+    generators = _device_generators()
+    if "cuda+0" in generators:
+        # Format 1 may count from cuda:0 although MODEL.DEVICE names another GPU.
+        from_first_gpu = f"cuda+{torch.cuda.current_device()}"
+        if from_first_gpu in states and from_first_gpu not in generators:
+            states = states | {"cuda+0": states[from_first_gpu]}
+    for name, (kind, device) in generators.items():
         if name in states:
             kind.set_rng_state(states[name], device)
 
@@ -76,16 +82,48 @@ def set_random_state(state: dict[str, Any]) -> None:
     _set_device_states(state)
 
 
+def snapshot_generators(
+    devices: Iterable[torch.device], others: Iterable[torch.Generator] = ()
+) -> Callable[[], None]:
+    """A function that gives generators their present states back.
+
+    They are the three of the CPU, those of `devices` and of the current GPU, and `others`.
+    """
+    accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
+    if torch.cuda.is_initialized():
+        accelerators.add(torch.device("cuda", torch.cuda.current_device()))
+    on_devices = {each: torch.get_device_module(each).get_rng_state(each) for each in accelerators}
+    restore_cpu = _snapshot_cpu_generators(others)
+
+    def restore() -> None:
+        restore_cpu()
+        for device, state in on_devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    return restore
+
+
+def _snapshot_cpu_generators(others: Iterable[torch.Generator] = ()) -> Callable[[], None]:
+    of_torch = [(each, each.get_state()) for each in (torch.default_generator, *others)]
+    of_numpy, of_python = np.random.get_state(), random.getstate()
+
+    def restore() -> None:
+        for generator, state in of_torch:
+            generator.set_state(state)
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
+
+    return restore
+
+
 @contextmanager
 def preserved_cpu_generators() -> Iterator[None]:
     """Undo whatever the block does to the three CPU generators."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    restore = _snapshot_cpu_generators()
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+        restore()
 
 
 @contextmanager
