@@ -31,7 +31,8 @@ def _on_side_stream(batches: Iterator[Any], device: torch.device) -> Iterator[An
         main.wait_stream(side)
         batch = upcoming
         for tensor in tensors_in(batch):
-            tensor.record_stream(main)
+            if tensor.is_cuda:
+                tensor.record_stream(main)
         # The next copy may reuse freed memory, even of objects whose tensors we cannot mark, so
         # it waits for the work queued so far. It still overlaps with this batch's step.
         side.wait_stream(main)

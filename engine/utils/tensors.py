@@ -2,37 +2,54 @@
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 _LEAVES = (str, bytes, int, float, type(None))
 
 
 def map_tensors(
-    function: Callable[[torch.Tensor], Any], data: Any, other: Callable[[Any], Any] = lambda x: x
+    function: Callable[[torch.Tensor], Any],
+    data: Any,
+    other: Callable[[Any], Any] = lambda x: x,
+    *,
+    is_opaque: Callable[[Any], bool] = lambda _: False,
 ) -> Any:
-    """A copy of `data` with `function` applied to each tensor, and `other` to unknown objects."""
+    """A copy of `data` with `function` applied to each tensor, and `other` to unknown objects.
+
+    A named tuple or a data class that `is_opaque` counts as unknown. The `batch_sizes` of a
+    `PackedSequence` describe its shape and must stay on the CPU, so they are left as they are.
+    """
     if isinstance(data, torch.Tensor):
         return function(data)
     if isinstance(data, _LEAVES):
         return data
-    if isinstance(data, tuple) and hasattr(data, "_fields"):
-        return type(data)(*[map_tensors(function, item, other) for item in data])
+
+    def visit(item: Any) -> Any:
+        return map_tensors(function, item, other, is_opaque=is_opaque)
+
     if type(data) in (list, tuple):
-        return type(data)([map_tensors(function, item, other) for item in data])
+        return type(data)(map(visit, data))
+    if isinstance(data, PackedSequence):
+        return type(data)(*(item if item is data.batch_sizes else visit(item) for item in data))
     if isinstance(data, Mapping):
         # Copying keeps a subclass and its attributes, such as a state dict's _metadata.
         mapped = copy.copy(data) if isinstance(data, MutableMapping) else {}
         for key, value in data.items():
-            mapped[key] = map_tensors(function, value, other)
+            mapped[key] = visit(value)
         return mapped
+    if is_opaque(data):
+        return other(data)
+    if isinstance(data, tuple) and hasattr(data, "_fields"):
+        return type(data)(*map(visit, data))
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
         record = copy.copy(data)
         for field in dataclasses.fields(data):
-            value = map_tensors(function, getattr(data, field.name), other)
-            object.__setattr__(record, field.name, value)
+            object.__setattr__(record, field.name, visit(getattr(data, field.name)))
         return record
     return other(data)
 
@@ -44,10 +61,16 @@ def tensors_in(data: Any) -> list[torch.Tensor]:
     return found
 
 
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A model's output, to keep. The next replay of a CUDA graph overwrites the original."""
+    return tensor.detach().clone()
+
+
 def to_device(data: Any, device: torch.device | str, *, pin: bool = False) -> Any:
     """Move every tensor in `data`, and every object that has a `to` method, to `device`.
 
-    With `pin`, a tensor goes through pinned memory, so that its copy to a GPU is asynchronous.
+    A named tuple or a data class with a `to` method moves itself, and so may keep lengths on the
+    CPU. With `pin`, a tensor goes through pinned memory, so that its copy to a GPU is asynchronous.
     """
     device = torch.device(device)
     # Only a copy towards a GPU is safe to use before it has finished.
@@ -60,4 +83,19 @@ def to_device(data: Any, device: torch.device | str, *, pin: bool = False) -> An
             tensor = tensor.pin_memory()
         return tensor.to(device, non_blocking=non_blocking)
 
-    return map_tensors(move, data, lambda item: item.to(device) if hasattr(item, "to") else item)
+    def move_object(item: Any) -> Any:
+        if not _has_to(item):
+            return item
+        can_overlap = non_blocking and inspect.ismethod(item.to) and _takes_non_blocking(item.to)
+        moved = item.to(device, non_blocking=True) if can_overlap else item.to(device)
+        return item if moved is None else moved  # it has moved in place
+
+    return map_tensors(move, data, move_object, is_opaque=_has_to)
+
+
+def _has_to(item: Any) -> bool:
+    return callable(getattr(item, "to", None))
+
+
+def _takes_non_blocking(method: Callable[..., Any]) -> bool:
+    return "non_blocking" in inspect.signature(method).parameters
