@@ -1,14 +1,19 @@
 """Ranks, groups and collectives. Everything here also works in a single process."""
 
+import io
+import operator
+import pickle
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.nn import Parameter
 
 __all__ = [
     "all_gather",
@@ -83,6 +88,9 @@ def group_by_machine(machine: object) -> None:
         members.setdefault(name, []).append(rank)
     group, _ = dist.new_subgroups_by_enumeration(list(members.values()), _timeout)
     _groups["local"] = (dist.group.WORLD, group)
+    if dist.get_backend() == "nccl":
+        group, _ = dist.new_subgroups_by_enumeration(list(members.values()), _timeout, "gloo")
+    _groups["local control"] = (dist.group.WORLD, group)
 
 
 def get_local_process_group() -> dist.ProcessGroup:
@@ -128,6 +136,13 @@ def control_group() -> dist.ProcessGroup:
     return group
 
 
+def _group_for_objects(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    """The ranks of `group`, over gloo if it is one of ours. NCCL would copy the bytes to a GPU."""
+    if group is None or group is dist.group.WORLD:
+        return control_group()
+    return (group is _known_group("local") and _known_group("local control")) or group
+
+
 @contextmanager
 def alone() -> Iterator[None]:
     """Within the block, this module's collectives raise instead of waiting for the other ranks."""
@@ -146,22 +161,25 @@ def synchronize() -> None:
 
 
 def all_gather(data: T, group: dist.ProcessGroup | None = None) -> list[T]:
-    """Every rank's `data`, in rank order. It may be anything that pickles."""
+    """Every rank's `data`, in rank order.
+
+    It may be anything that pickles. Its CUDA tensors arrive on the receiver's current GPU.
+    """
     if get_world_size() == 1:
         return [data]
-    group = group or control_group()
+    group = _group_for_objects(group)
     gathered: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(gathered, data, group)
-    return gathered
+    dist.all_gather_object(gathered, _ViaHost.wrap(data), group)
+    return list(map(_ViaHost.unwrap, gathered))
 
 
 def gather(data: T, dst: int = 0, group: dist.ProcessGroup | None = None) -> list[T]:
     """Like `all_gather`, but only rank `dst` gets the list; the others get an empty one."""
     if get_world_size() == 1:
         return [data]
-    group = group or control_group()
+    group = _group_for_objects(group)
     gathered: list[Any] = [None] * dist.get_world_size(group) if get_rank() == dst else []
-    dist.gather_object(data, gathered or None, dst, group)
+    dist.gather_object(_ViaHost.wrap(data), gathered or None, dst, group)
     return gathered
 
 
@@ -169,9 +187,9 @@ def broadcast(data: T, src: int = 0, group: dist.ProcessGroup | None = None) -> 
     """Rank `src`'s `data`, on every rank."""
     if get_world_size() == 1:
         return data
-    box = [data]
-    dist.broadcast_object_list(box, src, group or control_group())
-    return box[0]
+    box = [_ViaHost.wrap(data)]
+    dist.broadcast_object_list(box, src, _group_for_objects(group))
+    return _ViaHost.unwrap(box[0])
 
 
 def shared_random_seed() -> int:
@@ -187,5 +205,44 @@ def reduce_dict(
         return input_dict
     names = sorted(input_dict)
     values = torch.stack([input_dict[name].detach() for name in names])
-    dist.all_reduce(values)
+    needs_gloo = values.is_cpu and dist.get_backend() == "nccl"
+    dist.all_reduce(values, group=control_group() if needs_gloo else None)
     return dict(zip(names, values / get_world_size() if average else values, strict=True))
+
+
+def pickle_via_host(data: object) -> bytes:
+    """`pickle.dumps`, but CUDA tensors load onto the current GPU, whichever they came from.
+
+    torch would return each to its own GPU, and so open a CUDA context on another rank's.
+    """
+    stream = io.BytesIO()
+    _HostPickler(stream).dump(data)
+    return stream.getvalue()
+
+
+class _HostPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A parameter pickles its `data`, which comes through here. Only torch's own names are used,
+        # since checkpoints hold such pickles too.
+        if isinstance(value, torch.Tensor) and value.is_cuda and not isinstance(value, Parameter):
+            to_gpu, on_host = operator.methodcaller("cuda"), value.detach().cpu()
+            return to_gpu, (on_host,), value.requires_grad, None, None, torch.Tensor.requires_grad_
+        return NotImplemented
+
+
+@dataclass
+class _ViaHost:
+    """Makes torch's object collectives use `pickle_via_host`. It unpickles as its `data`."""
+
+    data: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (pickle_via_host(self.data),)
+
+    @staticmethod
+    def wrap(data: Any) -> Any:
+        return _ViaHost(data) if torch.cuda.is_initialized() else data
+
+    @staticmethod
+    def unwrap(sent: Any) -> Any:
+        return sent.data if isinstance(sent, _ViaHost) else sent
