@@ -28,6 +28,7 @@ from engine.utils import InputError, report_progress
 from engine.utils.devices import device_of
 from engine.utils.logger import ensure_logger
 from engine.utils.signals import Interrupted, stop_signals
+from engine.utils.tensors import copy_of
 
 logger = logging.getLogger(__name__)
 
@@ -315,7 +316,7 @@ class SimpleTrainer(TrainerBase):
         loss_dict: Mapping[str, Any], data_time: float, cur_iter: int, prefix: str = ""
     ) -> None:
         """Record losses in the current storage, without reading them from the device."""
-        losses = {prefix + name: torch.as_tensor(loss).detach() for name, loss in loss_dict.items()}
+        losses = {prefix + name: copy_of(torch.as_tensor(loss)) for name, loss in loss_dict.items()}
         get_event_storage().losses.add(cur_iter, losses, data_time)
 
     def _prepare_steps(self) -> None:
@@ -341,7 +342,7 @@ class SimpleTrainer(TrainerBase):
     def _load_state(self, shared: dict[str, Any], own: Parts) -> None:
         self._optimizers.load_state_dict(shared["optimizers"])
         self.precision.load_state_dict(shared["precision"])
-        self._data_loader_iter.load_state_dict(own["data"])
+        self._data_loader_iter.load_state_dict(self._on_saved_devices("data", own["data"]))
         load_buffer_parts(self.model, own)
 
 

@@ -16,12 +16,14 @@ from torch.optim import Optimizer
 from engine import comm
 from engine.parallel import strategy_of, unwrap_model
 from engine.utils import InputError, PathManager
+from engine.utils.devices import device_of
 from engine.utils.file_io import write_text, writing
 from engine.utils.tensors import tensors_in
 
 from . import recovery, sharded
 from .archive import FORMAT_VERSION, write_archive
 from .background import BackgroundWork, Snapshots
+from .devices import DEVICES_KEY, record_devices, restore_devices
 from .finite import require_finite
 from .joining import SpreadContent
 from .loading import load_weights
@@ -146,7 +148,22 @@ class DetectionCheckpointer(Checkpointer):
             content[key] = state
             if isinstance(state, dict) and "iteration" in state:
                 content["iteration"] = state["iteration"]
+        if devices := record_devices(self._unplaced(content), device_of(self.model)):
+            content[DEVICES_KEY] = devices
         return content | extras
+
+    def _unplaced(self, content: dict[str, Any]) -> dict[str, Any]:
+        """The parts of `content` that their owners take on whichever device they come."""
+        parts = {}
+        for key, each in {"model": self.model, **self.checkpointables}.items():
+            state = content[key]
+            if isinstance(each, nn.Module):
+                parts[key] = {k: v for k, v in state.items() if k.endswith("_extra_state")}
+            elif isinstance(each, Optimizer):
+                parts[key] = {"param_groups": state["param_groups"]}
+            elif not hasattr(each, "gather_state_dict"):  # a trainer records each rank's devices
+                parts[key] = state
+        return parts
 
     def _set_aside(self, state: Any, options: SaveOptions) -> Any:
         """`state` in host memory, and in the background a copy that training does not change."""
@@ -259,16 +276,21 @@ class DetectionCheckpointer(Checkpointer):
         for key in taken:
             if hasattr(self.checkpointables[key], "review_state_dict"):
                 self.checkpointables[key].review_state_dict(content[key])
+        placed = functools.partial(
+            restore_devices, devices=content.get(DEVICES_KEY, {}), home=device_of(self.model)
+        )
+        weights = content | {"model": placed("model", content["model"])}
         load_weights(
-            self.model, self._strategy, source, content, strict, exact=strict and self.resumed
+            self.model, self._strategy, source, weights, strict, exact=strict and self.resumed
         )
         for key in taken:
-            each, state = self.checkpointables[key], from_plain(content[key], source.trusted)
+            each = self.checkpointables[key]
+            state = placed(key, from_plain(content[key], source.trusted))
             if isinstance(each, Optimizer):
                 self._strategy.load_optimizer_state(each, state)
             else:
                 each.load_state_dict(state)
-        skipped = {"model", "format_version", *taken}
+        skipped = {"model", "format_version", DEVICES_KEY, *taken}
         # Another run's trainer state is of no use beside its weights, and may be large.
         return {
             key: value

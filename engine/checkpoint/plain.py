@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from engine import comm
 from engine.utils import InputError
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ def _pickled(value: Any) -> dict[str, Any]:
     name = type(value).__qualname__
     logger.warning("Saving a %s as a pickle; loading it will need %s=1.", name, TRUST_VARIABLE)
     return _tagged(
-        "pickle", name, torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        "pickle", name, torch.frombuffer(bytearray(comm.pickle_via_host(value)), dtype=torch.uint8)
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from engine.checkpoint import DetectionCheckpointer
+from engine.checkpoint.devices import DEVICES_KEY, restore_devices
 from engine.checkpoint.plain import from_plain
 from engine.checkpoint.recovery import find_checkpoint
 from engine.config import CfgNode
@@ -14,6 +15,7 @@ from engine.loop.hook_base import HookBase
 from engine.loop.hook_runner import keyed
 from engine.modeling.build import model_class
 from engine.utils import InputError
+from engine.utils.devices import device_of
 
 from .wiring import configured_hooks
 
@@ -40,18 +42,22 @@ def load_for_evaluation(
         cfg.freeze()
     model = prepare_model(cfg)
     checkpointer = DetectionCheckpointer(model)
-    checkpointer.restore(source, {"model": content["model"]}, [], strict=True)
+    weights = {key: content[key] for key in ("model", DEVICES_KEY) if key in content}
+    checkpointer.restore(source, weights, [], strict=True)
     when = f" (iteration {content['iteration']})" if "iteration" in content else ""
     logger.info("Evaluating the weights in %s%s", source.path, when)
 
     for key, hook in keyed(configured_hooks(cfg, model, checkpointer)).items():
         if type(hook).before_eval_only is not HookBase.before_eval_only:
-            hook.before_eval_only(model, from_plain(_hook_state(content, key), source.trusted))
+            hook.before_eval_only(model, _hook_state(content, key, source.trusted, model))
     return cfg, model
 
 
-def _hook_state(content: dict[str, Any], key: str) -> Any:
+def _hook_state(content: dict[str, Any], key: str, trusted: bool, model: nn.Module) -> Any:
     trainer = content.get("trainer", {})
     if "ranks" not in trainer:
         return None
-    return trainer["hooks"].get(key) or trainer["ranks"][0].get(f"hooks/{key}")
+    name, of_rank_0 = f"hooks/{key}", trainer["ranks"][0]
+    state = from_plain(trainer["hooks"].get(key) or of_rank_0.get(name), trusted)
+    devices = of_rank_0.get("devices", {}) | trainer.get("devices", {})
+    return restore_devices(name, state, devices, device_of(model))

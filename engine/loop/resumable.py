@@ -3,10 +3,14 @@
 import logging
 from typing import Any
 
+import torch
+
 from engine import comm
+from engine.checkpoint.devices import Devices, record_devices, restore_devices
 from engine.checkpoint.plain import from_plain, to_plain
 from engine.events import EventStorage
 from engine.utils import InputError
+from engine.utils.devices import device_of
 from engine.utils.random_state import get_random_state, set_random_state
 
 from .hook_base import HookBase
@@ -42,15 +46,16 @@ class ResumableTrainer:
         self._runner = HookRunner()
         self._stopping = Stopping()
         self._unclaimed: Parts = {}  # loaded, but not yet handed to its owner
+        self._saved_devices: Devices = {}
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, as tensors and plain values. It starts no collective."""
-        return self._state([to_plain(self._rank_state())], exact=comm.get_world_size() == 1)
+        return self._state([self._own_parts()], exact=comm.get_world_size() == 1)
 
     def gather_state_dict(self) -> dict[str, Any]:
         """The state of all ranks, complete on rank 0. All ranks must call this."""
         self.storage.losses.share()
-        return self._state(gather_parts(to_plain(self._rank_state())), exact=True)
+        return self._state(gather_parts(self._own_parts()), exact=True)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go back to a saved state. Train on with `train(trainer.iter + 1, max_iter)`."""
@@ -71,6 +76,7 @@ class ResumableTrainer:
         self.resumed = True
         self._stopping.ask(parts.get("stop") for parts in by_rank)
         own = own_parts(by_rank)
+        self._saved_devices = own.get("devices", {}) | state.get("devices", {})
         self._load_state(state, own)
         self._unclaimed = own | {f"hooks/{key}": each for key, each in state["hooks"].items()}
         self._restore_hooks()
@@ -106,7 +112,21 @@ class ResumableTrainer:
 
     def _state(self, by_rank: list[Parts], exact: bool) -> dict[str, Any]:
         by_rank = [without_buffers(by_rank[0]), *by_rank[1:]]
-        return to_plain(self._shared_state()) | {"ranks": by_rank, "exact": exact}
+        shared = self._shared_state()
+        hooks = {f"hooks/{key}": state for key, state in shared["hooks"].items()}
+        devices = record_devices(hooks, self._device)
+        return to_plain(shared) | {"ranks": by_rank, "exact": exact, "devices": devices}
+
+    def _own_parts(self) -> Parts:
+        parts = self._rank_state()
+        return to_plain(parts) | {"devices": record_devices(without_buffers(parts), self._device)}
+
+    @property
+    def _device(self) -> torch.device:
+        return device_of(getattr(self, "model", None))
+
+    def _on_saved_devices(self, name: str, part: Any) -> Any:
+        return restore_devices(name, part, self._saved_devices, self._device)
 
     def _hook_states(self, same_on_all_ranks: bool) -> dict[str, Any]:
         hooks = self._runner.hooks.items()
@@ -116,8 +136,8 @@ class ResumableTrainer:
     def _restore_hooks(self) -> None:
         """Give the hooks their saved states. One that is registered later gets its own then."""
         for key, hook in self._runner.hooks.items():
-            if f"hooks/{key}" in self._unclaimed and _has_state(hook):
-                hook.load_state_dict(self._unclaimed.pop(f"hooks/{key}"))
+            if (name := f"hooks/{key}") in self._unclaimed and _has_state(hook):
+                hook.load_state_dict(self._on_saved_devices(name, self._unclaimed.pop(name)))
 
     def _restore_storage(self) -> None:
         for name, history in under("history/", self._unclaimed).items():
