@@ -1,16 +1,21 @@
 """Every config key of the engine: its default, what it accepts and what it means."""
 
+import os
+
+from engine import comm
+
 from .keys import define_key as key
 from .keys import define_section as section
 
 
-def best_device() -> str:
-    """The best kind of device present, found without creating a CUDA context."""
+def best_device(ranks: int = 1) -> str:
+    """The best kind of device for this job, or one of `ranks`. It creates no CUDA context."""
     import torch
 
     if torch.cuda.device_count():
         return "cuda"
-    return "mps" if torch.backends.mps.is_available() else "cpu"
+    ranks = max(ranks, comm.get_world_size(), int(os.environ.get("WORLD_SIZE") or 1))
+    return "mps" if ranks == 1 and torch.backends.mps.is_available() else "cpu"
 
 
 # fmt: off
@@ -29,7 +34,8 @@ key("FLOAT32_PRECISION", "", "For float32 products; `high` allows TF32. Empty ke
 key("MODEL.META_ARCHITECTURE", "", "A name in `META_ARCH_REGISTRY`, built as `Name(cfg)`.")
 section("MODEL.ARGS", "Free-form settings for the model.")
 key("MODEL.WEIGHTS", "", "A path or URL of weights to start from.")
-key("MODEL.DEVICE", best_device, "`cuda`, `mps` or `cpu`. The default is the best one present.")
+key("MODEL.DEVICE", best_device, "`cuda`, `cuda:N` for one rank, `mps` or `cpu`. The default is "
+    "the best one present; on a Mac, `cpu` for several ranks.")
 key("MODEL.DTYPE", "float32", "The type in which the weights are kept.",
     choices=("float32", "bfloat16", "float16"))
 key("MODEL.SYNC_BN", False, "Compute BatchNorm statistics over all ranks, on CPU too.")

@@ -9,8 +9,8 @@ from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, Sampl
 from engine import comm
 from engine.config import CfgNode
 from engine.config.imports import import_user_modules
+from engine.launcher.cores import cores_per_rank
 from engine.utils import InputError, preserved_random_state
-from engine.utils.devices import available_cores
 
 from .catalog import DatasetCatalog
 from .datasets import DatasetFromList
@@ -148,7 +148,7 @@ def _loader_options(cfg: CfgNode, fetcher: Fetcher, batch_size: int) -> dict[str
         # On a CPU the model wants every core, and a batched fetch is cheaper than its transport.
         useful = device != "cpu" and not fetcher.batched
         useful &= not isinstance(fetcher.dataset, IterableDataset)  # each worker would repeat it
-        spare = available_cores() // comm.get_local_size() - 1 if useful else 0
+        spare = cores_per_rank() - 1 if useful else 0
         workers = min(max(spare, 0), _MAX_AUTO_WORKERS)
     return {
         "batch_size": batch_size,

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from engine.config import CfgNode, get_cfg
+from engine.config.schema import best_device
 from engine.launcher import DEFAULT_TIMEOUT, launch
 from engine.utils import did_you_mean, exit_on_bad_input
 
@@ -56,6 +57,8 @@ def default_argument_parser(epilog: str | None = None) -> argparse.ArgumentParse
 def load_config(args: argparse.Namespace) -> CfgNode:
     """The frozen config of `--config-file` with the command line's overrides."""
     cfg = get_cfg()
+    ranks = max(getattr(args, "num_gpus", 1), 1) * getattr(args, "num_machines", 1)
+    cfg.MODEL.DEVICE = best_device(ranks)
     if args.config_file:
         cfg.merge_from_file(args.config_file)
     cfg.merge_from_list(args.opts)

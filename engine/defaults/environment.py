@@ -12,7 +12,7 @@ from engine.checkpoint.recovery import has_checkpoint
 from engine.checkpoint.run_folder import RunFolder
 from engine.config import CfgNode, import_user_modules
 from engine.utils import InputError, seed_all_rng, setup_logger
-from engine.utils.devices import resolve_device
+from engine.utils.devices import select_device
 from engine.utils.logger import drop_log_files
 from engine.utils.random_state import new_seed
 
@@ -31,7 +31,7 @@ def default_setup(cfg: CfgNode, args: Any) -> None:
     rank, training = comm.get_rank(), not getattr(args, "eval_only", False)
     drop_log_files()  # those of an earlier run in this process
     setup_logger(distributed_rank=rank)
-    resolve_device(cfg.MODEL.DEVICE)
+    select_device(cfg.MODEL.DEVICE)
     import_user_modules(cfg.IMPORTS)
 
     if training and cfg.OUTPUT_DIR:

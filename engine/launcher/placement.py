@@ -10,6 +10,8 @@ from engine.utils.devices import resolve_device
 
 from . import slurm
 
+SHARE_GPUS_VARIABLE = "HOOKLINE_SHARE_GPUS"
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -38,7 +40,13 @@ class Placement:
 
     @property
     def backend(self) -> str:
+        if self.uses_cuda and _ranks_share_gpus():  # NCCL refuses two ranks on one GPU
+            return "cpu:gloo,cuda:gloo"
         return {"": "cpu:gloo,cuda:nccl", "cuda": "nccl"}.get(self.device, "gloo")
+
+    def gpu_of(self, index: int) -> int:
+        """The first GPU of this launcher's `index`-th rank."""
+        return (self.first_gpu + index * self.devices_per_rank) % torch.cuda.device_count()
 
 
 def plan_placement(
@@ -68,13 +76,13 @@ def plan_placement(
     if step:
         # SLURM may show each task only its own GPUs.
         index = 0 if torch.cuda.device_count() == devices else step.local_id
-        first_gpu = _first_gpu(device, index, devices)
         where = (step.task, step.tasks, step.node, url or step.url())
     else:
         _check_machines(machines, machine, url)
-        first_gpu = _first_gpu(device, 0, devices)
+        index = 0
         where = (machine, machines, machine, url if machines > 1 else "")
     _check_device_is_shared_out(named, ranks * where[1])
+    first_gpu = _first_gpu(named, index, devices)
     return Placement(ranks, device, devices_per_rank, first_gpu, *where)
 
 
@@ -83,11 +91,10 @@ def torchrun_placement(device: str | None, devices_per_rank: int) -> Placement |
     if not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         return None
     _check_device_is_shared_out(device, int(os.environ["WORLD_SIZE"]))
-    device = _device_kind(device)
     rank, local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
     return Placement(
         ranks=1,
-        device=device,
+        device=_device_kind(device),
         devices_per_rank=devices_per_rank,
         first_gpu=_first_gpu(device, local_rank, devices_per_rank),
         launcher=rank,
@@ -113,17 +120,23 @@ def _check_device_is_shared_out(device: str | None, world_size: int) -> None:
         )
 
 
-def _first_gpu(device: str, index: int, needed: int) -> int:
+def _first_gpu(device: str | None, index: int, needed: int) -> int:
     """The first GPU of a machine's `index`-th process, which needs `needed` of them."""
     present = torch.cuda.device_count()  # asks NVML, and so creates no CUDA context
-    if device not in ("", "cuda"):
+    if _device_kind(device) not in ("", "cuda"):
         return 0
-    if present < (index + 1) * needed:
+    first = (torch.device(device or "cuda").index or 0) + index * needed
+    if present < first + needed and not _ranks_share_gpus():
         raise InputError(
-            f"The job needs {(index + 1) * needed} GPUs on this machine, which shows {present}. "
+            f"The job needs {first + needed} GPUs on this machine, which shows {present}. "
             "Lower --num-gpus, check CUDA_VISIBLE_DEVICES, or set MODEL.DEVICE cpu."
         )
-    return index * needed
+    return first
+
+
+def _ranks_share_gpus() -> bool:
+    """Whether there may be more ranks than GPUs, as to try a job of several ranks on one."""
+    return os.environ.get(SHARE_GPUS_VARIABLE) == "1"
 
 
 def _check_machines(machines: int, machine: int, url: str) -> None:

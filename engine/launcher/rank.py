@@ -14,11 +14,11 @@ import torch.distributed as dist
 
 from engine import comm
 from engine.utils import InputError
-from engine.utils.devices import available_cores
 from engine.utils.errors import RunError
 from engine.utils.logger import log_to_files_only, release_logs
 from engine.utils.signals import Interrupted, stop_signals
 
+from .cores import share_cores
 from .placement import Placement
 from .rendezvous import StoreAddress
 from .verdict import Verdict, declare, yield_to_the_cause
@@ -39,6 +39,8 @@ def run_alone(job: Job, placement: Placement) -> None:
     store = dist.HashStore()
     try:
         with stop_signals.handled(), job_store(store):
+            if placement.first_gpu:
+                torch.cuda.set_device(placement.gpu_of(0))
             job.main_func(*job.args)
         release_logs()
     except (Exception, Interrupted) as error:
@@ -68,10 +70,10 @@ def run_rank(
     try:
         with stop_signals.handled(), job_store(store):
             if placement.uses_cuda:
-                torch.cuda.set_device(placement.first_gpu + index * placement.devices_per_rank)
+                torch.cuda.set_device(placement.gpu_of(index))
             if world_size > 1:
                 _join_process_groups(job, placement, store, rank, world_size)
-                _share_the_cores(placement)
+                share_cores()
             try:
                 job.main_func(*job.args)
             except SystemExit as end:
@@ -96,24 +98,21 @@ def stay_on_loopback() -> None:
         os.environ.setdefault(variable, interfaces[0])
 
 
-def _share_the_cores(placement: Placement) -> None:
-    """Give each rank its part of the cores, even if several launchers run on one host."""
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-    place = socket.gethostname(), cores
-    threads = available_cores() // comm.all_gather(place).count(place)
-    if granted := os.environ.get("SLURM_CPUS_PER_TASK"):
-        threads = min(threads, int(granted) // placement.ranks)
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(min(threads, torch.get_num_threads()), 1))
-
-
 def _join_process_groups(
     job: Job, placement: Placement, store: dist.Store, rank: int, world_size: int
 ) -> None:
     if rank == 0 and not placement.uses_cuda:
         print(f"Starting {world_size} ranks on the CPU.", file=sys.stdout, flush=True)
+    _forget_nccl_failure(store)
     dist.init_process_group(
         placement.backend, store=store, rank=rank, world_size=world_size, timeout=job.timeout
     )
     comm.set_timeout(job.timeout)
     comm.group_by_machine(placement.machine)
+
+
+def _forget_nccl_failure(store: dist.Store) -> None:
+    """A failing NCCL group sets this key outside any prefix, and every later group aborts on it."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    store.delete_key("exception_dump")

@@ -89,11 +89,7 @@ def current_step() -> Step | None:
     step_id = env.get("SLURM_STEP_ID", "")
     if not step_id.isdigit() or int(step_id) >= _FIRST_PSEUDO_STEP:
         return None
-    counts = expand_task_counts(
-        env.get("SLURM_STEP_TASKS_PER_NODE")
-        or env.get("SLURM_TASKS_PER_NODE")
-        or env.get("SLURM_NTASKS", "1")
-    )
+    counts = _task_counts()
     if sum(counts) == 1:
         return None
     nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or "localhost"
@@ -103,6 +99,24 @@ def current_step() -> Step | None:
         local_id=int(env.get("SLURM_LOCALID", 0)),
         task_counts=counts,
         first_node=expand_node_list(nodes)[0],
+    )
+
+
+def cores_on_node() -> int | None:
+    """The cores that `--cpus-per-task` grants to this node's tasks together, if it was given."""
+    per_task = os.environ.get("SLURM_CPUS_PER_TASK")
+    if not per_task:
+        return None
+    counts, node = _task_counts(), int(os.environ.get("SLURM_NODEID", 0))
+    return int(per_task) * counts[min(node, len(counts) - 1)]
+
+
+def _task_counts() -> list[int]:
+    env = os.environ
+    return expand_task_counts(
+        env.get("SLURM_STEP_TASKS_PER_NODE")
+        or env.get("SLURM_TASKS_PER_NODE")
+        or env.get("SLURM_NTASKS", "1")
     )
 
 

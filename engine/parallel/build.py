@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from engine import comm
 from engine.config import CfgNode
 from engine.utils import InputError
-from engine.utils.devices import resolve_device
+from engine.utils.devices import select_device
 
 from .ddp import Replicated
 from .dp import Threaded
@@ -29,9 +29,7 @@ logger = logging.getLogger(__name__)
 def build_strategy(cfg: CfgNode) -> Strategy:
     """The strategy that `PARALLEL` describes, with the changes that `MODEL` asks for."""
     strategy = _choose(cfg)
-    strategy.device = resolve_device(cfg.MODEL.DEVICE)
-    if strategy.device == torch.device("cuda"):
-        strategy.device = torch.device("cuda", torch.cuda.current_device())
+    strategy.device = select_device(cfg.MODEL.DEVICE)
     strategy.changes = _changes(cfg)
     return strategy
 

@@ -23,6 +23,17 @@ def resolve_device(name: str | torch.device) -> torch.device:
     return device
 
 
+def select_device(name: str | torch.device) -> torch.device:
+    """Like `resolve_device`, and a GPU becomes the current one, on which plain `cuda` lands."""
+    device = resolve_device(name)
+    if device.type != "cuda":
+        return device
+    if device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    torch.cuda.set_device(device)
+    return device
+
+
 def device_of(model: object) -> torch.device:
     """Where `model` takes its input: the device of its first parameter or buffer."""
     if isinstance(model, nn.Module):

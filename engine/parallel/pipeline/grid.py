@@ -25,6 +25,11 @@ class Grid:
     """
 
     def __init__(self, stages: int, device: torch.device) -> None:
+        if device.type == "cuda" and "cuda:gloo" in dist.get_backend():
+            raise InputError(
+                "Gloo cannot send CUDA tensors from stage to stage. Give each rank a GPU of its "
+                "own, without HOOKLINE_SHARE_GPUS, or use another PARALLEL.STRATEGY."
+            )
         world, rank = comm.get_world_size(), comm.get_rank()
         self.stages, self.replicas, self.stage = stages, world // stages, rank % stages
         self.device = device
