@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import torch
 import torch.distributed as dist
 
 from engine import comm
@@ -31,6 +32,8 @@ _WAITING_PLACES = (
     "engine/events/step_losses.py",
     "engine/launcher/stop_agreement.py",
 )
+_STUCK = "stuck"
+_SECONDS_FOR_GPU_TO_FINISH = 0.5
 _stores: list[dist.Store] = []
 
 
@@ -72,6 +75,7 @@ class _Watchdog(threading.Thread):
         self._period = min(timeout / 5, 1.0)
         self._rank, self._world_size = comm.get_rank(), comm.get_world_size()
         self._watched = threading.get_ident()
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
     def run(self) -> None:
         own = total = -1
@@ -92,10 +96,14 @@ class _Watchdog(threading.Thread):
 
     def _report(self) -> str:
         frames = traceback.extract_stack(sys._current_frames()[self._watched])
-        waiting = any(place in frames[-1].filename for place in _WAITING_PLACES)
+        if self._gpu is not None and _is_blocked(self._gpu):
+            state = "waiting for the GPU"
+        else:
+            waiting = any(place in frames[-1].filename for place in _WAITING_PLACES)
+            state = "waiting" if waiting else _STUCK
         keys = [f"stack/{rank}" for rank in range(self._world_size)]
-        self._store.set(keys[self._rank], json.dumps([waiting, "".join(frames.format())]))
-        poll(lambda: self._store.check(keys), 2 * self._period + 1)
+        self._store.set(keys[self._rank], json.dumps([state, "".join(frames.format())]))
+        poll(lambda: self._store.check(keys), 2 * self._period + 1 + _SECONDS_FOR_GPU_TO_FINISH)
         stacks = {
             rank: json.loads(self._store.get(key)) if self._store.check([key]) else None
             for rank, key in enumerate(keys)
@@ -104,15 +112,33 @@ class _Watchdog(threading.Thread):
         return "\n".join([head, *_blame(stacks)])
 
 
-def _blame(stacks: dict[int, tuple[bool, str] | None]) -> list[str]:
+def _is_blocked(gpu: int) -> bool:
+    """Whether `gpu` has work that does not finish, such as a collective that a rank never joined.
+
+    NCCL's collectives return at once, so a rank that waits for the others blocks at any later line
+    that needs its GPU. Its stack alone would make it look stuck.
+    """
+
+    def wait() -> None:
+        with suppress(RuntimeError):  # a GPU that has failed waits for nothing
+            torch.cuda.synchronize(gpu)
+
+    # Unlike a query, which may block in the driver too, this releases the interpreter lock.
+    thread = threading.Thread(target=wait, daemon=True)
+    thread.start()
+    thread.join(_SECONDS_FOR_GPU_TO_FINISH)
+    return thread.is_alive()
+
+
+def _blame(stacks: dict[int, tuple[str, str] | None]) -> list[str]:
     """Name the ranks that are not merely waiting or, if all are, show where each one waits."""
-    culprits = {rank: stack for rank, stack in stacks.items() if stack is None or not stack[0]}
+    culprits = {rank: each for rank, each in stacks.items() if each is None or each[0] == _STUCK}
     groups: dict[str, list[int]] = {}
     for rank, stack in (culprits or stacks).items():
         if stack is None:
             finding = "no answer; stopped, or stuck in native code."
         else:
-            finding = f"{'waiting' if stack[0] else 'stuck'} at\n{stack[1].rstrip()}"
+            finding = f"{stack[0]} at\n{stack[1].rstrip()}"
         groups.setdefault(finding, []).append(rank)
     return [
         f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: {finding}"
