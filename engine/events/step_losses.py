@@ -34,7 +34,7 @@ class StepLosses:
     def add(
         self, iteration: int, losses: Mapping[str, torch.Tensor], data_time: float | None = None
     ) -> None:
-        """Record one step's detached scalar losses."""
+        """Record one step's detached scalar losses, which must not change until they are read."""
         self._on_device.append((iteration, data_time, losses))
 
     def show(self) -> None:

@@ -18,7 +18,7 @@ from engine.evaluation.inference import with_progress
 from engine.events import EventStorage
 from engine.parallel import unwrap_model
 from engine.utils import InputError, preserved_random_state, to_device
-from engine.utils.tensors import tensors_in
+from engine.utils.tensors import copy_of, tensors_in
 
 from .evaluation import EvalHook
 from .frozen_training import frozen_training
@@ -137,7 +137,7 @@ class ValidationLoss(EvalHook):
                     output = trainer.loss_fn(
                         output, to_device(target, tensors_in(output)[0].device)
                     )
-                yield size, named(output)
+                yield size, {name: copy_of(loss) for name, loss in named(output).items()}
 
     def _size_of(self, index: int, batch: Any) -> int:
         loader = self._loader

@@ -1,5 +1,7 @@
 """The `MODEL` section of a config, turned into a model."""
 
+import functools
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -8,11 +10,12 @@ from torch import nn
 
 from engine.config import CfgNode
 from engine.config.imports import import_user_modules
-from engine.utils import InputError, Registry
+from engine.utils import InputError, Registry, map_tensors
 from engine.utils.devices import resolve_device
 from engine.utils.placement import is_built_on_host
 
 META_ARCH_REGISTRY = Registry("model")
+_MODES_WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 
 
 def model_class(cfg: CfgNode) -> Any:
@@ -59,4 +62,16 @@ def compile_model(cfg: CfgNode, model: nn.Module) -> None:
     if settings.ENABLED:
         mode = None if settings.MODE == "default" else settings.MODE
         forward = torch.compile(type(model).forward, backend=settings.BACKEND, mode=mode)
+        if mode in _MODES_WITH_CUDA_GRAPHS:
+            forward = _with_copied_outputs(forward)
         model.forward = MethodType(forward, model)  # a deep copy binds it to itself
+
+
+def _with_copied_outputs(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """The next replay of a CUDA graph overwrites its outputs, which an evaluator may have kept."""
+
+    @functools.wraps(forward)
+    def copying(*args: Any, **kwargs: Any) -> Any:
+        return map_tensors(torch.clone, forward(*args, **kwargs))
+
+    return copying

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -15,11 +15,12 @@ from torch.optim import Optimizer
 from engine import comm
 from engine.utils import InputError, map_tensors, to_device
 from engine.utils.devices import device_of
+from engine.utils.tensors import copy_of
 
 from .materialising import is_on_meta, materialise
 from .objective import Losses, Objective
 from .optimizer_state import parameters_of
-from .shards import Stored, own_part
+from .shards import Stored, is_dtensor, own_part
 from .wrappers import plain_name, unwrap_model
 
 
@@ -127,7 +128,7 @@ class Strategy:
         only = [parameter for parameter in trained if parameter.requires_grad] or None
         means: Losses = {}
         for number, batch in enumerate(micro_batches, 1):
-            with self.accumulating(objective) if number < count else nullcontext():
+            with self._keeping_gradients(objective) if number < count else nullcontext():
                 with precision.autocast():
                     losses = objective.losses(batch)
                 if count > 1:
@@ -135,8 +136,22 @@ class Strategy:
                 total = functools.reduce(operator.add, losses.values())
                 precision.scale(total).backward(inputs=only)
             for name, loss in losses.items():
-                means[name] = means[name] + loss.detach() if name in means else loss.detach()
+                means[name] = means[name] + loss.detach() if name in means else copy_of(loss)
         return means
+
+    @contextmanager
+    def _keeping_gradients(self, objective: Objective) -> Iterator[None]:
+        """`accumulating`, after which the gradients are safe from the next micro-batch's passes.
+
+        Autograd keeps a parameter's first gradient without copying it, and that of a CUDA graph
+        lies in memory that the next replay overwrites.
+        """
+        first = [p for p in parameters_of(objective.optimizer) if p.grad is None and p.is_cuda]
+        with self.accumulating(objective):
+            yield
+        for parameter in first:
+            if parameter.grad is not None and not is_dtensor(parameter):
+                parameter.grad = parameter.grad.clone()
 
     def accumulating(self, objective: Objective) -> AbstractContextManager[Any]:
         """A context for the forward and backward passes whose gradients stay on this rank."""
