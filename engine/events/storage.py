@@ -1,9 +1,9 @@
 """Where the trainer, the model and hooks put metrics, and where writers find them."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,13 @@ _MAX_IMAGES = 256
 _MAX_HISTOGRAMS = 2048
 
 _storages: list["EventStorage"] = []
+
+
+class _Deferred(NamedTuple):
+    name: str
+    iteration: int
+    read: Callable[[], float]
+    is_ready: Callable[[], bool]
 
 
 def get_event_storage() -> "EventStorage":
@@ -44,6 +51,7 @@ class EventStorage:
         self.images: deque[tuple[str, Any, int]] = deque(maxlen=_MAX_IMAGES)
         self.histograms: deque[dict[str, Any]] = deque(maxlen=_MAX_HISTOGRAMS)
         self._histories: dict[str, History] = {}
+        self._deferred: deque[_Deferred] = deque()
         self._prefix = ""
 
     def _history(self, name: str) -> History:
@@ -67,6 +75,25 @@ class EventStorage:
         """Record several numbers, by keyword."""
         for name, value in kwargs.items():
             self.put_scalar(name, value, smoothing_hint, cur_iter)
+
+    def put_deferred(
+        self, name: str, read: Callable[[], float], is_ready: Callable[[], bool]
+    ) -> None:
+        """Record, for this iteration, a number that the device has yet to produce.
+
+        `read` may wait for the device, so it is called only once `is_ready`, or for a reader.
+        """
+        self._deferred.append(_Deferred(self._prefix + name, self.iter, read, is_ready))
+        self._read_deferred(wait=False)
+
+    def _read_deferred(self, wait: bool) -> None:
+        while self._deferred and (wait or self._deferred[0].is_ready()):
+            name, iteration, read, _ = self._deferred.popleft()
+            self._history(name).update(read(), iteration)
+
+    def _read_device(self) -> None:
+        self.losses.show()
+        self._read_deferred(wait=True)
 
     def put_image(self, img_name: str, img_tensor: Any) -> None:
         """Record a `[channels, height, width]` image, of bytes or of floats in [0, 1]."""
@@ -107,12 +134,12 @@ class EventStorage:
 
     def histories(self) -> dict[str, History]:
         """Every scalar's history, by name."""
-        self.losses.show()
+        self._read_device()
         return {name: history for name, history in self._histories.items() if history}
 
     def history(self, name: str) -> History:
         """One scalar's history; a `KeyError` if nothing was put under `name`."""
-        self.losses.show()
+        self._read_device()
         if not self._histories.get(name):
             raise KeyError(f"No metric is named {name}. There are: {', '.join(self.histories())}.")
         return self._histories[name]

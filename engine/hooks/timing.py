@@ -4,12 +4,14 @@ import datetime
 import logging
 import math
 from time import perf_counter
+from typing import Any
 
 import psutil
 import torch
 
 from engine.loop.hook_base import Priority
 from engine.train_loop import HookBase
+from engine.utils.devices import device_of
 
 from .registry import HOOK_REGISTRY
 
@@ -18,7 +20,11 @@ logger = logging.getLogger(__name__)
 
 @HOOK_REGISTRY.register()
 class IterationTimer(HookBase):
-    """Records each step's seconds as `time`, leaving out the first `warmup_iter` of a launch."""
+    """Records each step's seconds as `time`, leaving out the first `warmup_iter` of a launch.
+
+    On a GPU the host only queues a step's work, so CUDA events time it. The step does not wait for
+    them: they are read once they have passed, or when the storage is read.
+    """
 
     priority = Priority.TIMER
 
@@ -27,25 +33,54 @@ class IterationTimer(HookBase):
         self.before_train()
 
     def before_train(self) -> None:
-        self._train_began = self._step_began = perf_counter()
-        self._steps = 0
+        self._stream = _stream_of(self.trainer)
+        self._train_began = perf_counter()
+        self._steps = self._timed_steps = 0
         self._seconds = 0.0
+        self.before_step()
 
     def before_step(self) -> None:
-        self._step_began = perf_counter()
+        self._step_began: Any = self._new_event() if self._stream else perf_counter()
 
     def after_step(self) -> None:
-        seconds = perf_counter() - self._step_began
         self._steps += 1
-        if self._steps > self._warmup_iter:
-            self._seconds += seconds
-            self.trainer.storage.put_scalar("time", seconds)
+        if self._steps <= self._warmup_iter:
+            return
+        storage, began = self.trainer.storage, self._step_began
+        if self._stream is None:
+            return storage.put_scalar("time", self._counted(perf_counter() - began))
+        ended = self._new_event()
+
+        def read() -> float:
+            if not ended.query():
+                ended.synchronize()
+            return self._counted(began.elapsed_time(ended) / 1000)
+
+        storage.put_deferred("time", read, is_ready=ended.query)
 
     def after_train(self) -> None:
         total = datetime.timedelta(seconds=round(perf_counter() - self._train_began))
-        timed = self._steps - self._warmup_iter
-        speed = f", at {self._seconds / timed:.4f} s each without hooks" if timed > 0 else ""
+        timed = self._timed_steps
+        speed = f", at {self._seconds / timed:.4f} s each without hooks" if timed else ""
         logger.info("Ran %d iterations in %s%s.", self._steps, total, speed)
+
+    def _new_event(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(self._stream)
+        return event
+
+    def _counted(self, seconds: float) -> float:
+        self._seconds += seconds
+        self._timed_steps += 1
+        return seconds
+
+
+def _stream_of(trainer: Any) -> "torch.cuda.Stream | None":
+    """The CUDA stream that `trainer` works on, if any: its model's, or else the current GPU's."""
+    if trainer is None or not torch.cuda.is_initialized():
+        return None
+    device = device_of(trainer.model) if hasattr(trainer, "model") else torch.device("cuda")
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
 class RunStatistics(HookBase):
