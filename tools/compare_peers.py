@@ -6,7 +6,14 @@ import os
 import re
 import shutil
 
-from engine.benchmark.peers.comparisons import COMPARISONS, Settings, missing_peers
+import torch
+
+from engine.benchmark.peers.comparisons import (
+    COMPARISONS,
+    Settings,
+    default_workloads,
+    missing_peers,
+)
 from engine.benchmark.peers.report import draw_chart, format_comparison
 from engine.benchmark.timing import describe_hardware, positive, save_json
 from engine.config import get_cfg
@@ -14,8 +21,10 @@ from engine.utils import InputError, exit_on_bad_input
 
 
 def workload(text: str) -> str:
-    if not re.fullmatch(r"(deep_mlp|resnet18|tiny_mlp):[1-9]\d*", text):
-        raise argparse.ArgumentTypeError("write deep_mlp, resnet18 or tiny_mlp, then :RANKS")
+    if not re.fullmatch(r"(deep_mlp|gpt|resnet18|resnet50|tiny_mlp):[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(
+            "write deep_mlp, gpt, resnet18, resnet50 or tiny_mlp, then :RANKS"
+        )
     return text
 
 
@@ -55,7 +64,8 @@ def cli() -> None:
 
     results = []
     for comparison in args.compare:
-        compare, workloads = COMPARISONS[comparison]
+        compare, _ = COMPARISONS[comparison]
+        workloads = default_workloads(comparison, torch.cuda.device_count())
         for spec in workloads if comparison == "loading" else args.workloads or workloads:
             name, ranks = spec.split(":")
             with settings.workload(name, int(ranks)) as work:

@@ -20,7 +20,7 @@ SYNTHETIC = "synthetic"
 
 def _refuse_other_models() -> NoReturn:
     raise InputError(
-        f"The data set {SYNTHETIC!r} takes its shape from SyntheticMLP or SyntheticResNet18, so it "
+        f"The data set {SYNTHETIC!r} takes its shape from SyntheticMLP or a SyntheticResNet, so it "
         "serves no other model. Name your own data in DATASETS."
     )
 
@@ -131,15 +131,27 @@ class SyntheticResNet18(SyntheticClassifier):
     """torchvision's ResNet-18 on square images of `SIZE` pixels."""
 
     defaults: ClassVar = {"SIZE": 64, "CLASSES": 10, "SAMPLES": 512}
+    _torchvision_name: ClassVar = "resnet18"
 
     def __init__(self, cfg: CfgNode) -> None:
         models = import_extra("torchvision.models", "vision")
-        *body, head = models.resnet18(num_classes=self.settings(cfg)["CLASSES"]).children()
+        network = models.get_model(
+            self._torchvision_name, num_classes=self.settings(cfg)["CLASSES"]
+        )
+        *body, head = network.children()
         super().__init__([*body, nn.Flatten(), head])
 
     @classmethod
     def input_shape(cls, settings: dict[str, Any]) -> tuple[int, ...]:
         return (3, settings["SIZE"], settings["SIZE"])
+
+
+@META_ARCH_REGISTRY.register()
+class SyntheticResNet50(SyntheticResNet18):
+    """torchvision's ResNet-50, by default with ImageNet's image size and number of classes."""
+
+    defaults: ClassVar = {"SIZE": 224, "CLASSES": 1000, "SAMPLES": 256}
+    _torchvision_name: ClassVar = "resnet50"
 
 
 class OrthogonalLinear(nn.Linear):

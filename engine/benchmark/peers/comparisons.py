@@ -55,7 +55,8 @@ def _installed(module: str) -> bool:
 def _field(work: Workload, settings: Settings) -> list[Contender]:
     field = [work.peer(HAND_WRITTEN, "hand_written", spawn=True), work.hookline()]
     missing = missing_peers(settings)
-    field += [work.peer(n, n.lower()) for n in ("Lightning", "Accelerate") if n not in missing]
+    if not work.shares_gpus:  # they insist on a GPU for each rank
+        field += [work.peer(n, n.lower()) for n in ("Lightning", "Accelerate") if n not in missing]
     if "Detectron2" not in missing:
         python = settings.detectron2_python or sys.executable
         own_loop = None if python == sys.executable else f"{HAND_WRITTEN}, Detectron2's torch"
@@ -70,12 +71,12 @@ def _field(work: Workload, settings: Settings) -> list[Contender]:
 
 def compare_speed(work: Workload, settings: Settings) -> list[Row]:
     """Every contender on the same cached batches."""
-    field = _field(work, settings)
+    field, fused = _field(work, settings), f"loop with fused {work.cfg.SOLVER.OPTIMIZER}"
     if work.ranks > 1:
-        field.append(work.peer("loop with fused SGD and bucket views", "tuned"))
+        field.append(work.peer(f"{fused} and bucket views", "tuned"))
         field.append(work.peer(LIMIT, "no_communication"))
     else:
-        field.append(work.peer("loop with fused SGD", "tuned"))
+        field.append(work.peer(fused, "tuned"))
     results = race(field, settings.rounds, settings.lap_seconds)
     require_same_update({n: result["distance"] for n, result in results.items() if n != LIMIT})
     return speed_rows(field, {name: result["seconds"] for name, result in results.items()})
@@ -173,3 +174,10 @@ COMPARISONS = {
     "startup": (compare_startup, ["tiny_mlp:8"]),
     "switches": (compare_switches, ["deep_mlp:2", "resnet18:2"]),
 }
+
+
+def default_workloads(comparison: str, gpus: int) -> list[str]:
+    """What `comparison` runs on unless it is told. GPUs also get models that can keep them busy."""
+    is_timed = comparison in ("speed", "switches")
+    large = [f"{name}:{min(gpus, 2)}" for name in ("resnet50", "gpt") if gpus and is_timed]
+    return [*large, *COMPARISONS[comparison][1]]

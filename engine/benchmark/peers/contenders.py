@@ -29,16 +29,24 @@ class Stopwatch:
         self._probe = list(model.parameters())[-2:]
         self._initial = self._weights()
         self._steps_left = 1  # the first lap is the first step
+        self._timed_steps = 1
         self._start = time.perf_counter()
 
     def tick(self) -> None:
         """Call after each step."""
         self._steps_left -= 1
+        if self._steps_left == self._timed_steps:
+            torch.cuda.synchronize()
+            self._start = time.perf_counter()
         if self._steps_left:
             return
         distance = float((self._weights() - self._initial).norm())  # this also waits for a GPU
-        self._arena.send((time.perf_counter() - self._start, distance))
-        self._steps_left = self._arena.recv()
+        seconds, on_gpu = time.perf_counter() - self._start, self._probe[0].is_cuda
+        if on_gpu:  # the next contender needs the memory, and an untimed step takes it back
+            torch.cuda.empty_cache()
+        self._arena.send((seconds, distance))
+        self._timed_steps = self._arena.recv()
+        self._steps_left = self._timed_steps + on_gpu
         self._start = time.perf_counter()
 
     def _weights(self) -> torch.Tensor:
@@ -46,15 +54,18 @@ class Stopwatch:
 
 
 class Workload:
-    """What `suites.save_workload` wrote, as one rank sees it."""
+    """What `workloads.Workload` saved, as one rank sees it."""
 
     def __init__(self, args: argparse.Namespace, rank: int) -> None:
         saved = torch.load(args.workload, weights_only=False)  # our own file, with a whole module
         self.args, self.rank = args, rank
-        self.device = torch.device("cuda", rank) if saved["cuda"] else torch.device("cpu")
+        self.device = torch.device("cpu")
+        if saved["cuda"]:
+            self.device = torch.device("cuda", rank % torch.cuda.device_count())
+            torch.cuda.set_device(self.device)
         self.model: nn.Module = saved["model"].to(self.device)
         self.bfloat16: bool = saved["bfloat16"]
-        self.sgd: dict[str, Any] = saved["sgd"]
+        self._optimizer = saved["optimizer"]
         self.batch_size: int = saved["batch_size"] // args.ranks
         self._cached = saved["batches"]
         self.stopwatch = Stopwatch(args.arena, self.model)
@@ -67,7 +78,7 @@ class Workload:
         return DistributedDataParallel(model, **options) if self.args.ranks > 1 else model
 
     def optimizer(self, **options: Any) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.model.parameters(), **self.sgd, **options)
+        return self._optimizer(self.model.parameters(), **options)
 
     def loss(self, model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         if not self.bfloat16:  # even a disabled autocast would slow a tiny model down
@@ -207,13 +218,12 @@ LOOPS: dict[str, Callable[[Workload], None]] = {
 
 def run_rank(rank: int, args: argparse.Namespace) -> None:
     work = Workload(args, rank)
-    if work.device.type == "cuda":
-        torch.cuda.set_device(work.device)
     if args.ranks > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(args.ranks))
         os.environ.update(LOCAL_WORLD_SIZE=str(args.ranks), MASTER_ADDR="127.0.0.1")
         # The peers adopt this group; left to themselves they would open a port to the network.
-        backend = "nccl" if work.device.type == "cuda" else "gloo"
+        own_gpus = work.device.type == "cuda" and args.ranks <= torch.cuda.device_count()
+        backend = "nccl" if own_gpus else "gloo"
         store = Path("store").absolute().as_uri()
         dist.init_process_group(backend, store, rank=rank, world_size=args.ranks)
     LOOPS[args.loop](work)

@@ -1,17 +1,24 @@
 """A config's model, data and optimizer, saved so that every contender gets the very same ones."""
 
+import functools
 import gzip
 import itertools
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 from torch import nn
 
 from engine import DefaultTrainer
 from engine.config import get_cfg
+from engine.launcher.placement import SHARE_GPUS_VARIABLE
+from engine.solver.optimizers import accepted, optimizer_class
+from engine.tasks.language import GPT
+from engine.tasks.language import layers as gpt_layers
 from engine.utils import seed_all_rng
 from engine.utils.devices import available_cores
 
@@ -24,10 +31,13 @@ _COMMON = ["OUTPUT_DIR", "run", "SOLVER.MAX_ITER", "1000000000", "SOLVER.WEIGHT_
 
 
 class Workload:
-    """`configs/benchmark/<name>.yaml` on `ranks` ranks, with its files in `folder`."""
+    """`configs/benchmark/<name>.yaml` on `ranks` ranks, with its files in `folder`.
+
+    Attributes:
+        shares_gpus: there are more ranks than GPUs, so they exchange gradients over gloo.
+    """
 
     def __init__(self, name: str, ranks: int, overrides: Sequence[str], folder: Path) -> None:
-        self.title = f"{name}, {ranks} rank{'s' * (ranks > 1)}"
         self.ranks = ranks
         self._config = f"benchmark/{name}.yaml"
         self._overrides = [*_COMMON, *overrides]
@@ -35,6 +45,10 @@ class Workload:
         self.cfg = get_cfg()
         self.cfg.merge_from_file(self._config)
         self.cfg.merge_from_list(self._overrides)
+        self._on_cuda = self.cfg.MODEL.DEVICE.startswith("cuda")
+        self.shares_gpus = self._on_cuda and ranks > torch.cuda.device_count()
+        self.title = f"{name}, {ranks} rank{'s' * (ranks > 1)}"
+        self.title += " sharing a GPU over gloo" if self.shares_gpus else ""
         self._save()
 
     def hookline(
@@ -55,7 +69,8 @@ class Workload:
             *overrides,
         ]
         # The job runs in a folder of its own, from which a mere checkout could not be imported.
-        root = {"PYTHONPATH": str(Path(__file__).parents[3])}
+        paths = [str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH")]
+        root = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
         return Contender(
             name, self.ranks, [command], self._environment() | root | (environment or {})
         )
@@ -88,32 +103,44 @@ class Workload:
             "OMP_NUM_THREADS": str(max(available_cores() // self.ranks, 1)),
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
+            SHARE_GPUS_VARIABLE: str(int(self.shares_gpus)),
         }
 
     def _save(self) -> None:
         cfg, solver = self.cfg.clone(), self.cfg.SOLVER
-        cuda = cfg.MODEL.DEVICE.startswith("cuda")
         cfg.MODEL.DEVICE = "cpu"  # the GPUs are for the contenders
         seed_all_rng(0)
         model: Any = DefaultTrainer.build_model(cfg)
         batches = list(itertools.islice(DefaultTrainer.build_train_loader(cfg), CACHED_BATCHES))
         torch.save(batches, self._folder / "batches.pt")
         torch.save({"model": model.state_dict()}, self._folder / "weights.pth")
-        workload = {
-            "model": _without_our_classes(
-                model.layers if hasattr(model, "layers") else model.network
-            ),
-            "batches": batches,
-            "batch_size": solver.IMS_PER_BATCH,
-            "cuda": cuda,
-            "bfloat16": solver.AMP.ENABLED,
-            "sgd": {
-                "lr": solver.BASE_LR,
-                "momentum": solver.MOMENTUM,
-                "weight_decay": solver.WEIGHT_DECAY,
-            },
+        optimizer = optimizer_class(solver.OPTIMIZER)
+        settings = {
+            "lr": solver.BASE_LR,
+            "momentum": solver.MOMENTUM,
+            "weight_decay": solver.WEIGHT_DECAY,
         }
-        torch.save(workload, self._folder / "workload.pt")
+        workload = {
+            "model": _for_the_peers(model),
+            "batches": [[inputs, targets.flatten()] for inputs, targets in batches],
+            "batch_size": solver.IMS_PER_BATCH,
+            "cuda": self._on_cuda,
+            "bfloat16": solver.AMP.ENABLED,
+            "optimizer": functools.partial(optimizer, **accepted(optimizer, settings)),
+        }
+        # The GPT's layers travel as code, since the peers must not import Hookline.
+        cloudpickle.register_pickle_by_value(gpt_layers)
+        try:
+            torch.save(workload, self._folder / "workload.pt", cloudpickle)
+        finally:
+            cloudpickle.unregister_pickle_by_value(gpt_layers)
+
+
+def _for_the_peers(model: Any) -> nn.Module:
+    """A network from the inputs to one row of scores for each target."""
+    if isinstance(model, GPT):
+        return nn.Sequential(*model.pipeline_layers(), nn.Flatten(0, 1))
+    return _without_our_classes(model.layers if hasattr(model, "layers") else model.network)
 
 
 def _without_our_classes(model: nn.Module) -> nn.Module:

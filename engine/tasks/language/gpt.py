@@ -17,7 +17,15 @@ from .layers import Block, Embedding, Head
 from .perplexity import PerplexityEvaluator
 from .text import VOCABULARY, Windows, load_windows, register_files
 
-_DEFAULTS = {"WIDTH": 128, "DEPTH": 4, "HEADS": 4, "CONTEXT": 64, "DROPOUT": 0.0, "META": False}
+_DEFAULTS = {
+    "WIDTH": 128,
+    "DEPTH": 4,
+    "HEADS": 4,
+    "CONTEXT": 64,
+    "VOCABULARY": VOCABULARY,
+    "DROPOUT": 0.0,
+    "META": False,
+}
 
 
 @META_ARCH_REGISTRY.register()
@@ -25,7 +33,8 @@ class GPT(nn.Module):
     """`DEPTH` blocks of `WIDTH` channels and `HEADS` heads, which see `CONTEXT` bytes.
 
     These, and `DROPOUT`, are set in `MODEL.ARGS`. With `META` the model is built without memory,
-    and the strategy initialises it, to the same weights.
+    and the strategy initialises it, to the same weights. A larger `VOCABULARY` than the bytes need
+    gives it the size and the cost of a model with a tokenizer.
     """
 
     def __init__(self, cfg: CfgNode) -> None:
@@ -33,7 +42,7 @@ class GPT(nn.Module):
         settings = _settings(cfg)
         width, depth = settings["WIDTH"], settings["DEPTH"]
         with torch.device("meta") if settings["META"] else nullcontext():
-            self.embedding = Embedding(VOCABULARY, settings["CONTEXT"], width)
+            self.embedding = Embedding(settings["VOCABULARY"], settings["CONTEXT"], width)
             self.blocks = nn.Sequential(
                 *(Block(width, settings["HEADS"], depth, settings["DROPOUT"]) for _ in range(depth))
             )
@@ -89,5 +98,9 @@ def _settings(cfg: CfgNode) -> dict[str, Any]:
         raise InputError(
             f"MODEL.ARGS.WIDTH is {settings['WIDTH']}, which {settings['HEADS']} heads cannot "
             "share equally. Make it a multiple of MODEL.ARGS.HEADS."
+        )
+    if settings["VOCABULARY"] < VOCABULARY:
+        raise InputError(
+            f"MODEL.ARGS.VOCABULARY is {settings['VOCABULARY']}. A text's bytes need {VOCABULARY}."
         )
     return settings
