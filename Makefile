@@ -2,13 +2,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: train test test-slow lint bench
+# check-gpu installs nothing: it takes the environment if there is one, or else the Python at hand.
+CHECK_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+REPORT ?= output/gpu-report.md
+
+.PHONY: train test test-cpu test-cuda check-gpu test-slow lint bench
 
 train: $(VENV)/.core  ## Train the quick start on 2 CPU ranks, which every machine has
 	$(BIN)/python tools/train_net.py --config-file configs/quickstart/digits.yaml --num-gpus 2 MODEL.DEVICE cpu
 
-test: $(VENV)/.test  ## Run the tests
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+test: test-cpu test-cuda  ## Run the tests
+
+test-cpu: $(VENV)/.test  ## Run the tests that need no GPU
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not (slow or cuda)'
+
+test-cuda: $(VENV)/.test  ## Run the CUDA tests on two simulated GPUs
+	PYTHONPATH='$(CURDIR)/tests/simulated_cuda/site' $(BIN)/pytest -n 2 -m 'cuda and not slow'
+
+check-gpu:  ## Run the CUDA tests and the peer benchmark on real GPUs, and write a report
+	$(CHECK_PYTHON) tests/check_gpu.py --report '$(REPORT)'
 
 test-slow: $(VENV)/.test  ## Run the acceptance runs, which take minutes each
 	$(BIN)/pytest -m slow

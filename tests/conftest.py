@@ -12,15 +12,36 @@ import pytest
 import torch
 
 from engine import comm, launch
-from tests.runs import Run
+from tests.runs import PYTHONPATH, SIMULATED, Run
 
 ROOT = Path(__file__).parents[1]
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.device_count():
-            item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+        if item.get_closest_marker("gpu") and (SIMULATED or not torch.cuda.device_count()):
+            item.add_marker(pytest.mark.skip(reason="needs a real GPU"))
+        if item.get_closest_marker("cuda") and not torch.cuda.device_count():
+            item.add_marker(pytest.mark.skip(reason="needs CUDA; `make test-cuda` simulates it"))
+
+
+@pytest.fixture(autouse=True)
+def _cuda_as_it_was(request, monkeypatch):
+    """Lets two ranks share a single GPU, and undoes a job's process-wide settings."""
+    if not any(map(request.node.get_closest_marker, ("cuda", "gpu"))):
+        yield
+        return
+    if torch.cuda.device_count() == 1:
+        monkeypatch.setenv("HOOKLINE_SHARE_GPUS", "1")
+    # cuBLAS reads this once, and a later test in this process may ask for DETERMINISTIC.
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    # Without TF32 in convolutions, results can be compared with the CPU's.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    yield
+    torch.use_deterministic_algorithms(False)
+    torch.set_float32_matmul_precision("highest")
+    torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.set_device(0)
 
 
 def _run_and_store(pickled_call, folder):
@@ -53,7 +74,7 @@ def train_net():
     def run(*words, tool="train_net.py", expect=0, env=(), **options):
         done = subprocess.run(
             [sys.executable, ROOT / "tools" / tool, *map(str, words)],
-            env={**os.environ, "PYTHONPATH": str(ROOT), **dict(env)},
+            env={**os.environ, "PYTHONPATH": PYTHONPATH, **dict(env)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -51,7 +51,8 @@ class Regressor(nn.Module):
         super().__init__()
         args = cfg.MODEL.ARGS
         width = args.get("width", 16)
-        stochastic = [nn.BatchNorm1d(width), nn.Dropout(0.2)] if args.get("random", True) else []
+        dropout = nn.Dropout(args.get("dropout", 0.2))
+        stochastic = [nn.BatchNorm1d(width), dropout] if args.get("random", True) else []
         self.layers = nn.Sequential(
             nn.Linear(6, width), *stochastic, nn.Tanh(), nn.Linear(width, 2)
         )

@@ -10,6 +10,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 from engine import default_argument_parser, launch_from_args
@@ -17,6 +18,10 @@ from tools import train_net
 
 ROOT = Path(__file__).parents[1]
 PROJECT = ["--config-file", str(ROOT / "tests" / "project.yaml")]
+PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+SIMULATED = "tests.simulated_cuda" in sys.modules
+CUDA = ("MODEL.DEVICE", "cuda")
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 def with_hooks(*hooks):
@@ -105,7 +110,7 @@ class Job(subprocess.Popen):
         self.mark = uuid.uuid4().hex
         super().__init__(
             [sys.executable, *map(str, arguments)],
-            env={**os.environ, "PYTHONPATH": str(ROOT), "TEST_JOB": self.mark, **dict(env)},
+            env={**os.environ, "PYTHONPATH": PYTHONPATH, "TEST_JOB": self.mark, **dict(env)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

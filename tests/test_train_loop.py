@@ -338,21 +338,6 @@ def test_checkpoint_hooks_on_rank_0_alone_hang_nothing_and_are_marked(run_ranks,
     assert torch.load(tmp_path / "model_best.pth")["iteration"] == 2
 
 
-@pytest.mark.gpu
-def test_an_ordinary_step_never_waits_for_the_gpu(tmp_path):
-    from engine import default_argument_parser
-
-    words = [*PROJECT, "OUTPUT_DIR", str(tmp_path), "HOOKS", "[]", "MODEL.DEVICE", "cuda"]
-    words += ["SOLVER.AMP.ENABLED", "true", "SOLVER.CLIP_GRADIENTS.ENABLED", "true"]
-    trainer = DefaultTrainer(load_config(default_argument_parser().parse_args(words)))
-
-    def strict(trainer):
-        torch.cuda.set_sync_debug_mode("error" if trainer.iter in (6, 7, 8) else "default")
-
-    trainer.register_hooks([hooks.CallbackHook(before_step=strict)])
-    assert trainer.train()["fit"]["samples"] == 25
-
-
 def test_counting_flops_copes_with_control_flow_operators():
     with FlopCounter() as counter:
         square = torch.ones(2, 2)

@@ -3,8 +3,11 @@ import sys
 
 import psutil
 import pytest
+import torch
 
 from engine.benchmark.peers import arena, comparisons, report
+from engine.config import get_cfg
+from engine.modeling import build_model
 from engine.utils.errors import RunError
 
 # Speaks the stopwatch's protocol without torch: a step "takes" argv[1] seconds.
@@ -65,6 +68,44 @@ def test_the_loop_and_hookline_make_the_same_update_and_are_reported(tmp_path):
     assert "2.25 (1.50 to 3.00)" in report.format_comparison(result)
     report.draw_chart([result], "a test", str(tmp_path / "chart.svg"))
     assert "2.25" in (tmp_path / "chart.svg").read_text()
+
+
+SMALL = {
+    "gpt": "MODEL.ARGS.WIDTH=24 MODEL.ARGS.DEPTH=2 MODEL.ARGS.CONTEXT=8 MODEL.ARGS.VOCABULARY=300",
+    "resnet50": "MODEL.ARGS.SIZE=64 SOLVER.IMS_PER_BATCH=16 SOLVER.BASE_LR=0.00001",
+}
+
+
+def test_the_gpu_workloads_have_their_published_sizes():
+    for name, millions in (("resnet50", 25.6), ("gpt", 124.4)):
+        cfg = get_cfg()
+        cfg.merge_from_file(f"benchmark/{name}.yaml")
+        with torch.device("meta"):
+            parameters = sum(parameter.numel() for parameter in build_model(cfg).parameters())
+        assert round(parameters / 1e6, 1) == millions
+        assert (cfg.SOLVER.AMP.ENABLED, cfg.SOLVER.AMP.DTYPE) == (True, "bfloat16")
+    on_cpu = comparisons.default_workloads("speed", gpus=0)
+    assert comparisons.default_workloads("speed", gpus=1) == ["resnet50:1", "gpt:1", *on_cpu]
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_the_loop_and_hookline_make_the_same_update_of_the_gpt():
+    settings = comparisons.Settings(overrides=["MODEL.DEVICE=cuda", *SMALL["gpt"].split()])
+    with settings.workload("gpt", 1) as work:
+        field = [work.peer(comparisons.HAND_WRITTEN, "hand_written"), work.hookline()]
+        theirs, ours = (result["distance"] for result in arena.race(field, 1, 0.01).values())
+    assert ours == pytest.approx(theirs, rel=0.01) and ours > 0
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("name", SMALL)
+def test_on_gpus_every_contender_makes_the_same_update(name, ranks):
+    settings = comparisons.Settings(1, 0.01, ["MODEL.DEVICE=cuda", *SMALL[name].split()])
+    with settings.workload(name, ranks) as work:
+        rows = comparisons.compare_speed(work, settings)  # it refuses unequal updates
+    assert {comparisons.HAND_WRITTEN, "Hookline"} < {row["name"] for row in rows}
 
 
 @pytest.mark.slow

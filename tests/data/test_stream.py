@@ -190,7 +190,7 @@ def test_catalogs_refuse_a_second_meaning():
     assert not hasattr(metadata, "classes") and metadata.get("classes", 3) == 3
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_batches_prefetched_on_a_side_stream_are_the_cpus():
     on_cpu, on_gpu = (build_train_loader(config(), dataset=Noisy(10, 1)) for _ in "ab")
     on_gpu.device = torch.device("cuda")

@@ -86,7 +86,7 @@ def test_the_profiler_traces_the_chosen_step(tmp_path):
     assert "aten::tanh" in {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_memory_stats_are_logged_up_to_their_limit(run):
     run.train("MODEL.DEVICE", "cuda", "HOOKS", "[{NAME: TorchMemoryStats, period: 5, max_runs: 2}]")
     assert run.output.count("max_memory_reserved:") == 2

@@ -66,7 +66,7 @@ def test_training_is_untouched_and_a_resume_is_exact():
         assert resumed[rank].metrics["toy/error"] != bare[rank].metrics["toy/error"]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_half_precision_weights_are_averaged_in_float32_and_masks_are_left_alone(device):
     model = nn.Linear(1, 1, bias=False).to(device, torch.bfloat16)
     model.register_buffer("mask", torch.tensor(-torch.inf, device=device))

@@ -4,11 +4,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from engine import comm, launch
+from engine import comm, default_argument_parser, launch, load_config
+from engine.config import get_cfg
+from engine.launcher.identity import is_restart
 from engine.launcher.placement import plan_placement
 from engine.utils import InputError
-from tests.runs import assert_same_bits, fault
+from tests.runs import Job, assert_same_bits, fault
 
 
 def free_port():
@@ -44,6 +47,57 @@ def test_torchrun_gives_the_same_weights_also_after_its_own_restart(run, unbroke
     with run.start(*fault("raise", 25, once=str(tmp_path / "once")), before=torchrun) as job:
         assert "Training from iteration 20" in job.finish()
     assert_same_bits(run, unbroken(ranks=2))
+
+
+def fail_as_nccl_does_then_look(args):
+    """ProcessGroupNCCL sets the key in the store beneath all prefixes, and polls it there."""
+    store = dist.distributed_c10d._get_default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if not is_restart():
+        comm.synchronize()
+        store.set("exception_dump", "0")
+        raise RuntimeError("NCCL has failed")
+    print(f"\nThe restart finds the key: {store.check(['exception_dump'])}")
+
+
+def test_a_restart_does_not_find_the_failure_that_nccl_recorded(run):
+    run.train("--max-restarts", 1, ranks=2, main=fail_as_nccl_does_then_look)
+    assert run.output.count("The restart finds the key: False") == 2
+
+
+def test_nor_does_a_restart_by_torchrun(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        f"from engine import launch\nfrom {__name__} import fail_as_nccl_does_then_look as main\n"
+        "launch(main, 2, args=(None,), device='cpu')"
+    )
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    with Job([*torchrun, "--master-addr=127.0.0.1", f"--master-port={free_port()}", script]) as job:
+        assert job.finish().count("The restart finds the key: False") == 2
+
+
+def test_nccls_key_has_the_name_that_the_launcher_deletes():
+    header = (
+        Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
+    )
+    assert 'kStoreDumpKey = "exception_dump"' in header.read_text()
+
+
+def default_device_on_a_mac():
+    torch.backends.mps.is_available = lambda: True
+    return get_cfg().MODEL.DEVICE
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine without GPUs")
+def test_on_a_mac_several_ranks_train_on_the_cpu(run, run_ranks, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    words = ("--config-file", "benchmark/tiny_mlp.yaml", "SOLVER.MAX_ITER", 2)
+    assert load_config(default_argument_parser().parse_args([])).MODEL.DEVICE == "mps"
+    assert "Rank 0 of 8 on cpu" in run.train(*words, ranks=8).output
+    assert run_ranks(default_device_on_a_mac, 2, device=None) == ["cpu", "cpu"]
+    run.train(*words, "MODEL.DEVICE", "mps", ranks=2, expect=2)
+    assert "Apple's MPS trains in one process" in run.output
 
 
 def collectives():
@@ -139,7 +193,7 @@ def touched_gpus():
     return [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_each_rank_touches_only_its_own_gpu(run_ranks):
     count = torch.cuda.device_count()
     touched = run_ranks(touched_gpus, count, device="cuda", max_restarts=1)

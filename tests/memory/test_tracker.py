@@ -183,7 +183,7 @@ def test_misuse_is_refused():
         tracker.__enter__()
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_each_device_has_its_own_peak_and_cuda_agrees():
     model = mlp().cuda()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

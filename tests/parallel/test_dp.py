@@ -5,6 +5,7 @@ from engine.parallel import build_strategy, unwrap_model
 from engine.parallel.dp import DataParallel, count_samples, join_outputs, split_batch
 from engine.utils import to_device
 from tests.parallel.training import config, perceptron, random_batches, refusal, under
+from tests.runs import two_gpus
 
 IMAGES = torch.arange(10.0).view(5, 2)
 BATCHES = {
@@ -52,7 +53,7 @@ def test_gpus_give_the_gradients_of_the_whole_batch():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@two_gpus
 def test_every_gpu_computes_in_the_type_that_was_asked_for():
     model = DataParallel(perceptron().cuda().eval(), [0, 1])
     with torch.autocast("cuda", torch.bfloat16):

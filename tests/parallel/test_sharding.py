@@ -374,10 +374,12 @@ test_on_two_ranks = on_two.as_test()
 test_on_four_ranks = on_four.as_test()
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.cuda
 @pytest.mark.parametrize("strategy", SHARDED)
 def test_gpus_resume_to_the_same_bits(strategy, run_ranks, tmp_path):
+    if strategy == "pipeline" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+
     def twice():
         settings = MLP | under(strategy) | {"MODEL.DEVICE": "cuda"}
         train(tmp_path / "a", settings)

@@ -1,7 +1,7 @@
 """`torch.compile`, which runs eagerly here, but reuses memory as CUDA graphs do.
 
-A graph writes its outputs and gradients to fixed addresses. Once a forward pass has had its backward
-pass, or needs none, the next one may overwrite them. Here it always does, with NaN.
+A graph writes its outputs and gradients to fixed addresses. Once a forward pass has had its
+backward pass, or needs none, the next one may overwrite them. Here it always does, with NaN.
 """
 
 import functools

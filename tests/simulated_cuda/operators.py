@@ -84,7 +84,7 @@ def _run(op, args, kwargs):
 
 
 def _common_place(op, inputs):
-    """Where `op` runs. A scalar on the host may join tensors of any device, unless it is written."""
+    """Where `op` runs. A host scalar may join tensors of any device, unless it is written."""
     written = inputs[0] if op._schema.is_mutable else None
     places = [(place_of(tensor), tensor.ndim or tensor is written) for tensor in inputs]
     binding = [p for p, counts in places if is_gpu(p) or (p is HOST and counts)]

@@ -6,7 +6,7 @@ from .gpu import Allocation, gpu_of
 
 HOST = "cpu"
 # Torch's C++ code asks for a new tensor "where that one is", which reaches us as a CPU tensor. Such
-# a tensor, as in a backward formula or DDP's buckets, takes the place of the first one that it meets.
+# a tensor, as in a backward formula or DDP's buckets, joins the first GPU tensor that it meets.
 UNDECIDED = "undecided"
 
 

@@ -153,6 +153,7 @@ def install():
     vars(torch.cuda).update(shared | cuda)
     vars(torch.accelerator).update(shared | accelerator)
     torch._C._cuda_hasPrimaryContext = lambda index: gpu_of(index).has_context
+    torch.backends.cudnn.is_acceptable = lambda tensor: False
     torch.Generator = Generator
     os.register_at_fork(
         after_in_child=lambda: setattr(process, "forked_after_init", torch.cuda._initialized)

@@ -125,7 +125,7 @@ def group_by_device_and_dtype(lists, with_indices=False):
 
 
 def run_backward(*args, **kwargs):
-    """`backward` is a call that `Functions` is handling, but hooks and recomputation need it too."""
+    """`Functions` is off while it handles `backward`, but hooks and recomputation need it."""
     with Functions():
         return _run_backward(*args, **kwargs)
 

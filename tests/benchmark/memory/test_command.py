@@ -17,6 +17,7 @@ from engine.benchmark.memory.tables import render
 from engine.memory.usage import CATEGORIES
 from engine.modeling import META_ARCH_REGISTRY
 from engine.tasks.synthetic import SyntheticMLP
+from tests.runs import two_gpus
 
 TINY = "--config-file benchmark/tiny_mlp.yaml MODEL.DEVICE cpu"
 
@@ -206,7 +207,25 @@ def test_on_a_gpu_the_allocator_and_the_prediction_agree_with_the_tracker(benchm
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize(
+    "job",
+    [
+        "benchmark/gpt.yaml MODEL.ARGS.DEPTH 4 SOLVER.IMS_PER_BATCH 4",
+        "benchmark/resnet50.yaml MODEL.ARGS.CLASSES 10 SOLVER.IMS_PER_BATCH 64",
+    ],
+    ids=["gpt", "resnet50"],
+)
+def test_the_prediction_is_near_max_memory_allocated(benchmark_memory, job):
+    job = f"--config-file {job} MODEL.DEVICE cuda"
+    before = torch.cuda.memory_allocated()
+    (measured,) = benchmark_memory(job)["ranks"]
+    (predicted,) = benchmark_memory(f"{job} --predict-world-size 1")["ranks"]
+    # The allocator also counts the workspaces of cuBLAS and cuDNN, which no operator returns.
+    assert predicted["peak_bytes"] == pytest.approx(measured["allocated_bytes"] - before, rel=0.1)
+
+
+@pytest.mark.cuda
+@two_gpus
 def test_a_tensor_on_another_ranks_gpu_is_found(config, run_ranks):
     def stray(cfg):
         torch.ones(1, device="cuda:0")

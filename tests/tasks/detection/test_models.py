@@ -36,7 +36,7 @@ def test_every_parameter_gets_a_gradient_even_without_objects(tiny_cfg, kind):
     assert_every_gradient(model, [sample(0)])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_outputs_are_float32_in_the_original_image_under_autocast(tiny_cfg, kind, device):
     threshold = "box_score_thresh" if kind.endswith("RCNN") else "score_thresh"

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from PIL import Image
 from engine import DefaultTrainer, comm, default_setup
 from engine.hooks import CallbackHook
 from engine.tasks.detection import DefaultPredictor, evaluate_coco_results, write_predictions
+from engine.tasks.detection.packing import training_records
 from engine.utils import InputError
 
 
@@ -64,6 +66,55 @@ def test_one_stage_detectors_learn_the_shapes(write_shapes, tiny_cfg, run_ranks,
         kind=kind,
     )
     assert run_ranks(train, 2, cfg)[0][1]["bbox"]["AP50"] > 80
+
+
+@pytest.fixture
+def on_cuda(write_shapes, tiny_cfg, tmp_path):
+    def build(*overrides, kind="MaskRCNN"):
+        data = write_shapes(tmp_path / "train", 8)
+        words = ["MODEL.DEVICE", "cuda", "DATASETS.TRAIN", [data], "SOLVER.MAX_ITER", 3]
+        words += ["DATALOADER.NUM_WORKERS", 1, "OUTPUT_DIR", str(tmp_path / "run")]
+        return tiny_cfg(*words, *overrides, kind=kind)
+
+    return build
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["MaskRCNN", "RetinaNet"])
+def test_a_detector_trains_on_two_gpus_in_mixed_precision(on_cuda, run_ranks, kind):
+    cfg = on_cuda("SOLVER.AMP.ENABLED", True, "SOLVER.AMP.DTYPE", "bfloat16", kind=kind)
+    run_ranks(train, 2, cfg, device="cuda")
+    with open(f"{cfg.OUTPUT_DIR}/metrics.json") as file:
+        assert 0 < json.loads(file.readline())["total_loss"] < 100
+    predictor = DefaultPredictor.from_run(cfg.OUTPUT_DIR)
+    assert next(predictor.model.parameters()).is_cuda
+    assert predictor(Image.new("RGB", (128, 96)))["boxes"].is_cpu
+
+
+@pytest.mark.cuda
+def test_a_detector_trained_on_a_gpu_scores_the_same_on_two_ranks_and_on_the_cpu(
+    on_cuda, write_shapes, run_ranks, tmp_path
+):
+    pytest.importorskip("faster_coco_eval")
+    cfg = on_cuda("DATASETS.TEST", [write_shapes(tmp_path / "test", 4, seed=1)])
+    cfg.merge_from_list(["SOLVER.MAX_ITER", 30])
+    ((_, results),) = run_ranks(train, 1, cfg, device="cuda")
+    assert results["bbox"]["AP50"] > 0
+    cfg.MODEL.WEIGHTS = f"{cfg.OUTPUT_DIR}/model_final.pth"
+    on_two_ranks, _ = run_ranks(evaluate, 2, cfg, device="cuda")
+    cfg.MODEL.DEVICE = "cpu"
+    for scores, task in itertools.product([on_two_ranks, evaluate(cfg)], ["bbox", "segm"]):
+        assert scores[task]["AP50"] == pytest.approx(results[task]["AP50"], abs=1)
+
+
+def read_annotations_without_waits(cfg):
+    torch.cuda.set_sync_debug_mode("error")  # NCCL would copy them to the GPU and back
+    return len(training_records(cfg))
+
+
+@pytest.mark.cuda
+def test_the_annotations_reach_the_other_ranks_without_a_gpu(on_cuda, run_ranks):
+    assert run_ranks(read_annotations_without_waits, 2, on_cuda(), device="cuda") == [8, 8]
 
 
 def test_results_file_scores_the_same_on_its_own(run):

@@ -1,0 +1,115 @@
+"""Run the GPU tests and the peer benchmark on this machine's GPUs, and write one report.
+
+`make check-gpu` calls this. It installs nothing, and stops whatever runs past the time limit.
+"""
+
+import argparse
+import datetime
+import os
+import platform
+import re
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+TESTS_SHARE = 0.5  # of the time limit, so that tests that hang leave time for the benchmark
+
+
+def hardware():
+    from engine.benchmark.timing import describe_hardware
+
+    gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    return [
+        f"- {describe_hardware('cuda')}",
+        *(
+            f"- cuda:{index}: {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, "
+            f"compute capability {gpu.major}.{gpu.minor}"
+            for index, gpu in enumerate(gpus)
+        ),
+        f"- CUDA {torch.version.cuda}, Python {platform.python_version()}, {platform.platform()}",
+        f"- Two ranks run {'over NCCL' if len(gpus) > 1 else 'on the one GPU, over gloo'}.",
+    ]
+
+
+def files_with_gpu_tests():
+    """Only these are collected, since the other tests import packages that need not be here."""
+    marked = re.compile(r"mark\.(gpu|cuda)\b")
+    return [
+        path for path in sorted(ROOT.glob("tests/**/test_*.py")) if marked.search(path.read_text())
+    ]
+
+
+def commands():
+    """Each part's title and its arguments for Python."""
+    workers = min(max(psutil.cpu_count() // 3, 2), 6)
+    tests = ["-m", "pytest", "-m", "(gpu or cuda) and not slow", "-n", workers, "-q", "-rfEs"]
+    tests += ["--tb=short", "--durations=5", *files_with_gpu_tests()]
+    ranks = min(torch.cuda.device_count(), 2)
+    benchmark = [ROOT / "tools/compare_peers.py", "--compare", "speed", "--lap-seconds", 0.5]
+    benchmark += ["--workloads", f"resnet50:{ranks}", f"gpt:{ranks}", "deep_mlp:2", "tiny_mlp:1"]
+    return tests, benchmark
+
+
+def run_part(title, arguments, seconds):
+    """Whether the part passed within `seconds`, and its section of the report."""
+    print(f"{title}, for up to {seconds:.0f} s ...", flush=True)
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    began = time.monotonic()
+    process = psutil.Popen(
+        [sys.executable, "-u", *map(str, arguments)],
+        cwd=ROOT,
+        env={**os.environ, "PYTHONPATH": path},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    try:
+        output, _ = process.communicate(timeout=seconds)
+        outcome = "FAILED" if process.returncode else "passed"
+    except subprocess.TimeoutExpired:
+        for each in [process, *process.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        output, _ = process.communicate()
+        outcome = "STOPPED at the time limit"
+    heading = f"## {title}: {outcome} ({time.monotonic() - began:.0f} s)"
+    return outcome == "passed", f"{heading}\n\n````\n{output.strip()}\n````"
+
+
+def check(tests, benchmark, report, time_limit):
+    """Run both parts, write `report`, and return whether both passed."""
+    deadline = time.monotonic() + time_limit
+    sections = [f"# GPU check of {datetime.date.today()}", "\n".join(hardware())]
+    tests_passed, section = run_part("Tests", tests, TESTS_SHARE * time_limit)
+    sections.append(section)
+    benchmark_passed, section = run_part("Peer benchmark", benchmark, deadline - time.monotonic())
+    text = "\n\n".join([*sections, section]) + "\n"
+    report.parent.mkdir(parents=True, exist_ok=True)
+    report.write_text(text)
+    print(f"\n{text}\nThe report is in {report}.")
+    return tests_passed and benchmark_passed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--report", type=Path, default=Path("output/gpu-report.md"), help="default: %(default)s")
+    add("--time-limit", type=float, default=510, metavar="SECONDS", help="default: %(default)s")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit(
+            f"error: torch {torch.__version__} finds no GPU here, so nothing was checked. "
+            "`make test-cuda` runs the CUDA tests on a simulated one."
+        )
+    sys.exit(0 if check(*commands(), args.report, args.time_limit) else 1)
+
+
+if __name__ == "__main__":
+    sys.path[0] = str(ROOT)  # a clone need not be installed
+    main()
