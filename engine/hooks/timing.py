@@ -37,19 +37,18 @@ class IterationTimer(HookBase):
         self._train_began = perf_counter()
         self._steps = self._timed_steps = 0
         self._seconds = 0.0
-        self.before_step()
+        self._step_began = self._now()
 
     def before_step(self) -> None:
-        self._step_began: Any = self._new_event() if self._stream else perf_counter()
+        self._step_began = self._now()
 
     def after_step(self) -> None:
         self._steps += 1
         if self._steps <= self._warmup_iter:
             return
-        storage, began = self.trainer.storage, self._step_began
+        storage, began, ended = self.trainer.storage, self._step_began, self._now()
         if self._stream is None:
-            return storage.put_scalar("time", self._counted(perf_counter() - began))
-        ended = self._new_event()
+            return storage.put_scalar("time", self._counted(ended - began))
 
         def read() -> float:
             if not ended.query():
@@ -64,7 +63,10 @@ class IterationTimer(HookBase):
         speed = f", at {self._seconds / timed:.4f} s each without hooks" if timed else ""
         logger.info("Ran %d iterations in %s%s.", self._steps, total, speed)
 
-    def _new_event(self) -> torch.cuda.Event:
+    def _now(self) -> Any:
+        """The host's clock or, on a GPU, an event behind the work that is queued so far."""
+        if self._stream is None:
+            return perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record(self._stream)
         return event
