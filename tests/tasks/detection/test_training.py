@@ -80,7 +80,7 @@ def on_cuda(write_shapes, tiny_cfg, tmp_path):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("kind", ["MaskRCNN", "RetinaNet"])
+@pytest.mark.parametrize("kind", ["FasterRCNN", "RetinaNet"])
 def test_a_detector_trains_on_two_gpus_in_mixed_precision(on_cuda, run_ranks, kind):
     cfg = on_cuda("SOLVER.AMP.ENABLED", True, "SOLVER.AMP.DTYPE", "bfloat16", kind=kind)
     run_ranks(train, 2, cfg, device="cuda")
