@@ -140,7 +140,7 @@ def _group_for_objects(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     """The ranks of `group`, over gloo if it is one of ours. NCCL would copy the bytes to a GPU."""
     if group is None or group is dist.group.WORLD:
         return control_group()
-    return (group is _known_group("local") and _known_group("local control")) or group
+    return _groups["local control"][1] if group is _known_group("local") else group
 
 
 @contextmanager

@@ -340,7 +340,7 @@ class SimpleTrainer(TrainerBase):
         return super()._rank_state() | data | buffer_parts(self.model)
 
     def _load_state(self, shared: dict[str, Any], own: Parts) -> None:
-        self._optimizers.load_state_dict(shared["optimizers"])
+        self._optimizers.load_state_dict(self._on_saved_devices("optimizers", shared["optimizers"]))
         self.precision.load_state_dict(shared["precision"])
         self._data_loader_iter.load_state_dict(self._on_saved_devices("data", own["data"]))
         load_buffer_parts(self.model, own)

@@ -5,6 +5,7 @@
 
 import argparse
 import datetime
+import importlib.util
 import os
 import platform
 import re
@@ -14,11 +15,22 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-import torch
-
 ROOT = Path(__file__).resolve().parents[1]
-TESTS_SHARE = 0.5  # of the time limit, so that tests that hang leave time for the benchmark
+BENCHMARK_SHARE = 0.55  # of the time limit, at most; the tests get whatever it leaves
+NEEDED = (
+    *("cloudpickle", "fvcore", "iopath", "jinja2", "numpy", "psutil", "tabulate", "tqdm", "yaml"),
+    *("portalocker", "termcolor", "yacs"),  # for fvcore and iopath
+    *("PIL", "pytest", "pytest_timeout", "timm", "torch", "torchvision", "xdist"),
+)
+
+if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
+    sys.exit(
+        f"error: {sys.executable} cannot import {', '.join(missing)}. Install what is missing, "
+        "or put it on PYTHONPATH."
+    )
+
+import psutil  # noqa: E402
+import torch  # noqa: E402
 
 
 def hardware():
@@ -86,9 +98,9 @@ def check(tests, benchmark, report, time_limit):
     """Run both parts, write `report`, and return whether both passed."""
     deadline = time.monotonic() + time_limit
     sections = [f"# GPU check of {datetime.date.today()}", "\n".join(hardware())]
-    tests_passed, section = run_part("Tests", tests, TESTS_SHARE * time_limit)
+    benchmark_passed, section = run_part("Peer benchmark", benchmark, BENCHMARK_SHARE * time_limit)
     sections.append(section)
-    benchmark_passed, section = run_part("Peer benchmark", benchmark, deadline - time.monotonic())
+    tests_passed, section = run_part("Tests", tests, deadline - time.monotonic())
     text = "\n\n".join([*sections, section]) + "\n"
     report.parent.mkdir(parents=True, exist_ok=True)
     report.write_text(text)

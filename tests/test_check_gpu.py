@@ -18,6 +18,12 @@ def test_without_a_gpu_it_says_so_and_fails(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_it_names_the_packages_that_are_missing():
+    without_site_packages = [sys.executable, "-S", ROOT / "tests/check_gpu.py"]
+    done = subprocess.run(without_site_packages, env={}, capture_output=True, text=True)
+    assert done.returncode == 1 and "cannot import cloudpickle, fvcore, iopath" in done.stderr
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     ("tests", "outcome"), [("print('begun')", "passed"), ("exit('begun')", "FAILED")]

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -148,19 +148,17 @@ class DetectionCheckpointer(Checkpointer):
             content[key] = state
             if isinstance(state, dict) and "iteration" in state:
                 content["iteration"] = state["iteration"]
-        if devices := record_devices(self._unplaced(content), device_of(self.model)):
+        if devices := record_devices(self._states_with_devices(content), device_of(self.model)):
             content[DEVICES_KEY] = devices
         return content | extras
 
-    def _unplaced(self, content: dict[str, Any]) -> dict[str, Any]:
-        """The parts of `content` that their owners take on whichever device they come."""
+    def _states_with_devices(self, content: dict[str, Any]) -> dict[str, Any]:
+        """The states in `content` whose tensors must be moved back to their devices on loading."""
         parts = {}
         for key, each in {"model": self.model, **self.checkpointables}.items():
             state = content[key]
-            if isinstance(each, nn.Module):
-                parts[key] = {k: v for k, v in state.items() if k.endswith("_extra_state")}
-            elif isinstance(each, Optimizer):
-                parts[key] = {"param_groups": state["param_groups"]}
+            if isinstance(each, nn.Module) and isinstance(state, Mapping):  # it copies its weights
+                parts[key] = {k: v for k, v in state.items() if str(k).endswith("_extra_state")}
             elif not hasattr(each, "gather_state_dict"):  # a trainer records each rank's devices
                 parts[key] = state
         return parts

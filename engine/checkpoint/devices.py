@@ -1,6 +1,7 @@
 """Returning saved tensors to their devices. A checkpoint stores all of them in host memory."""
 
 import copy
+import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from engine.parallel.shards import is_dtensor, is_shard
 # model's, which a resume may change. A name is a kind of device that the model was not on.
 Devices = dict[str, int | str]
 DEVICES_KEY = "tensor_devices"  # of a checkpoint, beside "model"
+_Visitor = Callable[[str, torch.Tensor], torch.Tensor]
 _DICTS = (dict, OrderedDict, defaultdict, Counter)  # any other mapping is loaded as a dict
 
 
@@ -48,12 +50,14 @@ def _device_now(saved: int | str, home: torch.device) -> torch.device:
     return home
 
 
-def _map_with_paths(function: Callable[[str, torch.Tensor], Any], state: Any, path: str) -> Any:
+def _map_with_paths(function: _Visitor, state: Any, path: str) -> Any:
     if is_shard(state) or is_dtensor(state):  # it comes back whole, and the strategy places it
         return state
     if isinstance(state, torch.Tensor):
         return function(path, state)
     if isinstance(state, Mapping):
+        if "param_groups" in state and isinstance(state.get("state"), Mapping):
+            function = _except_per_parameter(function, path)
         mapped: Any = copy.copy(state) if type(state) in _DICTS else {}
         for key, value in state.items():
             mapped[key] = _map_with_paths(function, value, f"{path}/{key}")
@@ -62,3 +66,9 @@ def _map_with_paths(function: Callable[[str, torch.Tensor], Any], state: Any, pa
         items = [_map_with_paths(function, item, f"{path}/{i}") for i, item in enumerate(state)]
         return deque(items, state.maxlen) if type(state) is deque else type(state)(items)
     return state
+
+
+def _except_per_parameter(function: _Visitor, optimizer_path: str) -> _Visitor:
+    """An optimizer moves each parameter's state itself, and may keep only a shard of it."""
+    per_parameter = re.compile(rf"{re.escape(optimizer_path)}/state/\d+/")
+    return lambda path, tensor: tensor if per_parameter.match(path) else function(path, tensor)

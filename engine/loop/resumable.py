@@ -113,8 +113,7 @@ class ResumableTrainer:
     def _state(self, by_rank: list[Parts], exact: bool) -> dict[str, Any]:
         by_rank = [without_buffers(by_rank[0]), *by_rank[1:]]
         shared = self._shared_state()
-        hooks = {f"hooks/{key}": state for key, state in shared["hooks"].items()}
-        devices = record_devices(hooks, self._device)
+        devices = record_devices(shared, self._device)
         return to_plain(shared) | {"ranks": by_rank, "exact": exact, "devices": devices}
 
     def _own_parts(self) -> Parts:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
 from engine import comm
 from engine.utils import InputError, map_tensors, to_device
@@ -123,6 +124,11 @@ def _holds_samples(value: Any, outermost: bool) -> bool:
 
 def _map_fields(function: Callable[[Any], Any], batch: Any, outermost: bool = True) -> Any:
     """A copy of `batch` with `function` applied to each batched tensor and list of samples."""
+    if isinstance(batch, PackedSequence):
+        raise InputError(
+            "dp cannot split a PackedSequence. Pad the sequences and pack them in the model, or "
+            "set PARALLEL.STRATEGY ddp."
+        )
     if _holds_samples(batch, outermost) or (isinstance(batch, torch.Tensor) and batch.ndim):
         return function(batch)
     if type(batch) in (list, tuple):

@@ -67,13 +67,19 @@ def recompute_activations(model: nn.Module, patterns: Sequence[str] = ()) -> Non
 def _recomputed(forward: Callable[..., Any], block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    options: dict[str, Any] = {"use_reentrant": False}
-    if not torch.compiler.is_compiling():  # the compiler takes care of buffers and random state
-        state = _StateBeforeForward(block, tensors_in((args, kwargs)))
-        options["context_fn"] = lambda: (state.watching(), state)
-        # torch would restore only the generators of the positional tensors' devices.
-        options["preserve_rng_state"] = False
-    return checkpoint(functools.partial(forward, **kwargs), *args, **options)
+    states: list[_StateBeforeForward] = []
+
+    def run(*inputs: Any) -> Any:
+        # Asked in here, since a graph break in the block makes all of `checkpoint` run eagerly.
+        if torch.compiler.is_compiling():  # the compiler takes care of buffers and random state
+            return forward(*inputs, **kwargs)
+        is_first_pass = not states
+        if is_first_pass:
+            states.append(_StateBeforeForward(block, tensors_in((inputs, kwargs))))
+        with states[0].watching() if is_first_pass else states[0]:
+            return forward(*inputs, **kwargs)
+
+    return checkpoint(run, *args, use_reentrant=False)
 
 
 def may_work_in_place(layer: nn.Module) -> bool:
@@ -86,6 +92,7 @@ class _StateBeforeForward:
 
     So dropout draws the same mask, BatchNorm's statistics are updated once, and spectral norm finds
     the same vectors again. It is entered anew for each backward pass, as with a gradient penalty.
+    torch itself restores only the CPU's generator and those of the positional tensors' devices.
     """
 
     def __init__(self, block: nn.Module, inputs: Sequence[torch.Tensor]) -> None:

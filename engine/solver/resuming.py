@@ -76,9 +76,6 @@ def _apply_edits(
                 edited.setdefault("initial_lr", now["lr"])
             edited["lr"] *= group["lr"] / then["lr"]  # keep what the schedule has done so far
         group.update(edited)
-        for key, built in now.items():  # such as the rate of an optimizer that CUDA graphs capture
-            if isinstance(built, torch.Tensor) and isinstance(group[key], torch.Tensor):
-                group[key] = group[key].to(built.device)
 
 
 def _match_layouts(optimizer: Optimizer) -> None:

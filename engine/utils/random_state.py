@@ -49,13 +49,7 @@ def _get_device_states() -> dict[str, torch.Tensor]:
 
 
 def _set_device_states(states: dict[str, Any]) -> None:
-    generators = _device_generators()
-    if "cuda+0" in generators:
-        # Format 1 may count from cuda:0 although MODEL.DEVICE names another GPU.
-        from_first_gpu = f"cuda+{torch.cuda.current_device()}"
-        if from_first_gpu in states and from_first_gpu not in generators:
-            states = states | {"cuda+0": states[from_first_gpu]}
-    for name, (kind, device) in generators.items():
+    for name, (kind, device) in _device_generators().items():
         if name in states:
             kind.set_rng_state(states[name], device)
 
@@ -79,7 +73,16 @@ def set_random_state(state: dict[str, Any]) -> None:
     np.random.set_state((kind, keys.numpy().astype(np.uint32), *rest))
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
-    _set_device_states(state)
+    _set_device_states(_counted_from_current_gpu(state))
+
+
+def _counted_from_current_gpu(state: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint of a run on `cuda:N` may count its GPUs from `cuda:0`, which was current."""
+    if not torch.cuda.is_initialized():
+        return state
+    name = f"cuda+{torch.cuda.current_device()}"
+    is_own = name in state and name not in _device_generators()
+    return state | {"cuda+0": state[name]} if is_own else state
 
 
 def snapshot_generators(

@@ -69,7 +69,7 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
 def to_device(data: Any, device: torch.device | str, *, pin: bool = False) -> Any:
     """Move every tensor in `data`, and every object that has a `to` method, to `device`.
 
-    A named tuple or a data class with a `to` method moves itself, and so may keep lengths on the
+    A named tuple or a data class that defines `to` moves itself, and so may keep lengths on the
     CPU. With `pin`, a tensor goes through pinned memory, so that its copy to a GPU is asynchronous.
     """
     device = torch.device(device)
@@ -84,17 +84,18 @@ def to_device(data: Any, device: torch.device | str, *, pin: bool = False) -> An
         return tensor.to(device, non_blocking=non_blocking)
 
     def move_object(item: Any) -> Any:
-        if not _has_to(item):
+        if not callable(getattr(item, "to", None)):
             return item
         can_overlap = non_blocking and inspect.ismethod(item.to) and _takes_non_blocking(item.to)
         moved = item.to(device, non_blocking=True) if can_overlap else item.to(device)
         return item if moved is None else moved  # it has moved in place
 
-    return map_tensors(move, data, move_object, is_opaque=_has_to)
+    return map_tensors(move, data, move_object, is_opaque=_defines_to)
 
 
-def _has_to(item: Any) -> bool:
-    return callable(getattr(item, "to", None))
+def _defines_to(record: Any) -> bool:
+    """An inherited `to` does not count, since it need not know the fields of a subclass."""
+    return inspect.isfunction(vars(type(record)).get("to"))
 
 
 def _takes_non_blocking(method: Callable[..., Any]) -> bool:

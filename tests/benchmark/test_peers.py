@@ -72,7 +72,9 @@ def test_the_loop_and_hookline_make_the_same_update_and_are_reported(tmp_path):
 
 SMALL = {
     "gpt": "MODEL.ARGS.WIDTH=24 MODEL.ARGS.DEPTH=2 MODEL.ARGS.CONTEXT=8 MODEL.ARGS.VOCABULARY=300",
-    "resnet50": "MODEL.ARGS.SIZE=64 SOLVER.IMS_PER_BATCH=16 SOLVER.BASE_LR=0.00001",
+    "resnet50": (
+        "MODEL.ARGS.SIZE=32 SOLVER.IMS_PER_BATCH=16 SOLVER.BASE_LR=1e-6 SOLVER.AMP.ENABLED=False"
+    ),
 }
 
 

@@ -115,6 +115,32 @@ def test_a_gpu_beside_a_model_on_the_cpu_gets_its_state_back():
     assert hook.described()[0] == ("cuda:0", 1.0)
 
 
+class Lookahead(torch.optim.SGD):
+    """Its state dict has a layout of its own, and tensors that belong to no parameter."""
+
+    def state_dict(self):
+        return {"inner": super().state_dict()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state["inner"])
+
+
+@pytest.mark.parametrize("owner", ["trainer", "checkpointer"])
+def test_an_optimizers_own_tensors_return_to_the_gpu(tmp_path, owner):
+    def built():
+        model = nn.Linear(1, 1).cuda()
+        optimizer = Lookahead(model.parameters())
+        saved = SimpleTrainer(model, [], optimizer) if owner == "trainer" else optimizer
+        return optimizer, DetectionCheckpointer(model, tmp_path, saved=saved)
+
+    optimizer, checkpointer = built()
+    optimizer.param_groups[0]["norm"] = optimizer.state["global"] = torch.ones(2, device="cuda")
+    checkpointer.save("model")
+    optimizer, checkpointer = built()
+    checkpointer.load(str(tmp_path / "model.pth"))
+    assert optimizer.param_groups[0]["norm"].is_cuda and optimizer.state["global"].is_cuda
+
+
 class Pair(NamedTuple):
     values: torch.Tensor
     count: int

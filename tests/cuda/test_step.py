@@ -117,18 +117,25 @@ class Opaque:
 
 
 class NoisyBlock(nn.Module):
-    def __init__(self, has_weights):
+    def __init__(self, has_weights, noise):
         super().__init__()
+        self.noise = NOISES[noise]
         self.linear = nn.Linear(16, 16) if has_weights else nn.Identity()
         self.generator = torch.Generator("cuda").manual_seed(1)
 
     def forward(self, inputs):
         values = self.linear(inputs if isinstance(inputs, torch.Tensor) else inputs.values)
-        noise = torch.rand(16, generator=self.generator, device="cuda")
-        noise = noise * random.random() * np.random.rand() * torch.rand(())
-        return nn.functional.dropout(values * (1 + noise), 0.5).square()
+        return self.noise(self, values).square()
 
 
+NOISES = {
+    "dropout": lambda _, values: nn.functional.dropout(values, 0.5),
+    "random": lambda _, values: values * random.random(),
+    "numpy": lambda _, values: values * np.random.rand(),
+    "own generator": lambda block, values: (
+        values * torch.rand(16, generator=block.generator, device="cuda")
+    ),
+}
 CALLS = {
     "by position": lambda block, values: block(values),
     "by keyword": lambda block, values: block(inputs=values),
@@ -138,11 +145,12 @@ CALLS = {
 
 
 @pytest.mark.parametrize("has_weights", [True, False])
+@pytest.mark.parametrize("noise", NOISES)
 @pytest.mark.parametrize("call", CALLS)
-def test_recomputation_draws_the_same_random_numbers(call, has_weights):
+def test_recomputation_draws_the_same_random_numbers(call, noise, has_weights):
     def gradient_and_next_draws(recompute):
         torch.manual_seed(0), random.seed(0), np.random.seed(0)
-        blocks = nn.ModuleList([NoisyBlock(has_weights), NoisyBlock(has_weights)]).cuda()
+        blocks = nn.ModuleList([NoisyBlock(has_weights, noise) for _ in range(2)]).cuda()
         if recompute:
             recompute_activations(blocks, ["NoisyBlock"])
         inputs = torch.randn(8, 16).cuda().requires_grad_()

@@ -3,7 +3,7 @@ import torch
 
 from engine.parallel import build_strategy, unwrap_model
 from engine.parallel.dp import DataParallel, count_samples, join_outputs, split_batch
-from engine.utils import to_device
+from engine.utils import InputError, to_device
 from tests.parallel.training import config, perceptron, random_batches, refusal, under
 from tests.runs import two_gpus
 
@@ -58,3 +58,9 @@ def test_every_gpu_computes_in_the_type_that_was_asked_for():
     model = DataParallel(perceptron().cuda().eval(), [0, 1])
     with torch.autocast("cuda", torch.bfloat16):
         assert model(random_batches(5)[0]).dtype == torch.bfloat16
+
+
+def test_a_packed_sequence_is_not_split():
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(3), torch.ones(1)])
+    with pytest.raises(InputError, match="Pad the sequences"):
+        split_batch({"text": packed}, 2)

@@ -12,6 +12,7 @@ from torch import nn
 from engine.parallel import build_strategy
 from engine.parallel.blocks import find_blocks
 from engine.parallel.pipeline.balance import balance, trace
+from engine.parallel.recomputing import recompute_activations
 from tests.parallel.training import Layers, config, random_batches, refusal, under
 
 
@@ -73,6 +74,36 @@ def test_half_weights_take_float32_batches(dtype):
 def test_half_weights_refuse_loss_scaling():
     settings = {"MODEL.DTYPE": "float16", "SOLVER.AMP.ENABLED": True, "SOLVER.AMP.DTYPE": "float16"}
     assert "needs float32 weights" in refusal(prepared, blocks(), settings)
+
+
+class NoisyBlock(nn.Module):
+    def __init__(self, breaks_the_graph):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        self.generator = torch.Generator().manual_seed(0) if breaks_the_graph else None
+
+    def forward(self, values):
+        noise = torch.rand(4, generator=self.generator) if self.generator else 2
+        return (self.layers(values) * noise).square()
+
+
+@pytest.mark.parametrize("breaks_the_graph", [False, True])
+def test_recomputing_in_a_compiled_model_changes_nothing(breaks_the_graph):
+    def outcome(recompute):
+        torch.manual_seed(0)
+        blocks = nn.ModuleList([NoisyBlock(breaks_the_graph) for _ in range(2)])
+
+        def loss(inputs):
+            return blocks[1](values=blocks[0](values=inputs)).sum()
+
+        if recompute:
+            torch.compiler.reset()
+            recompute_activations(blocks, ["NoisyBlock"])
+            loss = torch.compile(loss, backend="aot_eager", fullgraph=not breaks_the_graph)
+        loss(torch.randn(8, 4)).backward()
+        return [parameter.grad for parameter in blocks.parameters()], blocks.state_dict()
+
+    torch.testing.assert_close(outcome(recompute=True), outcome(recompute=False))
 
 
 def test_a_changed_model_still_pickles():

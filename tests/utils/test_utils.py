@@ -27,6 +27,24 @@ def test_a_batch_reaches_the_device_whatever_its_nesting():
     assert (moved_pair.text, moved["boxes"], type(moved)) == ("stays", "boxes on meta", type(batch))
 
 
+def test_a_record_that_defines_to_moves_itself_but_its_subclass_is_moved_whole():
+    @dataclasses.dataclass
+    class Padded:
+        values: torch.Tensor
+        lengths: torch.Tensor
+
+        def to(self, device):
+            return dataclasses.replace(self, values=self.values.to(device))
+
+    @dataclasses.dataclass
+    class Labelled(Padded):
+        labels: torch.Tensor
+
+    one = torch.ones(1)
+    padded, labelled = to_device([Padded(one, one), Labelled(one, one, one)], "meta")
+    assert padded.values.is_meta and padded.lengths.is_cpu and labelled.labels.is_meta
+
+
 def test_ranks_share_memory_under_a_python_without_memfd_create(run_ranks):
     def exchange():
         vars(os).pop("memfd_create", None)
