@@ -11,6 +11,7 @@ import platform
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -73,10 +74,11 @@ def run_part(title, arguments, seconds):
     print(f"{title}, for up to {seconds:.0f} s ...", flush=True)
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     began = time.monotonic()
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # a killed part leaves files
     process = psutil.Popen(
         [sys.executable, "-u", *map(str, arguments)],
         cwd=ROOT,
-        env={**os.environ, "PYTHONPATH": path},
+        env={**os.environ, "PYTHONPATH": path, "TMPDIR": scratch.name},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -90,6 +92,7 @@ def run_part(title, arguments, seconds):
                 each.kill()
         output, _ = process.communicate()
         outcome = "STOPPED at the time limit"
+    scratch.cleanup()
     heading = f"## {title}: {outcome} ({time.monotonic() - began:.0f} s)"
     return outcome == "passed", f"{heading}\n\n````\n{output.strip()}\n````"
 
