@@ -33,7 +33,7 @@ def map_tensors(
         return map_tensors(function, item, other, is_opaque=is_opaque)
 
     if type(data) in (list, tuple):
-        return type(data)(map(visit, data))
+        return type(data)([visit(item) for item in data])
     if isinstance(data, PackedSequence):
         return type(data)(*(item if item is data.batch_sizes else visit(item) for item in data))
     if isinstance(data, Mapping):
