@@ -5,7 +5,8 @@ import gzip
 import itertools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,6 @@ from engine import DefaultTrainer
 from engine.config import get_cfg
 from engine.launcher.placement import SHARE_GPUS_VARIABLE
 from engine.solver.optimizers import accepted, optimizer_class
-from engine.tasks.language import GPT
-from engine.tasks.language import layers as gpt_layers
 from engine.utils import seed_all_rng
 from engine.utils.devices import available_cores
 
@@ -128,19 +127,26 @@ class Workload:
             "bfloat16": solver.AMP.ENABLED,
             "optimizer": functools.partial(optimizer, **accepted(optimizer, settings)),
         }
-        # The GPT's layers travel as code, since the peers must not import Hookline.
-        cloudpickle.register_pickle_by_value(gpt_layers)
-        try:
+        with _our_classes_by_value(workload["model"]):
             torch.save(workload, self._folder / "workload.pt", cloudpickle)
-        finally:
-            cloudpickle.unregister_pickle_by_value(gpt_layers)
 
 
 def _for_the_peers(model: Any) -> nn.Module:
     """A network from the inputs to one row of scores for each target."""
-    if isinstance(model, GPT):
-        return nn.Sequential(*model.pipeline_layers(), nn.Flatten(0, 1))
-    return _without_our_classes(model.layers if hasattr(model, "layers") else model.network)
+    if hasattr(model, "layers") or hasattr(model, "network"):
+        return _without_our_classes(model.layers if hasattr(model, "layers") else model.network)
+    return nn.Sequential(*model.pipeline_layers(), nn.Flatten(0, 1))  # a language model
+
+
+@contextmanager
+def _our_classes_by_value(model: Any) -> Iterator[None]:
+    """Have cloudpickle send the code of our layers, since the peers must not import Hookline."""
+    names = {type(layer).__module__ for layer in model.modules()}
+    with ExitStack() as undo:
+        for module in (sys.modules[name] for name in names if name.startswith("engine.")):
+            cloudpickle.register_pickle_by_value(module)
+            undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
 
 
 def _without_our_classes(model: nn.Module) -> nn.Module:
