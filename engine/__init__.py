@@ -1,5 +1,8 @@
 """Hookline: Detectron2's training engine for any PyTorch model."""
 
+import importlib
+from types import ModuleType
+
 from . import comm, hooks
 from .defaults import (
     DefaultTrainer,
@@ -10,17 +13,16 @@ from .defaults import (
     load_config,
 )
 from .launcher import launch
+from .loop.state import StepResult
 from .parallel import create_ddp_model
 from .train_loop import AMPTrainer, HookBase, SimpleTrainer, TrainerBase
-
-# isort: split
-from . import tasks as tasks  # registers the built-in models and data sets
 
 __all__ = [
     "AMPTrainer",
     "DefaultTrainer",
     "HookBase",
     "SimpleTrainer",
+    "StepResult",
     "TrainerBase",
     "comm",
     "create_ddp_model",
@@ -32,3 +34,9 @@ __all__ = [
     "launch_from_args",
     "load_config",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "tasks":  # imported on first use
+        return importlib.import_module("engine.tasks")
+    raise AttributeError(f"module 'engine' has no attribute {name!r}")

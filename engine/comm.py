@@ -33,9 +33,9 @@ __all__ = [
 
 T = TypeVar("T")
 
-# Each entry remembers the default group it was made under, since a program may start another.
+# Each entry records its default group, since a program may destroy that and create another.
 _groups: dict[str, tuple[Any, Any]] = {}
-_alone = False
+_disabled = False
 _timeout: timedelta | None = None
 
 
@@ -49,17 +49,17 @@ def _known_group(name: str) -> dist.ProcessGroup | None:
 
 
 def get_world_size() -> int:
-    """The number of ranks in the job."""
+    """Return the number of ranks in the job."""
     return dist.get_world_size() if _is_distributed() else 1
 
 
 def get_rank() -> int:
-    """This process's index in the job."""
+    """Return this process's index in the job."""
     return dist.get_rank() if _is_distributed() else 0
 
 
 def is_main_process() -> bool:
-    """Whether this is rank 0."""
+    """Return whether this is rank 0."""
     return get_rank() == 0
 
 
@@ -67,7 +67,7 @@ def create_local_process_group(num_workers_per_machine: int | None = None) -> No
     """Group the ranks by machine. Every rank must call this; `launch` already does.
 
     Args:
-        num_workers_per_machine: the ranks on each machine; by default, those of a host name.
+        num_workers_per_machine: the ranks on each machine. None groups them by host name.
     """
     if num_workers_per_machine is None:
         group_by_machine(socket.gethostname())
@@ -80,7 +80,7 @@ def create_local_process_group(num_workers_per_machine: int | None = None) -> No
 
 
 def group_by_machine(machine: object) -> None:
-    """Make the local group out of the ranks that name the same `machine`."""
+    """Create the local group from the ranks that pass the same `machine`."""
     if not _is_distributed():
         return
     members: dict[object, list[int]] = {}
@@ -94,7 +94,7 @@ def group_by_machine(machine: object) -> None:
 
 
 def get_local_process_group() -> dist.ProcessGroup:
-    """The group of the ranks on this machine."""
+    """Return the group of the ranks on this machine."""
     group = _known_group("local")
     if group is None:
         raise RuntimeError(
@@ -105,30 +105,30 @@ def get_local_process_group() -> dist.ProcessGroup:
 
 
 def get_local_rank() -> int:
-    """This process's index among the ranks on its machine."""
+    """Return this process's index among the ranks on its machine."""
     return dist.get_rank(get_local_process_group()) if get_world_size() > 1 else 0
 
 
 def get_local_size() -> int:
-    """The number of ranks on this machine."""
+    """Return the number of ranks on this machine."""
     return dist.get_world_size(get_local_process_group()) if get_world_size() > 1 else 1
 
 
 def set_timeout(timeout: timedelta) -> None:
-    """How long the collectives of groups made from now on may wait; torch does not pass it on."""
+    """Set the timeout of groups created later. In torch they do not inherit the default group's."""
     global _timeout
     _timeout = timeout
 
 
 def new_group(ranks: list[int] | None = None, backend: str | None = None) -> Any:
-    """`dist.new_group`, with the job's time-out."""
+    """Call `dist.new_group` with the job's timeout."""
     return dist.new_group(ranks, _timeout, "fake" if dist.get_backend() == "fake" else backend)
 
 
 def control_group() -> dist.ProcessGroup:
-    """A gloo group of all ranks, which keeps Python objects off the GPUs and gradients' queue."""
-    if _alone:
-        raise RuntimeError("The run has failed on this rank, so the others would never answer.")
+    """Return the gloo group for Python objects, which keeps them apart from GPUs and gradients."""
+    if _disabled:
+        raise RuntimeError("The run has failed on this rank, so it cannot start a collective.")
     group = _known_group("control")
     if group is None:
         group = new_group(backend="gloo")
@@ -137,31 +137,31 @@ def control_group() -> dist.ProcessGroup:
 
 
 def _group_for_objects(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
-    """The ranks of `group`, over gloo if it is one of ours. NCCL would copy the bytes to a GPU."""
+    """Return the gloo equivalent of a built-in `group`. NCCL would copy the bytes to a GPU."""
     if group is None or group is dist.group.WORLD:
         return control_group()
     return _groups["local control"][1] if group is _known_group("local") else group
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def collectives_disabled() -> Iterator[None]:
     """Within the block, this module's collectives raise instead of waiting for the other ranks."""
-    global _alone
-    before, _alone = _alone, True
+    global _disabled
+    before, _disabled = _disabled, True
     try:
         yield
     finally:
-        _alone = before
+        _disabled = before
 
 
 def synchronize() -> None:
-    """Wait until every rank has come here."""
+    """Wait until every rank has called this."""
     if get_world_size() > 1:
         dist.barrier(control_group())
 
 
 def all_gather(data: T, group: dist.ProcessGroup | None = None) -> list[T]:
-    """Every rank's `data`, in rank order.
+    """Return every rank's `data`, in rank order.
 
     It may be anything that pickles. Its CUDA tensors arrive on the receiver's current GPU.
     """
@@ -184,7 +184,7 @@ def gather(data: T, dst: int = 0, group: dist.ProcessGroup | None = None) -> lis
 
 
 def broadcast(data: T, src: int = 0, group: dist.ProcessGroup | None = None) -> T:
-    """Rank `src`'s `data`, on every rank."""
+    """Return rank `src`'s `data` on every rank."""
     if get_world_size() == 1:
         return data
     box = [_ViaHost.wrap(data)]
@@ -193,7 +193,7 @@ def broadcast(data: T, src: int = 0, group: dist.ProcessGroup | None = None) -> 
 
 
 def shared_random_seed() -> int:
-    """A number drawn from NumPy's generator that is the same on all ranks. All must call this."""
+    """Return the same number from NumPy's generator on all ranks. All must call this."""
     return broadcast(int(np.random.randint(2**31)))
 
 
@@ -213,7 +213,7 @@ def reduce_dict(
 def pickle_via_host(data: object) -> bytes:
     """`pickle.dumps`, but CUDA tensors load onto the current GPU, whichever they came from.
 
-    torch would return each to its own GPU, and so open a CUDA context on another rank's.
+    torch would load each onto its original GPU, which opens a CUDA context on another rank's.
     """
     stream = io.BytesIO()
     _HostPickler(stream).dump(data)

@@ -1,4 +1,4 @@
-"""Trying a hook on a toy model, on real CPU ranks, for use in your own tests."""
+"""Runs a hook with a toy model on real CPU ranks, for use in your own tests."""
 
 import pickle
 import tempfile
@@ -34,14 +34,14 @@ _EPOCH_LENGTH = 5
 
 @dataclass
 class HookRun:
-    """How a run ended on one rank.
+    """The outcome of `run_hook` on one rank.
 
     Attributes:
         hook: this rank's copy of the hook, or of the list of hooks, without its trainer.
         metrics: each metric's values by iteration, up to the last thousand.
         weights: the model's `state_dict`.
-        iterations: how many were run.
-        stop_reason: what was given to `request_stop`, if that ended the run.
+        iterations: the number of iterations that ran.
+        stop_reason: the argument of `request_stop`, if that ended the run.
     """
 
     hook: Any
@@ -58,13 +58,13 @@ def run_hook(
     iterations: int = 10,
     resume_at: int | None = None,
 ) -> list[HookRun]:
-    """Train a toy model with a copy of `hook` on each rank. Returns each rank's outcome.
+    """Train a toy model with a copy of `hook` on each rank. Return each rank's outcome.
 
     The model is a seeded regression with BatchNorm and dropout. An epoch has 5 iterations, and
-    after each the run is evaluated as `toy/error`. What a hook raises on any rank is raised here.
+    after each the run is evaluated as `toy/error`. An exception on any rank is raised here.
 
     Args:
-        hook: one hook or several, which are themselves left as they are.
+        hook: one hook or several. The originals are not modified.
         resume_at: crash the run before this iteration, and resume it from a checkpoint with a
             fresh copy of `hook`. A hook that saves all of its state gives the same outcome.
     """
@@ -81,7 +81,7 @@ def run_hook(
 
 
 def _first_error(folder: Path, end: SystemExit) -> BaseException:
-    """The other ranks fail in turn when they lose the first."""
+    """Return the earliest error. Later ones follow from the loss of the rank that raised it."""
     for file in sorted(folder.glob("*.error"))[:1]:
         text, pickled = pickle.loads(file.read_bytes())
         with suppress(Exception):  # not every exception can be rebuilt
@@ -155,7 +155,7 @@ class _Crash(Exception):
 
 
 class _CrashBefore(HookBase):
-    """Saves, and then crashes, once all other hooks are done with the step before `iteration`."""
+    """Saves and then crashes, after all other hooks have finished the step before `iteration`."""
 
     priority = Priority.WRITER + 1
 

@@ -1,10 +1,12 @@
 """The training loop and the training step."""
 
+import functools
 import logging
+import operator
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,47 +14,83 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 
 from engine import comm
-from engine.checkpoint.run_folder import RunFolder
 from engine.data.feed import make_feed
 from engine.events import EventStorage, get_event_storage
 from engine.launcher.watchdog import watchdog
-from engine.loop.hook_base import HookBase
-from engine.loop.hook_runner import check_hook
-from engine.loop.rank_state import Parts, buffer_parts, load_buffer_parts
-from engine.loop.resumable import ResumableTrainer
-from engine.parallel import Objective, strategy_of
+from engine.loop import saved_state
+from engine.loop.dispatcher import HookDispatcher
+from engine.loop.hook_base import HookBase, check_hook
+from engine.loop.state import StepResult, TrainState
+from engine.loop.stop import StopController
+from engine.parallel import Objective, Strategy, strategy_of
+from engine.parallel.objective import Losses, LossNames
+from engine.protocols import Stateful
 from engine.solver import Precision
-from engine.solver.closures import step_with_closure
-from engine.solver.resuming import OptimizerState
+from engine.solver.optimizer_state import OptimizerState
+from engine.solver.optimizers import step_with_closure
 from engine.utils import InputError, report_progress
+from engine.utils.current_run import current_run
 from engine.utils.devices import device_of
 from engine.utils.logger import ensure_logger
-from engine.utils.signals import Interrupted, stop_signals
-from engine.utils.tensors import copy_of
+from engine.utils.signals import Interrupted
+from engine.utils.tensors import detached_copy
 
 logger = logging.getLogger(__name__)
 
-# The losses are averaged over the ranks, and checked, at least this often.
+# The losses are averaged over the ranks, and checked for NaN, at least this often.
 _LONGEST_LOSS_PERIOD = 100
 
 
-class TrainerBase(ResumableTrainer):
-    """A loop that calls `run_step` with hooks around it, and knows nothing of models.
+def _view(name: str) -> Any:
+    """Return a property that reads and writes the attribute `name` of a trainer's `TrainState`."""
+    read = operator.attrgetter(f"_train_state.{name}")
+    return property(read, lambda trainer, value: setattr(trainer._train_state, name, value))
+
+
+class TrainerBase:
+    """A loop that calls `run_step` with hooks around it.
 
     Attributes:
+        iter: the current iteration. After a load, it is the last finished one.
+        finished_iter, epoch, finished_epochs, unfinished_hook: see `TrainState`.
+        start_iter, max_iter: the arguments of `train`.
+        ranks_share_epochs: whether each epoch ends at the same step on every rank.
+        resumed: whether a saved state has been loaded.
+        storage: the metrics.
+        step_result: this iteration's `StepResult`, once `run_step` has produced one.
         results: what the latest evaluation returned.
-        error: what ended training early; None while all is well.
+        error: the exception that ended training, if any.
         watchdog_timeout: the seconds without progress after which `launch` reports a hang.
     """
 
+    iter: int = _view("iter").setter(lambda trainer, value: trainer._train_state.set_iter(value))
+    finished_iter: int = _view("finished_iter")
+    epoch: int = _view("epoch")
+    finished_epochs: int = _view("finished_epochs")
+    unfinished_hook: str = _view("unfinished_hook")
+
     def __init__(self) -> None:
-        super().__init__()
+        self.start_iter = self.max_iter = 0
+        self.ranks_share_epochs = True
+        self.resumed = False
+        self.storage = EventStorage()
+        self.step_result: StepResult | None = None
         self.results: Any = None
         self.error: BaseException | None = None
         self.watchdog_timeout = 1800.0
         self._hooks: list[HookBase] = []
         self._loss_periods: set[int] = set()
-        self._stepping = False
+        self._train_state = TrainState()
+        self._dispatcher = HookDispatcher()
+        self._stopping = StopController(self._train_state)
+        self._saved_state = saved_state.SavedState(
+            self._train_state, self._dispatcher, self._stopping
+        )
+
+    @functools.cached_property
+    def _train_state(self) -> TrainState:
+        """Lets a subclass assign `self.epoch` before `__init__`, which then resets it."""
+        return TrainState()
 
     def register_hooks(self, hooks: Iterable[HookBase | None]) -> None:
         """Add `hooks`, skipping any None. They run by priority, then in this order."""
@@ -61,168 +99,225 @@ class TrainerBase(ResumableTrainer):
                 check_hook(hook)
                 hook.trainer = weakref.proxy(self)
                 self._hooks.append(hook)
-        self._runner.arrange(self._hooks)
-        self._restore_hooks()
+        self._dispatcher.set_hooks(self._hooks)
+        self._saved_state.restore_hooks(_model_of(self))
+
+    # The loop
 
     def train(self, start_iter: int, max_iter: int) -> Any:
-        """Run the iterations from `start_iter` up to, but without, `max_iter`."""
-        self.iter = self.start_iter = start_iter
-        self.max_iter, self.finished_iter, self.error = max_iter, start_iter - 1, None
-        with ExitStack() as stack:
-            self.storage = stack.enter_context(EventStorage(start_iter))
-            stack.enter_context(stop_signals.handled())
-            stack.enter_context(stop_signals.deferred())
-            stack.enter_context(watchdog(self.watchdog_timeout))
+        """Run the iterations from `start_iter` up to, but not including, `max_iter`."""
+        self.start_iter, self.max_iter, self.error = start_iter, max_iter, None
+        self.storage = EventStorage()
+        self._go_to_iteration(start_iter)
+        with self.storage, self._stopping.catching_signals(), watchdog(self.watchdog_timeout):
             try:
                 self._begin()
                 while self.finished_iter < self._stopping.last_iter:
-                    self.iter = self.storage.iter = self.finished_iter + 1
+                    self._go_to_iteration(self.finished_iter + 1)
                     self.before_step()
-                    self.run_step()
-                    self._close_step()
+                    result = self.run_step()
+                    self._close_step(result)
+                    self._stopping.poll()  # what the ranks published after the previous step
+                    self._share_losses_if_due()
                     self.after_step()
-                    self._stopping.speak(self.iter)
-                self._conclude()
+                    self._stopping.raise_if_interrupted()
+                    self._stopping.publish()
+                self._go_to_iteration(self.finished_iter + 1)
+                self._stopping.pending = None  # it must not stop a run that resumes from here
             except BaseException as error:
                 self.on_exception(error)
                 raise
             finally:
                 self.after_train()
 
-    def run_step(self) -> None:
-        """One update."""
+    def run_step(self) -> StepResult | None:
+        """Make one update. The losses of a returned `StepResult` are recorded."""
         raise NotImplementedError
 
-    # What hooks may ask of the trainer
+    def _begin(self) -> None:
+        ensure_logger(comm.get_rank())
+        logger.info("Training from iteration %d to %d.", self.start_iter, self.max_iter)
+        self._dispatcher.start(self._hooks)
+        # A writer on rank 0 alone, such as that of LOG_PERIOD, needs all ranks to share losses.
+        by_rank = comm.all_gather({hook.loss_period for hook in self._hooks if hook.loss_period})
+        self._loss_periods = {_LONGEST_LOSS_PERIOD}.union(*by_rank)
+        if run := current_run():
+            run.start(self.start_iter if self.resumed or self.start_iter else None)
+        comm.synchronize()  # no hook may write to the folder while rank 0 moves an earlier run
+        self._saved_state.correct_shared_hooks(_model_of(self))
+        self._saved_state.restore_metrics(self.storage)
+        self.before_train()
+        self._prepare_steps()
+        self._saved_state.restore_random_state()
+        self._stopping.start(self.max_iter)
+        if self.unfinished_hook:
+            self._complete_after_step()
+
+    def _complete_after_step(self) -> None:
+        """Run the rest of the `after_step` in which the checkpoint was saved, as for evaluation."""
+        self._go_to_iteration(self.finished_iter)
+        self.after_step()
+        self.unfinished_hook = ""
+        self._stopping.poll()
+        self._stopping.raise_if_interrupted()
+        self._stopping.publish()
+
+    def _prepare_steps(self) -> None:
+        """Do a subclass's setup that draws random numbers, before the saved ones are restored."""
+
+    def _go_to_iteration(self, iteration: int) -> None:
+        state = self._train_state
+        state.iter = self.storage.iter = iteration
+        state.step_finished, self.step_result = False, None
+
+    def _close_step(self, result: StepResult | None) -> None:
+        self._train_state.step_finished = True
+        report_progress()
+        # `SimpleTrainer.run_step` has recorded its own result. One from an override replaces it.
+        if result is not self.step_result and isinstance(result, StepResult):
+            self.step_result = result
+            self.storage.losses.discard(self.iter)
+            self.storage.losses.add(self.iter, _copies(result.losses), result.data_time)
+
+    def _share_losses_if_due(self) -> None:
+        done, is_last = self.iter + 1, self.is_last_step
+        for period in self._loss_periods:
+            if is_last or done % period == 0:
+                return self.storage.losses.share()
+
+    # The events
+
+    def before_train(self) -> None:
+        self._dispatcher.dispatch("before_train")
+
+    def before_step(self) -> None:
+        state = self._train_state
+        if state.epoch != state.finished_epochs:
+            state.epoch = state.finished_epochs
+            self._dispatcher.dispatch("before_epoch")
+        self._dispatcher.dispatch("before_step")
+
+    def after_backward(self) -> None:
+        self._dispatcher.dispatch("after_backward")
+
+    def after_step(self) -> None:
+        state = self._train_state
+        state.step_finished = True  # a subclass's own loop does not call `_close_step`
+        event = "after_step" if state.epoch == state.finished_epochs else "after_step_and_epoch"
+        if state.unfinished_hook:
+            self._dispatcher.dispatch_from(state.unfinished_hook, event)
+        else:
+            self._dispatcher.dispatch(event)
+
+    def on_exception(self, error: BaseException) -> None:
+        self.error = error
+        calls = self._dispatcher.calls["on_exception"]
+        if _is_agreed_stop(error):
+            # An error in one hook must not keep the checkpoint hook from saving.
+            errors = self._dispatcher.run_despite_errors(calls, error)
+            comm.synchronize()  # the first rank to exit ends the job, so all wait for the save
+            if errors:
+                raise errors[0]
+        else:
+            with comm.collectives_disabled():
+                self._dispatcher.run_despite_errors(calls, error)
+
+    def after_train(self) -> None:
+        remaining = iter(self._dispatcher.calls["after_train"])
+        try:
+            if self.error is None:
+                self._dispatcher.run(remaining)
+                self._dispatcher.log_times()
+        except BaseException as error:
+            self.on_exception(error)
+            raise
+        finally:
+            with nullcontext() if _is_agreed_stop(self.error) else comm.collectives_disabled():
+                self._dispatcher.run_despite_errors(remaining)
+
+    # For hooks
 
     def request_stop(self, reason: str = "a hook asked for it") -> None:
-        """End training on all ranks, with a final checkpoint and evaluation. Any one may ask.
+        """End training on all ranks, with a final checkpoint and evaluation. Any rank may ask.
 
-        The next iteration is the last, however many ranks there are: that is how long the request
-        takes to reach them. Asked in `before_train`, no iteration runs.
+        The next iteration is the last, on any number of ranks. If this is called in
+        `before_train`, no iteration runs.
         """
-        self._stopping.ask([(self.iter + 1 if self._stepping else self.finished_iter, str(reason))])
+        self._stopping.request(str(reason))
 
     @property
     def stop_reason(self) -> str | None:
-        """Why training ends before `max_iter`, once all ranks know."""
+        """Why training ends before `max_iter`, once all ranks have agreed on it."""
         return self._stopping.reason
 
     @property
     def is_last_step(self) -> bool:
-        """In `after_step`: whether training ends here, at `max_iter` or on request."""
+        """In `after_step`, whether training ends here, at `max_iter` or on request."""
         return self.iter >= self._stopping.last_iter
 
     @property
     def hooks(self) -> list[HookBase]:
         """The hooks, in the order in which they run."""
-        return list(self._runner.hooks.values())
+        return list(self._dispatcher.hooks.values())
+
+    @functools.cached_property
+    def strategy(self) -> Strategy:
+        """The parallelism strategy of `self.model`."""
+        return strategy_of(_model_of(self))
 
     def on_all_ranks(self, hook: HookBase) -> bool:
-        """Whether every rank has `hook`, so that it may start collectives."""
-        return self._runner.is_everywhere(hook)
+        """Return whether every rank has `hook`, so that it may start collectives."""
+        return self._dispatcher.on_all_ranks(hook)
 
     def secure_progress(self) -> None:
-        """Save, from an `after_step` that may fail; a resumed run starts with that `after_step`.
+        """Save a checkpoint from an `after_step` that may fail. All ranks must call this.
 
-        All ranks must call this.
+        A run that resumes from it starts with that `after_step`.
         """
-        self.unfinished_hook = self._runner.running
+        self.unfinished_hook = self._dispatcher.running
         try:
-            self._runner.run(self._runner.calls["secure_progress"])
+            self._dispatcher.dispatch("secure_progress")
         finally:
-            self._runner.running, self.unfinished_hook = self.unfinished_hook, ""
+            self._dispatcher.running, self.unfinished_hook = self.unfinished_hook, ""
         comm.synchronize()
 
-    # The events
+    # Saving and loading
 
-    def before_train(self) -> None:
-        self._runner.run(self._runner.calls["before_train"])
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's state. A subclass may add entries, which are saved for each rank."""
+        return self._saved_state.build(self._stateful_components(), self.storage, _model_of(self))
 
-    def before_step(self) -> None:
-        if self.epoch != self.finished_epochs:
-            self.epoch = self.finished_epochs
-            self._runner.run(self._runner.calls["before_epoch"])
-        self._runner.run(self._runner.calls["before_step"])
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a saved state. Continue with `train(trainer.iter + 1, max_iter)`."""
+        self._saved_state.load(state_dict, self._stateful_components(), _model_of(self))
+        self.resumed = True
+        self._saved_state.restore_hooks(_model_of(self))
 
-    def after_backward(self) -> None:
-        self._runner.run(self._runner.calls["after_backward"])
+    def gather_state_dict(self) -> dict[str, Any]:
+        """Return `state_dict()`, on rank 0 with the state of all ranks. All must call this."""
+        self.storage.losses.share()
+        return saved_state.gather_ranks(self.state_dict(), _model_of(self))
 
-    def after_step(self) -> None:
-        event = "after_step" if self.epoch == self.finished_epochs else "after_epoch"
-        self._runner.run(self._runner.calls_from(self.unfinished_hook, event))
+    def scatter_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Return a gathered state with this rank's values in the entries that a subclass added."""
+        return saved_state.scatter_ranks(state_dict, _model_of(self))
 
-    def on_exception(self, error: BaseException) -> None:
-        self.error = error
-        if isinstance(error, Interrupted) and error.agreed:
-            self._runner.run(self._runner.calls["on_exception"], error)
-            comm.synchronize()  # the first rank to leave ends the job, so none may before the save
-        else:
-            with comm.alone():
-                self._runner.run_despite_errors(self._runner.calls["on_exception"], error)
-
-    def after_train(self) -> None:
-        remaining = iter(self._runner.calls["after_train"])
-        try:
-            if self.error is None:
-                self._runner.run(remaining)
-                self._runner.log_times()
-        except BaseException as error:
-            self.on_exception(error)
-            raise
-        finally:
-            with nullcontext() if getattr(self.error, "agreed", False) else comm.alone():
-                self._runner.run_despite_errors(remaining)
-
-    # The loop's own book-keeping
-
-    def _begin(self) -> None:
-        ensure_logger(comm.get_rank())
-        logger.info("Training from iteration %d to %d.", self.start_iter, self.max_iter)
-        self._stepping = False
-        self._loss_periods = self._runner.begin(self._hooks) | {_LONGEST_LOSS_PERIOD}
-        RunFolder.begin_claimed(self.start_iter if self.resumed or self.start_iter else None)
-        self._restore_storage()
-        self.before_train()
-        self._prepare_steps()
-        self._restore_random_state()
-        self._stopping.begin(self.max_iter)
-        self._stepping = True
-        if self.unfinished_hook:
-            self.iter = self.storage.iter = self.finished_iter
-            self.after_step()
-            self.unfinished_hook = ""
-            self._stopping.listen()
-            self._stopping.speak(self.iter)
-
-    def _prepare_steps(self) -> None:
-        """A subclass's last chance to do things that draw random numbers."""
-
-    def _close_step(self) -> None:
-        self.finished_iter = self.iter
-        report_progress()
-        self._stopping.listen()
-        for period in self._loss_periods:
-            if (self.iter + 1) % period == 0 or self.iter >= self._stopping.last_iter:
-                return self.storage.losses.share()
-
-    def _conclude(self) -> None:
-        self.iter = self.storage.iter = self.finished_iter + 1
-        self._stopping.request = None  # it is fulfilled, and binds no later launch
+    def _stateful_components(self) -> dict[str, Stateful]:
+        return {}
 
 
 class SimpleTrainer(TrainerBase):
     """Trains a model that returns its loss, or a dict of losses, for a batch.
 
     Args:
-        model: bare, or already wrapped for several ranks, as by `create_ddp_model`.
+        model: unwrapped, or already wrapped for several ranks, as by `create_ddp_model`.
         data_loader: any iterable of batches. A finite one is started again at its end.
         optimizer: the optimizer, or a list of `Objective`s to train several networks.
         gather_metric_period: record only every n-th step's losses.
-        zero_grad_before_forward: accepted for Detectron2's sake; that is always when it happens.
-        async_write_metrics: likewise; the step never waits for metrics.
+        zero_grad_before_forward: ignored. Gradients are always zeroed before the forward pass.
+        async_write_metrics: ignored. The step never waits for metrics.
         loss_fn: trains a plain model on `(input, target)` batches.
-        accumulate_steps: the loader's batches in each update.
+        accumulate_steps: the number of the loader's batches in each update.
         precision: float32 by default.
     """
 
@@ -255,37 +350,44 @@ class SimpleTrainer(TrainerBase):
         self.gather_metric_period = gather_metric_period
         self._data_loader_iter = make_feed(data_loader, device_of(model))
         self._optimizers = OptimizerState(self.objectives, self.strategy)
+        self._loss_names = LossNames()
 
-    def run_step(self) -> None:
+    def run_step(self) -> StepResult | None:
         started = time.perf_counter()
         micro_batches = [next(self._data_loader_iter) for _ in range(self.accumulate_steps)]
         data_time = time.perf_counter() - started
-        losses = {}
+        losses: dict[str, Losses] = {}
+        applied: Any = True
         for objective in self.objectives:
             if (self.iter + 1) % objective.period == 0:
                 self.objective = objective
-                losses.update(self._update(objective, micro_batches))
+                losses[objective.name] = self._compute_gradients(micro_batches)
+                self.after_backward()
+                applied &= self._step_optimizer(losses[objective.name], micro_batches)
+        result = self.step_result = StepResult(self._loss_names.merge(losses), data_time, applied)
+        # The losses are recorded here, since an override may call this and return None.
         if (self.iter + 1) % self.gather_metric_period == 0:
-            self.storage.losses.add(self.iter, losses, data_time)
+            self.storage.losses.add(self.iter, result.losses, data_time)
+        return result
 
-    def _update(self, objective: Objective, micro_batches: list[Any]) -> dict[str, torch.Tensor]:
-        def gradients() -> dict[str, torch.Tensor]:
-            objective.optimizer.zero_grad()
-            losses = self.strategy.forward_backward(objective, micro_batches, self.precision)
-            self.precision.unscale(objective.optimizer)
-            return losses
-
-        losses = gradients()
-        self.after_backward()
-        if isinstance(objective.optimizer, LBFGS):
-            step_with_closure(objective.optimizer, losses, gradients)
-        else:
-            self.precision.step(objective.optimizer)  # clipping, if any, is part of the step
+    def _compute_gradients(self, micro_batches: list[Any]) -> Losses:
+        objective = self.objective
+        objective.optimizer.zero_grad()
+        losses = self.strategy.forward_backward(objective, micro_batches, self.precision)
+        self.precision.unscale(objective.optimizer)
         return losses
+
+    def _step_optimizer(self, losses: Losses, micro_batches: list[Any]) -> bool | torch.Tensor:
+        """Clipping is a hook on the optimizer, so it happens within this."""
+        optimizer = self.objective.optimizer
+        if isinstance(optimizer, LBFGS):
+            step_with_closure(optimizer, losses, lambda: self._compute_gradients(micro_batches))
+            return True
+        return self.precision.step_and_check(optimizer)
 
     @property
     def optimizer(self) -> Optimizer:
-        """The (first objective's) optimizer."""
+        """The optimizer, or with several objectives the first one's."""
         return self.objectives[0].optimizer
 
     @optimizer.setter
@@ -301,13 +403,13 @@ class SimpleTrainer(TrainerBase):
         self._data_loader_iter = make_feed(data_loader, device_of(self.model), self.finished_epochs)
 
     def reset_data_loader(self, data_loader_builder: Callable[[], Iterable[Any]]) -> None:
-        """Go on with the loader that `data_loader_builder()` returns."""
+        """Continue with the loader that `data_loader_builder()` returns."""
         self.data_loader = data_loader_builder()
 
     def _write_metrics(
         self, loss_dict: Mapping[str, Any], data_time: float, prefix: str = ""
     ) -> None:
-        """Record the losses of a `run_step` of your own."""
+        """Record the losses of a subclass's `run_step` that returns None."""
         if (self.iter + 1) % self.gather_metric_period == 0:
             self.write_metrics(loss_dict, data_time, self.iter, prefix)
 
@@ -316,34 +418,24 @@ class SimpleTrainer(TrainerBase):
         loss_dict: Mapping[str, Any], data_time: float, cur_iter: int, prefix: str = ""
     ) -> None:
         """Record losses in the current storage, without reading them from the device."""
-        losses = {prefix + name: copy_of(torch.as_tensor(loss)) for name, loss in loss_dict.items()}
-        get_event_storage().losses.add(cur_iter, losses, data_time)
+        get_event_storage().losses.add(cur_iter, _copies(loss_dict, prefix), data_time)
 
     def _prepare_steps(self) -> None:
         self.strategy.warm_up(self.model)
         self._data_loader_iter.start()
         self.ranks_share_epochs = self._data_loader_iter.ends_epochs_together()
 
-    def _close_step(self) -> None:
-        self.finished_epochs = self._data_loader_iter.epoch
-        super()._close_step()
+    def _close_step(self, result: StepResult | None) -> None:
+        self._train_state.finished_epochs = self._data_loader_iter.epoch
+        super()._close_step(result)
 
-    def _shared_state(self) -> dict[str, Any]:
-        own = {
-            "optimizers": self._optimizers.state_dict(),
-            "precision": self.precision.state_dict(),
+    def _stateful_components(self) -> dict[str, Stateful]:
+        return {
+            "optimizers": self._optimizers,
+            "precision": self.precision,
+            "loss_names": self._loss_names,
+            "data": self._data_loader_iter,
         }
-        return super()._shared_state() | own
-
-    def _rank_state(self) -> Parts:
-        data = {"data": self._data_loader_iter.state_dict()}
-        return super()._rank_state() | data | buffer_parts(self.model)
-
-    def _load_state(self, shared: dict[str, Any], own: Parts) -> None:
-        self._optimizers.load_state_dict(self._on_saved_devices("optimizers", shared["optimizers"]))
-        self.precision.load_state_dict(shared["precision"])
-        self._data_loader_iter.load_state_dict(self._on_saved_devices("data", own["data"]))
-        load_buffer_parts(self.model, own)
 
 
 class AMPTrainer(SimpleTrainer):
@@ -373,3 +465,17 @@ class AMPTrainer(SimpleTrainer):
             model, data_loader, optimizer, gather_metric_period, precision=mixed, **options
         )
         self.grad_scaler = mixed.scaler
+
+
+def _model_of(trainer: TrainerBase) -> nn.Module | None:
+    """A subclass of `TrainerBase` need not have a model."""
+    return getattr(trainer, "model", None)
+
+
+def _is_agreed_stop(error: BaseException | None) -> bool:
+    """All ranks raise this error at the same iteration, so collectives still work."""
+    return isinstance(error, Interrupted) and error.agreed
+
+
+def _copies(losses: Mapping[str, Any], prefix: str = "") -> Losses:
+    return {prefix + name: detached_copy(torch.as_tensor(loss)) for name, loss in losses.items()}

@@ -1,8 +1,8 @@
-"""The docs' examples run, their links lead somewhere, and docs/api.md lists the public names.
+"""The docs' examples run, their links and paths exist, and docs/api.md lists the public names.
 
 On each page, a block whose first line is a comment with a file's name is written to that file.
 The other `python` blocks are run as one script; `py` marks a fragment. A `bash` block is run if
-`<!-- tested -->` stands before it.
+`<!-- tested -->` precedes it.
 """
 
 import importlib
@@ -58,12 +58,27 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_relative_links_and_anchors_resolve(page):
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text()))
     for file, anchor in links:
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_repository_paths_in_a_page_exist(page):
+    pattern = r"(?<![\w/])(?:benchmarks|configs|engine|tests|tools)/[\w/.]*\w"
+    paths = re.findall(pattern, page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_pages_that_the_code_names_exist():
+    folders = [ROOT / name for name in ("benchmarks", "configs", "engine", "tests", "tools")]
+    files = [f for folder in folders for f in folder.rglob("*") if f.suffix in (".py", ".yaml")]
+    named = {page for f in files for page in re.findall(rb"docs/([\w-]+\.md)", f.read_bytes())}
+    assert named
+    assert {name.decode() for name in named} <= {page.name for page in PAGES}
 
 
 def test_the_readme_links_every_page():

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import logging
 import sys
 
@@ -9,31 +10,29 @@ from fvcore.common.checkpoint import Checkpointer
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler
 
-from engine import AMPTrainer, HookBase, SimpleTrainer, TrainerBase, comm, create_ddp_model, hooks
+from engine import (
+    AMPTrainer,
+    HookBase,
+    SimpleTrainer,
+    StepResult,
+    TrainerBase,
+    comm,
+    create_ddp_model,
+    hooks,
+)
 from engine.checkpoint import DetectionCheckpointer
 from engine.config import get_cfg
 from engine.data import build_train_loader
 from engine.defaults import DefaultTrainer, load_config
 from engine.modeling import build_model
 from engine.modeling.summary import FlopCounter
+from engine.parallel import Objective
+from engine.solver import Precision
 from engine.utils import InputError, seed_all_rng
 from tests.runs import PROJECT
-
-
-def toy(seed=0):
-    torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.0), nn.Tanh(), nn.Linear(8, 1))
-    data = TensorDataset(torch.randn(12, 3), torch.randn(12, 1))
-    return model, data, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-
-
-def toy_trainer(*extra_hooks, kind=SimpleTrainer, **options):
-    model, data, optimizer = toy()
-    trainer = kind(model, DataLoader(data, 4), optimizer, loss_fn=F.mse_loss, **options)
-    trainer.register_hooks(extra_hooks)
-    return trainer
+from tests.trainers import toy, toy_trainer
 
 
 def test_a_plain_model_trains_as_in_a_hand_written_loop_over_several_epochs():
@@ -357,3 +356,98 @@ def evaluate_each_epoch_of_unequal_shards():
 
 def test_a_period_in_epochs_is_refused_where_the_ranks_would_disagree(run_ranks):
     assert run_ranks(evaluate_each_epoch_of_unequal_shards, 2) == [(0, InputError)] * 2
+
+
+def two_objectives(scale_of_first=1.0):
+    """Both call their loss `loss`. Their rates are 0, so the first is always 3 and the second 5."""
+    networks = nn.ModuleList([nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)])
+
+    def objective(network, name, value, period):
+        nn.init.ones_(network.weight)
+        optimizer = torch.optim.SGD(network.parameters(), lr=0)
+        return Objective(
+            lambda batch: {"loss": network(batch).sum() * value}, optimizer, [network], name, period
+        )
+
+    first = objective(networks[0], "first", 3 * scale_of_first, 1)
+    return SimpleTrainer(networks, [torch.ones(1)], [first, objective(networks[1], "second", 5, 2)])
+
+
+def test_objectives_that_share_a_loss_name_are_recorded_apart():
+    trainer = two_objectives()
+    trainer.train(0, 2)
+    resumed = two_objectives()
+    resumed.load_state_dict(trainer.state_dict())
+    resumed.train(2, 4)
+    history = resumed.storage.history
+    assert history("loss/first").values() == [(3, 1), (3, 2), (3, 3)]
+    assert history("loss/second").values() == [(5, 1), (5, 3)]
+    assert [value for value, _ in history("total_loss").values()] == [3, 8, 3, 8]
+
+
+def test_the_first_of_two_losses_with_one_name_is_checked_for_nan():
+    with pytest.raises(FloatingPointError, match="loss/first became nan"):
+        two_objectives(float("nan")).train(1, 2)
+
+
+def test_the_losses_of_a_returned_step_result_are_recorded_once():
+    class Own(TrainerBase):
+        def run_step(self):
+            return StepResult({"loss": torch.tensor(2.0 * self.iter)})
+
+    class Passing(SimpleTrainer):
+        def run_step(self):
+            return super().run_step()
+
+    own, passing = Own(), toy_trainer(kind=Passing)
+    own.train(0, 3)
+    passing.train(0, 3)
+    assert own.storage.history("loss").values() == [(0, 0), (2, 1), (4, 2)]
+    assert [at for _, at in passing.storage.history("total_loss").values()] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("reads_the_storage", [False, True])
+def test_an_override_may_add_a_loss_to_the_step_result(reads_the_storage):
+    class Adding(SimpleTrainer):
+        def run_step(self):
+            loss = super().run_step().losses["total_loss"]
+            if reads_the_storage:
+                self.storage.latest()
+            return StepResult({"loss_fit": loss, "loss_extra": torch.tensor(100.0)})
+
+    adding, plain = toy_trainer(kind=Adding), toy_trainer()
+    adding.train(0, 3)
+    plain.train(0, 3)
+    losses = plain.storage.history("total_loss").values()
+    assert adding.storage.history("loss_fit").values() == losses
+    assert adding.storage.history("total_loss").values() == [(v + 100, at) for v, at in losses]
+
+
+def test_a_subclasss_own_loop_over_iter_counts_its_finished_steps():
+    finished = []
+    trainer = toy_trainer(hooks.CallbackHook(after_step=lambda t: finished.append(t.finished_iter)))
+    with trainer.storage:
+        for iteration in range(3):
+            trainer.iter = iteration
+            assert trainer.finished_iter == iteration - 1
+            trainer.before_step()
+            trainer.run_step()
+            trainer.after_step()
+    trainer.iter += 1
+    assert finished == [0, 1, 2] and trainer.state_dict()["iteration"] == 2
+
+
+def test_the_step_result_says_whether_float16_skipped_the_update():
+    seen = []
+
+    def look(trainer):
+        seen.append((bool(trainer.step_result.applied), trainer.model[0].weight.clone()))
+
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    precision = Precision(torch.float16, scaler=scaler)
+    trainer = toy_trainer(hooks.CallbackHook(after_step=look), precision=precision)
+    weights = [trainer.model[0].weight.clone()]
+    trainer.train(0, 12)
+    weights += [weight for _, weight in seen]
+    changed = [not torch.equal(*pair) for pair in itertools.pairwise(weights)]
+    assert [applied for applied, _ in seen] == changed and len(set(changed)) == 2

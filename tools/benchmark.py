@@ -1,35 +1,42 @@
 #!/usr/bin/env python
-"""Measure a config's job, without touching its run folder.
+"""Measure the speed or memory of a config's job. Nothing is written to its run folder.
 
 tasks:
-  train       the trainer on cached batches, beside a hand-written DDP loop
+  train       the trainer on cached batches, compared with a hand-written DDP loop
   eval        inference on cached batches
-  data        the loader, and whether it or the model is the bottleneck
-  checkpoint  how long a periodic save holds training up, beside fvcore's save
+  data        the data loader, and whether it or the model is the bottleneck
+  checkpoint  how long a periodic save blocks training, compared with fvcore's save
   scaling     1 to --num-gpus ranks, with each step split into its parts
-  memory      each rank's peak and what it consists of, measured or predicted
+  memory      each rank's peak memory by category, measured or predicted
 """
 
 import argparse
-from typing import Any
+from functools import partial
 
 from engine import default_argument_parser, launch_from_args
 from engine.benchmark import memory, scaling, throughput
-from engine.benchmark.timing import Plan, positive
+from engine.benchmark.timing import TimingOptions, positive
 from engine.utils import exit_on_bad_input
+
+EXAMPLES = """\
+examples:
+  %(prog)s --task train --config-file benchmark/deep_mlp.yaml --num-gpus 2
+  %(prog)s --task memory --config-file examples/gpt.yaml --predict-world-size 64
+"""
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = default_argument_parser(epilog=__doc__)
-    add = parser.add_argument
-    add("--task", choices=[*throughput.TASKS, "scaling", "memory"], default="train")
+    parser = default_argument_parser(epilog=EXAMPLES)
+    parser.description = f"{__doc__}\n{parser.description}"
+    add, tasks = parser.add_argument, [*throughput.TASKS, "scaling", "memory"]
+    add("--task", choices=tasks, default="train", help="what to measure (default: train)")
     add("--json", metavar="FILE", help="also write the results to this file")
     add = parser.add_argument_group("timing").add_argument
-    count: dict[str, Any] = {"type": positive(int), "metavar": "N"}
-    add("--warmup", default=Plan.warmup, help="untimed steps; default: %(default)s", **count)
-    add("--rounds", default=Plan.rounds, help="timed laps; default: %(default)s", **count)
-    add("--iterations", help="steps in a lap; default: a second's worth", **count)
-    add("--no-baseline", action="store_true", help="train: no hand-written loop, nor its memory")
+    add_count = partial(add, type=positive(int), metavar="N")
+    add_count("--warmup", default=TimingOptions.warmup, help="untimed steps (default: %(default)s)")
+    add_count("--rounds", default=TimingOptions.rounds, help="timed rounds (default: %(default)s)")
+    add_count("--iterations", help="steps per round (default: as many as take one second)")
+    add("--no-baseline", action="store_true", help="train: skip the hand-written loop")
     add("--bandwidth", type=positive(float), metavar="GBIT/S", help="scaling: project to clusters")
     memory.add_arguments(parser)
     return parser

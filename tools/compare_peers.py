@@ -1,20 +1,25 @@
 #!/usr/bin/env python
-"""Time Hookline beside a hand-written loop, Lightning, Accelerate and Detectron2."""
+"""Compare Hookline with a hand-written loop, Lightning, Accelerate and Detectron2."""
 
 import argparse
 import os
 import re
 import shutil
+import sys
+from pathlib import Path
 
 import torch
 
-from engine.benchmark.peers.comparisons import (
+# `benchmarks` is not installed, so it is imported from the clone.
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.peers.comparisons import (
     COMPARISONS,
     Settings,
     default_workloads,
     missing_peers,
 )
-from engine.benchmark.peers.report import draw_chart, format_comparison
+from benchmarks.peers.report import draw_chart, format_comparison
 from engine.benchmark.timing import describe_hardware, positive, save_json
 from engine.config import get_cfg
 from engine.utils import InputError, exit_on_bad_input
@@ -30,21 +35,27 @@ def workload(text: str) -> str:
 
 def program(text: str) -> str:
     if not (found := shutil.which(text)):
-        raise argparse.ArgumentTypeError(f"{text} is no program; name the environment's bin/python")
+        raise argparse.ArgumentTypeError(f"cannot run {text}; give the environment's bin/python")
     return os.path.abspath(found)
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="example: %(prog)s --compare speed switches --workloads resnet18:2 --rounds 9",
+    )
     add = parser.add_argument
-    add("--compare", nargs="+", choices=COMPARISONS, default=["speed", "memory"])
-    add("--workloads", nargs="+", type=workload, metavar="NAME:RANKS", help="such as deep_mlp:8")
-    add("--rounds", type=positive(int), default=Settings.rounds)
-    add("--lap-seconds", type=positive(float), default=Settings.lap_seconds)
-    add("--bfloat16", action="store_true", help="every contender trains in mixed precision")
-    add("--detectron2-python", type=program, metavar="PATH", help="if it is in another environment")
+    add("--compare", nargs="+", choices=COMPARISONS, help="what to measure (default: speed memory)")
+    add("--workloads", nargs="+", type=workload, metavar="NAME:RANKS", help="what to run, as gpt:2")
+    add("--rounds", type=positive(int), help="timed rounds of each job (default: %(default)s)")
+    add("--lap-seconds", type=positive(float), help="seconds per round (default: %(default)s)")
+    add("--bfloat16", action="store_true", help="train every job in mixed precision")
+    add("--detectron2-python", type=program, metavar="PATH", help="the Python that has Detectron2")
     add("--json", metavar="FILE", help="also write the results to this file")
     add("--chart", metavar="FILE", help="draw the speed comparison into this .png or .svg")
+    parser.set_defaults(
+        compare=["speed", "memory"], rounds=Settings.rounds, lap_seconds=Settings.turn_seconds
+    )
     return parser
 
 

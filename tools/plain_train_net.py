@@ -1,15 +1,16 @@
 #!/usr/bin/env python
-"""The parts of `train_net.py` in a loop of your own, with no trainer and no hooks.
+"""Train in a plain loop, with the components and flags of `train_net.py` but no trainer or hooks.
 
-It takes the same flags. A resume goes on with the right samples, but only a trainer restores
-every rank's random state, saves on a signal and reports hangs.
+A resumed run continues with the right samples. Unlike a trainer, this loop does not restore each
+rank's random state, save on a signal or report hangs.
 """
 
 import argparse
-import contextlib
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from engine import (
     DefaultTrainer,
@@ -72,17 +73,13 @@ def train(cfg: CfgNode, resume: bool) -> dict[str, Any]:
         for iteration in range(start_iter, max_iter):
             optimizer.zero_grad()
             for left in reversed(range(micro_batches)):
-                with (
-                    model.no_sync()
-                    if left and hasattr(model, "no_sync")
-                    else contextlib.nullcontext()
-                ):
+                defer_sync = left and isinstance(model, DistributedDataParallel)
+                with model.no_sync() if defer_sync else nullcontext():
                     with precision.autocast():
                         output = model(to_device(next(batches), cfg.MODEL.DEVICE))
                     losses = output if isinstance(output, dict) else {"total_loss": output}
-                    precision.scale(
-                        torch.stack([*losses.values()]).sum() / micro_batches
-                    ).backward()
+                    total = torch.stack([*losses.values()]).sum()
+                    precision.scale(total / micro_batches).backward()
             precision.step(optimizer)
             storage.losses.add(iteration, {name: loss.detach() for name, loss in losses.items()})
             storage.put_scalar("lr", optimizer.param_groups[0]["lr"], smoothing_hint=False)
@@ -90,9 +87,8 @@ def train(cfg: CfgNode, resume: bool) -> dict[str, Any]:
 
             done = iteration + 1
             periodic.step(iteration)
-            evaluates = (
-                cfg.TEST.EVAL_PERIOD and done % cfg.TEST.EVAL_PERIOD == 0 and done < max_iter
-            )
+            period = cfg.TEST.EVAL_PERIOD
+            evaluates = period and done % period == 0 and done < max_iter
             if evaluates:
                 evaluate()
             if evaluates or done % cfg.LOG_PERIOD == 0 or done == max_iter:

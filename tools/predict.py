@@ -7,18 +7,21 @@ import os
 from engine.tasks.detection import DefaultPredictor, write_predictions
 from engine.utils import exit_on_bad_input, setup_logger
 
+EXAMPLE = "example:\n  %(prog)s output/faster_rcnn_small photos/ --threshold 0.7"
+
 
 def argument_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", help="the OUTPUT_DIR of a training run")
-    parser.add_argument("images", nargs="+", help="image files, or folders of them")
-    parser.add_argument("--output", help="where to write (default: RUN/predictions)")
-    parser.add_argument("--weights", help="a checkpoint (default: the run's last)")
-    parser.add_argument("--device", help="cuda, mps or cpu (default: the best one here)")
-    parser.add_argument(
-        "--threshold", type=float, default=0.5, help="the least score of a detection (default: 0.5)"
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=EXAMPLE, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--no-pictures", action="store_true", help="write only the JSON")
+    add = parser.add_argument
+    add("run", help="the OUTPUT_DIR of a training run")
+    add("images", nargs="+", help="image files, or folders of them")
+    add("--output", help="the output folder (default: RUN/predictions)")
+    add("--weights", help="the checkpoint to use (default: the run's last)")
+    add("--device", help="cuda, mps or cpu (default: the best one available)")
+    add("--threshold", type=float, default=0.5, help="a detection's minimum score (default: 0.5)")
+    add("--no-pictures", action="store_true", help="write only predictions.json")
     return parser
 
 

@@ -1,1 +1,1 @@
-"""Measurements of speed and memory, behind tools/benchmark.py and tools/compare_peers.py."""
+"""The speed and memory benchmarks of tools/benchmark.py."""

@@ -1,4 +1,4 @@
-"""`--task scaling`: where a step's time goes on 1 to N ranks, and a projection to more."""
+"""`--task scaling`: the parts of a step's time on 1 to N ranks, and a projection to more."""
 
 import argparse
 import copy
@@ -18,8 +18,8 @@ from engine.launcher.placement import torchrun_placement
 from engine.utils import InputError
 from engine.utils.devices import available_cores
 
-from .rig import LapTrainer, Script, scratch_run, trainer_lap
-from .timing import Plan, clock, describe_hardware, save_json
+from .timing import TimingOptions, clock, describe_hardware, save_json
+from .trainer import BenchmarkTrainer, Measurement, temporary_run
 
 PARTS = ("data", "compute", "communication", "hooks")
 _PROJECTED_RANKS = (8, 16, 64, 256, 1024)
@@ -27,7 +27,7 @@ _BACKWARD_SHARE = 2 / 3  # of the compute: a backward pass costs about two forwa
 
 
 def run(args: argparse.Namespace) -> None:
-    """Launch a job of each size, with the batch that one rank has in the largest, and report."""
+    """Launch a job of each size, all with the largest job's batch per rank, and print a report."""
     cfg = load_config(args)
     group = cfg.PARALLEL.DEVICES_PER_RANK
     most = args.num_gpus // group
@@ -37,16 +37,13 @@ def run(args: argparse.Namespace) -> None:
             "for the largest of them, and add --bandwidth to project to more machines."
         )
     if cfg.PARALLEL.STRATEGY == "pipeline":
-        raise InputError(
-            "--task scaling is for data parallelism. Time a pipeline with --task train."
-        )
+        raise InputError("--task scaling is for data parallelism. Use --task train for pipelines.")
     batch = cfg.SOLVER.IMS_PER_BATCH // (cfg.SOLVER.REFERENCE_WORLD_SIZE or most)
     batch = max(batch // cfg.SOLVER.ACCUMULATE_STEPS, 1) * cfg.SOLVER.ACCUMULATE_STEPS
     # The job of one rank runs in this process and would keep its GPU, so it comes last.
     sizes = sorted({most, *(2**power for power in range(most.bit_length()))}, reverse=True)
-    jobs = [
-        _launch(args, ranks, group, batch, max(available_cores() // most, 1)) for ranks in sizes
-    ]
+    threads = max(available_cores() // most, 1)
+    jobs = [_launch(args, ranks, group, batch, threads) for ranks in sizes]
     result = summarize_jobs(jobs[::-1], batch, args.bandwidth)
     print(format_result(result))
     if args.json:
@@ -56,19 +53,16 @@ def run(args: argparse.Namespace) -> None:
 def _launch(args: argparse.Namespace, ranks: int, group: int, batch: int, threads: int) -> Any:
     job = copy.copy(args)
     job.num_gpus, job.threads = ranks * group, threads
-    job.opts = [
-        *args.opts,
-        f"SOLVER.IMS_PER_BATCH={batch * ranks}",
-        "SOLVER.REFERENCE_WORLD_SIZE=0",
-    ]
+    job.opts = [*args.opts, f"SOLVER.IMS_PER_BATCH={batch * ranks}"]
+    job.opts.append("SOLVER.REFERENCE_WORLD_SIZE=0")
     with tempfile.TemporaryDirectory(prefix="hookline-") as folder:
         job.json = str(Path(folder, "job.json"))
         launch_from_args(_measure, job)
         return json.loads(Path(job.json).read_text())
 
 
-class _SplitTrainer(LapTrainer):
-    """Times `run_step`, and can leave the gradients where they are."""
+class _SplitTrainer(BenchmarkTrainer):
+    """Times `run_step`, with or without gradient synchronization."""
 
     communicates = True
     step_seconds = 0.0
@@ -79,23 +73,20 @@ class _SplitTrainer(LapTrainer):
             super().run_step()
         self.step_seconds += clock() - start
 
-    def split_lap(self, steps: int) -> Script[dict[str, float]]:
-        """The mean rank's seconds for one step: in all, in `run_step`, and in loading."""
+    def time_round(self, steps: int) -> Measurement[dict[str, float]]:
+        """The seconds per step: in total, in `run_step` (the ranks' mean) and in loading."""
         self.step_seconds = 0.0
-        total = yield from trainer_lap(steps)
+        total = yield from self.time_steps(steps)
         in_step = statistics.mean(comm.all_gather(self.step_seconds)) / steps
-        return {
-            "total": total,
-            "step": in_step,
-            "data": self.storage.history("data_time").avg(steps),
-        }
+        data = self.storage.history("data_time").avg(steps)
+        return {"total": total, "step": in_step, "data": data}
 
 
 def _measure(args: argparse.Namespace) -> None:
     torch.set_num_threads(args.threads)  # or a smaller job's ranks would each get more cores
-    with scratch_run(args) as cfg:
+    with temporary_run(args) as cfg:
         trainer = _SplitTrainer(cfg)
-        result = trainer.follow(_script(trainer, Plan.of(args)))
+        result = trainer.measure(_rounds(trainer, TimingOptions.from_args(args)))
         parameters = [p for p in trainer.model.parameters() if p.requires_grad]
         result["gradient_bytes"] = sum(p.numel() * p.element_size() for p in parameters)
         result["hardware"] = describe_hardware(cfg.MODEL.DEVICE)
@@ -103,22 +94,20 @@ def _measure(args: argparse.Namespace) -> None:
         save_json(result, args.json)
 
 
-def _script(trainer: _SplitTrainer, plan: Plan) -> Script[dict[str, Any]]:
-    yield plan.warmup
-    steps = plan.lap_length((yield from trainer_lap(2)))
-    can_mute = isinstance(trainer.model, DistributedDataParallel) and not trainer.model.static_graph
-    # These two communicate outside DDP, which would pass for computing.
-    can_mute &= not (trainer.strategy.sharded or trainer.cfg.MODEL.SYNC_BN)
+def _rounds(trainer: _SplitTrainer, options: TimingOptions) -> Measurement[dict[str, Any]]:
+    steps = yield from trainer.warm_up(options)
+    no_sync = isinstance(trainer.model, DistributedDataParallel) and not trainer.model.static_graph
+    # These two communicate outside DDP, which would be counted as compute.
+    no_sync &= not (trainer.strategy.sharded or trainer.cfg.MODEL.SYNC_BN)
     rounds = []
-    for _ in range(plan.rounds):
-        lap = yield from trainer.split_lap(steps)
-        rounds.append(lap)
-        if can_mute:
+    for _ in range(options.rounds):
+        rounds.append((yield from trainer.time_round(steps)))
+        if no_sync:
             trainer.communicates = False
-            muted = yield from trainer.split_lap(steps)
+            local = yield from trainer.time_round(steps)
             trainer.communicates = True
-            lap["compute"] = muted["step"] - muted["data"]
-    medians = {key: statistics.median(lap[key] for lap in rounds) for key in rounds[0]}
+            rounds[-1]["compute"] = local["step"] - local["data"]
+    medians = {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
     return {"ranks": comm.get_world_size(), **medians}
 
 
@@ -130,7 +119,7 @@ def summarize_jobs(
     measured = []
     for job in jobs:
         work = job["step"] - job["data"]
-        # A sharded model cannot run without communicating, so the lone rank's compute stands in.
+        # A sharded model cannot run without communicating, so use the one-rank job's compute.
         compute = min(job.get("compute", alone["step"] - alone["data"]), work)
         seconds = (job["data"], compute, work - compute, job["total"] - job["step"])
         measured.append(
@@ -176,7 +165,8 @@ def format_result(result: dict[str, Any]) -> str:
         for job in result["measured"]
     ]
     headers = ["ranks", "samples/s", "efficiency", *(f"{part} ms" for part in PARTS)]
-    text = f"Measured, with {result['samples_per_rank']} samples a rank, on {result['hardware']}.\n"
+    text = f"Measured, with {result['samples_per_rank']} samples per rank, on "
+    text += f"{result['hardware']}.\n"
     text += tabulate(rows, headers, floatfmt=["", ",.1f", ".0%", *[".3f"] * len(PARTS)])
     if projection := result.get("projection"):
         megabytes = result["gradient_bytes"] / 1e6
@@ -184,7 +174,7 @@ def format_result(result: dict[str, Any]) -> str:
         headers = ["ranks", "transfer s", "efficiency, no overlap", "hidden behind backward"]
         text += (
             f"\n\nProjection, not measured: a ring all-reduce of {megabytes:.3g}"
-            f" MB at {projection['gigabits_per_second']:g} Gbit/s a rank, without latency.\n"
+            f" MB at {projection['gigabits_per_second']:g} Gbit/s per rank, without latency.\n"
         )
         text += tabulate(rows, headers, floatfmt=["", ".4f", ".0%", ".0%"])
     return text

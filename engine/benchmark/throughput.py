@@ -1,9 +1,9 @@
-"""`--task train`, `eval` and `data`: how many samples a second one part of a job can take."""
+"""`--task train`, `eval` and `data`: the samples per second of one part of a job."""
 
 import argparse
 import collections
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
@@ -19,38 +19,39 @@ from engine.parallel import strategy_of
 from engine.utils import InputError, to_device
 from engine.utils.devices import device_of
 
-from .hand_written import HandWrittenLoop, has_hand_written_twin
-from .rig import CACHED_BATCHES, LapTrainer, Script, scratch_run, trainer_lap
-from .saving import format_checkpoint, measure_checkpoint
-from .timing import Plan, describe_hardware, save_json, show, speed_ratio, summarize, time_lap
+from . import timing
+from .baseline import HandWrittenLoop, has_baseline
+from .checkpoint import format_checkpoint, measure_checkpoint
+from .timing import TimingOptions, show, speed_ratio, summarize, time_steps
+from .trainer import CACHED_BATCHES, BenchmarkTrainer, Measurement, temporary_run
 
 Result = dict[str, Any]
 
 
-def measure_train(cfg: CfgNode, plan: Plan) -> Result:
-    """The trainer on cached batches, in turns with a hand-written DDP loop."""
-    trainer = LapTrainer(cfg)
+def measure_train(cfg: CfgNode, options: TimingOptions) -> Result:
+    """Time the trainer on cached batches, alternating with a hand-written DDP loop."""
+    trainer = BenchmarkTrainer(cfg)
     batches = trainer.replay_cached_batches()
-    compare = plan.baseline and has_hand_written_twin(trainer)
-    twin = HandWrittenLoop(trainer, batches) if compare else None
+    compare = options.baseline and has_baseline(trainer)
+    baseline = HandWrittenLoop(trainer, batches) if compare else None
     ours: list[float] = []
     theirs: list[float] = []
 
-    def twin_lap(steps: int) -> None:
-        if twin is not None:
-            twin.set_rate(trainer.optimizer.param_groups[0]["lr"])
-            theirs.append(time_lap(twin.step, steps))
+    def time_baseline(steps: int) -> None:
+        if baseline is not None:
+            baseline.set_lr(trainer.optimizer.param_groups[0]["lr"])
+            theirs.append(time_steps(baseline.step, steps))
 
-    def script() -> Script[None]:
-        yield plan.warmup
-        twin_lap(plan.warmup + 1)
-        steps = plan.lap_length((yield from trainer_lap(2)))
+    def rounds() -> Measurement[None]:
+        yield options.warmup
+        time_baseline(options.warmup + 1)
+        steps = options.steps_per_round((yield from trainer.time_steps(2)))
         theirs.clear()
-        for _ in range(plan.rounds):
-            ours.append((yield from trainer_lap(steps)))
-            twin_lap(steps)
+        for _ in range(options.rounds):
+            ours.append((yield from trainer.time_steps(steps)))
+            time_baseline(steps)
 
-    trainer.follow(script())
+    trainer.measure(rounds())
     samples = trainer.cfg.SOLVER.IMS_PER_BATCH
     result = _rates(ours, samples)
     if theirs:
@@ -58,8 +59,8 @@ def measure_train(cfg: CfgNode, plan: Plan) -> Result:
     return result
 
 
-def measure_eval(cfg: CfgNode, plan: Plan) -> Result:
-    """Inference on cached batches of the first test set, without the evaluator."""
+def measure_eval(cfg: CfgNode, options: TimingOptions) -> Result:
+    """Time inference on cached batches of the first test set, without the evaluator."""
     if not cfg.DATASETS.TEST:
         raise InputError("--task eval needs a data set, but DATASETS.TEST is empty.")
     model = DefaultTrainer.prepare_model(cfg)
@@ -69,59 +70,54 @@ def measure_eval(cfg: CfgNode, plan: Plan) -> Result:
     batches, batch_size = _full_batches(loader)
     batches = to_device(batches, device_of(model))
 
-    def lap(steps: int) -> float:
+    def time_inference(steps: int) -> float:
         stream = strategy_of(model).infer(model, itertools.islice(itertools.cycle(batches), steps))
-        return time_lap(lambda: collections.deque(stream, maxlen=0), 1) / steps
+        return time_steps(lambda: collections.deque(stream, maxlen=0), 1) / steps
 
     with torch.no_grad(), inference_context(model):
-        return _rates(plan.repeat(lap), batch_size * comm.get_world_size())
+        return _rates(options.repeat(time_inference), batch_size * comm.get_world_size())
 
 
 def _full_batches(loader: Any) -> tuple[list[Any], int]:
-    """Rank 0's first batches, since another rank may have none, and the samples in each."""
+    """Rank 0's first batches and their size, on all ranks. Another rank may have no batch."""
     found = None
     if comm.is_main_process():
         batches = list(itertools.islice(loader, CACHED_BATCHES + 1))
         size = loader.batch_size
-        if len(batches) == 1 and hasattr(loader.dataset, "__len__"):
+        if len(batches) == 1 and isinstance(loader.dataset, Sized):
             size = min(size, len(loader.dataset))
         found = batches[:-1] or batches, size  # the last one may be short
     return comm.broadcast(found)  # type: ignore[return-value]
 
 
-def measure_data(cfg: CfgNode, plan: Plan) -> Result:
-    """The training loader alone, and then the model alone, to see which holds the other up."""
-    trainer = LapTrainer(cfg)
-    solver, workers = trainer.cfg.SOLVER, getattr(trainer.data_loader, "num_workers", 0)
-    result = _rates(_laps_of_loader(trainer, plan), solver.IMS_PER_BATCH)
+def measure_data(cfg: CfgNode, options: TimingOptions) -> Result:
+    """Time the training loader alone and the model alone, to find the bottleneck."""
+    trainer = BenchmarkTrainer(cfg)
+    workers = getattr(trainer.data_loader, "num_workers", 0)  # a loader may be any iterable
+    samples = trainer.cfg.SOLVER.IMS_PER_BATCH
+    result = _rates(_time_loader(trainer, workers, options), samples)
     trainer.replay_cached_batches()
-    model = _rates(trainer.follow(_laps_of_trainer(plan)), solver.IMS_PER_BATCH)
-    slower = result["seconds_per_iteration"] > model["seconds_per_iteration"]
-    return result | {
-        "model": model,
-        "workers": workers,
-        "bottleneck": "loader" if slower else "model",
-    }
+    model = _rates(trainer.measure(_time_trainer(trainer, options)), samples)
+    slower = "loader" if result["samples_per_second"] < model["samples_per_second"] else "model"
+    return result | {"model": model, "workers": workers, "bottleneck": slower}
 
 
-def _laps_of_loader(trainer: LapTrainer, plan: Plan) -> list[float]:
+def _time_loader(trainer: BenchmarkTrainer, workers: int, options: TimingOptions) -> list[float]:
     feed = make_feed(trainer.data_loader, device_of(trainer.model))
 
     def load() -> None:
         for _ in range(trainer.accumulate_steps):
             next(feed)
 
-    queued = getattr(feed.loader, "num_workers", 0) * trainer.cfg.DATALOADER.PREFETCH_FACTOR
-    time_lap(load, queued + 1)  # batches that the workers made in advance would seem to be free
-    return plan.repeat(lambda steps: time_lap(load, steps))
+    time_steps(load, workers * trainer.cfg.DATALOADER.PREFETCH_FACTOR + 1)  # drain the prefetch
+    return options.repeat(lambda steps: time_steps(load, steps))
 
 
-def _laps_of_trainer(plan: Plan) -> Script[list[float]]:
-    yield plan.warmup
-    steps = plan.lap_length((yield from trainer_lap(2)))
+def _time_trainer(trainer: BenchmarkTrainer, options: TimingOptions) -> Measurement[list[float]]:
+    steps = yield from trainer.warm_up(options)
     seconds = []
-    for _ in range(plan.rounds):
-        seconds.append((yield from trainer_lap(steps)))
+    for _ in range(options.rounds):
+        seconds.append((yield from trainer.time_steps(steps)))
     return seconds
 
 
@@ -135,7 +131,7 @@ def _rates(seconds: list[float], samples: int) -> Result:
     }
 
 
-TASKS: dict[str, Callable[[CfgNode, Plan], Result]] = {
+TASKS: dict[str, Callable[[CfgNode, TimingOptions], Result]] = {
     "train": measure_train,
     "eval": measure_eval,
     "data": measure_data,
@@ -145,21 +141,20 @@ TASKS: dict[str, Callable[[CfgNode, Plan], Result]] = {
 
 def main(args: argparse.Namespace) -> None:
     """Run `args.task` as one of the job's ranks; rank 0 reports."""
-    with scratch_run(args) as cfg:
+    with temporary_run(args) as cfg:
         result = {
             "task": args.task,
             "ranks": comm.get_world_size(),
-            "hardware": describe_hardware(cfg.MODEL.DEVICE),
-            **TASKS[args.task](cfg, Plan.of(args)),
+            "hardware": timing.describe_hardware(cfg.MODEL.DEVICE),
+            **TASKS[args.task](cfg, TimingOptions.from_args(args)),
         }
     if comm.is_main_process():
         print(format_result(result), flush=True)
         if args.json:
-            save_json(result, args.json)
+            timing.save_json(result, args.json)
 
 
 def format_result(result: Result) -> str:
-    """The table, and a sentence on what it means."""
     if result["task"] == "checkpoint":
         return format_checkpoint(result)
     parts = {
@@ -172,7 +167,7 @@ def format_result(result: Result) -> str:
         for name, part in parts.items()
         if part
     ]
-    headers = ["", "samples/s", "ms an iteration: median (range)"]
+    headers = ["", "samples/s", "ms per iteration: median (range)"]
     lines = [
         f"Ranks: {result['ranks']}. Rounds: {len(result['rounds'])}. On {result['hardware']}.",
         tabulate(rows, headers, disable_numparse=True, colalign=("left", "right", "right")),
@@ -180,18 +175,18 @@ def format_result(result: Result) -> str:
     if "speedup" in result:
         lines.append(f"Hookline is {show(result['speedup'])} times as fast as the loop.")
     if "bottleneck" in result:
-        lines.append(_verdict(result))
+        lines.append(_describe_bottleneck(result))
     return "\n".join(lines)
 
 
-def _verdict(result: Result) -> str:
+def _describe_bottleneck(result: Result) -> str:
     loader, model = result["seconds_per_iteration"], result["model"]["seconds_per_iteration"]
-    verdict = f"The {result['bottleneck']} is the bottleneck."
+    text = f"The {result['bottleneck']} is the bottleneck."
     if not result["workers"]:
-        verdict += f" With no workers, loading takes {loader / (loader + model):.0%} of each step."
+        text += f" With no workers, loading takes {loader / (loader + model):.0%} of each step."
     if result["bottleneck"] == "loader":
-        verdict += (
+        text += (
             " If there are spare cores, raise DATALOADER.NUM_WORKERS. For data in memory, give the"
             " data set a fetch_batch method."
         )
-    return verdict
+    return text

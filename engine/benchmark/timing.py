@@ -1,4 +1,4 @@
-"""Repeated measurements, and how they are summed up and saved."""
+"""Times repeated rounds, and summarizes and saves the results."""
 
 import argparse
 import json
@@ -21,8 +21,8 @@ from engine.utils.file_io import write_text
 
 
 @dataclass(frozen=True)
-class Plan:
-    """How long to measure: `rounds` laps of `iterations` steps, after `warmup` untimed ones."""
+class TimingOptions:
+    """How long to measure: `rounds` rounds of `iterations` steps, after `warmup` untimed ones."""
 
     warmup: int = 5
     rounds: int = 5
@@ -30,17 +30,17 @@ class Plan:
     baseline: bool = True
 
     @classmethod
-    def of(cls, args: argparse.Namespace) -> "Plan":
+    def from_args(cls, args: argparse.Namespace) -> "TimingOptions":
         return cls(args.warmup, args.rounds, args.iterations, not args.no_baseline)
 
-    def lap_length(self, seconds_per_step: float) -> int:
+    def steps_per_round(self, seconds_per_step: float) -> int:
         return self.iterations or max(2, round(1 / seconds_per_step))
 
-    def repeat(self, lap: Callable[[int], float]) -> list[float]:
-        """Each round's result of `lap(steps)`, which returns the seconds for one step."""
-        lap(self.warmup)
-        steps = self.lap_length(lap(self.warmup))
-        return [lap(steps) for _ in range(self.rounds)]
+    def repeat(self, run: Callable[[int], float]) -> list[float]:
+        """Each round's result of `run(steps)`, which returns the seconds per step."""
+        run(self.warmup)
+        steps = self.steps_per_round(run(self.warmup))
+        return [run(steps) for _ in range(self.rounds)]
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -55,7 +55,7 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def clock() -> float:
-    """Seconds, read once the accelerator has done all that it was given."""
+    """The time in seconds, read after synchronizing the accelerator."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     elif torch.backends.mps.is_available():
@@ -63,8 +63,8 @@ def clock() -> float:
     return time.perf_counter()
 
 
-def time_lap(step: Callable[[], object], steps: int) -> float:
-    """The slowest rank's seconds for one of `steps` calls. Every rank must call this."""
+def time_steps(step: Callable[[], object], steps: int) -> float:
+    """The slowest rank's seconds per call over `steps` calls. Every rank must call this."""
     comm.synchronize()
     start = clock()
     for _ in range(steps):
@@ -73,12 +73,12 @@ def time_lap(step: Callable[[], object], steps: int) -> float:
 
 
 def summarize(values: Sequence[float]) -> dict[str, float]:
-    """The median of some rounds, and their spread."""
+    """The median, minimum and maximum of `values`."""
     return {"median": statistics.median(values), "min": min(values), "max": max(values)}
 
 
 def speed_ratio(seconds: Sequence[float], baseline: Sequence[float]) -> dict[str, float]:
-    """How many times faster than the baseline, taken round by round so that drift cancels."""
+    """The speedup over the baseline, computed per round so that drift cancels."""
     return summarize([theirs / ours for ours, theirs in zip(seconds, baseline, strict=True)])
 
 
@@ -90,7 +90,7 @@ def show(summary: Mapping[str, float], scale: float = 1, digits: int = 2) -> str
 
 
 def describe_hardware(device: str) -> str:
-    """What the figures were measured on."""
+    """The processor, the accelerator and torch's version, as text."""
     processor = platform.processor() or platform.machine()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()

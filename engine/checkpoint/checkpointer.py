@@ -1,4 +1,4 @@
-"""`DetectionCheckpointer`: fvcore's checkpointer, made safe."""
+"""`DetectionCheckpointer`: what goes into a checkpoint, and where it goes on loading."""
 
 import functools
 import logging
@@ -6,51 +6,49 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from fvcore.common.checkpoint import Checkpointer
 from torch import nn
 from torch.optim import Optimizer
 
 from engine import comm
 from engine.parallel import strategy_of, unwrap_model
+from engine.parallel.wrappers import plain_name
+from engine.protocols import GathersState, HasMetadata, ReviewsState, ScattersState, implements
 from engine.utils import InputError, PathManager
+from engine.utils.current_run import announce_write, run_in
 from engine.utils.devices import device_of
-from engine.utils.file_io import write_text, writing
-from engine.utils.tensors import tensors_in
+from engine.utils.file_io import report_write_errors, write_text
 
-from . import recovery, sharded
-from .archive import FORMAT_VERSION, write_archive
-from .background import BackgroundWork, Snapshots
-from .devices import DEVICES_KEY, record_devices, restore_devices
-from .finite import require_finite
-from .joining import SpreadContent
-from .loading import load_weights
-from .plain import from_plain, to_plain
-from .run_folder import RunFolder
-from .sources import Source
+from .archive import FORMAT_VERSION
+from .matching import match_weights
+from .serialization import DEVICES_KEY, from_plain, record_devices, restore_devices, to_plain
+from .sources import POINTER, Source, find_checkpoint, has_checkpoint, read_pointer
+from .writer import CheckpointWriter
 
 logger = logging.getLogger(__name__)
-
-_NUMBERED = re.compile(r".*_\d{7,}")  # under sharding, these are saved as folders
 
 
 @dataclass(frozen=True)
 class SaveOptions:
-    """How a save goes about its work.
+    """How to save a checkpoint.
 
     Attributes:
-        together: every rank takes part, so each one's own state can be gathered.
-        background: return once the state is copied, and write while training goes on.
+        together: all ranks make the call, so the state of each one is gathered.
+        background: return once the state is copied, and write it while training continues.
         latest: point `last_checkpoint` at the file.
-        afterwards: runs on rank 0 once the file and the pointer are on disk.
+        on_written: runs on rank 0, in the writer's thread, once the file and the pointer are saved.
+        as_folder: under a sharded strategy, let each rank write its own shards.
     """
 
     together: bool = False
     background: bool = False
     latest: bool = True
-    afterwards: Callable[[], None] | None = None
+    on_written: Callable[[], None] | None = None
+    as_folder: bool = False
 
 
 class DetectionCheckpointer(Checkpointer):
@@ -61,8 +59,11 @@ class DetectionCheckpointer(Checkpointer):
     Args:
         model: the model, wrapped or not.
         save_dir: a local folder, or `s3://...`.
-        save_to_disk: whether this process writes; by default only rank 0 does.
+        save_to_disk: whether this process writes. By default only rank 0 does.
         checkpointables: the other objects, each saved under its keyword.
+
+    Attributes:
+        resumed: whether the last `resume_or_load` resumed.
     """
 
     def __init__(
@@ -81,20 +82,13 @@ class DetectionCheckpointer(Checkpointer):
         self.logger = logger
         self.resumed = False
         self._strategy = strategy_of(model)
+        self._writer = CheckpointWriter(self.model)
         self._options = SaveOptions()
-        self._snapshots = Snapshots()
-        self._background = BackgroundWork()
-        self._writers: Any = None  # the process group of the ranks' background threads
 
     # Saving
 
-    def save(self, name: str, **kwargs: Any) -> None:
-        """Write `name.pth`, with `kwargs` as extra entries, and return once it is on disk.
-
-        One rank may call this alone, so it holds only that rank's random state: a run resumes from
-        it, but not to the same bits. `save_together` has no such limit.
-        """
-        options = self._options
+    def save_with_options(self, name: str, options: SaveOptions, /, **extras: Any) -> None:
+        """Write `name.pth` as `options` say, with `extras` as further entries."""
         if os.path.basename(name) != name:
             raise InputError(f"A checkpoint's name cannot hold a folder, as {name!r} does.")
         if self._strategy.sharded and not options.together:
@@ -102,17 +96,85 @@ class DetectionCheckpointer(Checkpointer):
                 f"Under {self._strategy.name} no rank has the whole model, so one cannot save "
                 "alone. Call checkpointer.save_together, and register its hook, on every rank."
             )
-        writes = self.save_dir and self.save_to_disk
-        content = self._collect(kwargs, options.together) if writes or options.together else {}
+        path = os.path.join(self.save_dir, f"{name}.pth")
+        writes = bool(self.save_dir and self.save_to_disk)
+        announce_write(path)  # in a script with no trainer, this may start the run
+        content = {}
+        if writes or options.together:  # a rank that does not write still joins the collectives
+            content = self._collect(options.together) | extras
+        on_written = functools.partial(self._update_pointer_and_notify, path, options)
         if self._strategy.sharded and comm.broadcast(writes):
-            self._start_sharded(name, SpreadContent(to_plain(content)), options)
+            self._writer.write_shards(
+                to_plain(content),
+                path,
+                as_folder=options.as_folder,
+                copy=options.background,
+                on_written=on_written,
+            )
         elif writes:
-            content = self._set_aside(to_plain(content), options)
-            self._background.start(lambda: self._write(name, content, options))
+            self._writer.write_whole(
+                to_plain(content), path, copy=options.background, on_written=on_written
+            )
         if not options.background:
-            self._background.wait()
+            self._writer.wait()
             if options.together:
                 comm.synchronize()
+
+    def _collect(self, together: bool) -> dict[str, Any]:
+        """With `together`, this starts collectives, and raises if a recent loss is not finite."""
+        model = self.model
+        content = {"format_version": FORMAT_VERSION, "model": self._strategy.model_state(model)}
+        if implements(model, HasMetadata) and model.checkpoint_metadata:
+            content["metadata"] = model.checkpoint_metadata
+        for key, each in self.checkpointables.items():
+            if isinstance(each, Optimizer):
+                state = self._strategy.optimizer_state(each)
+            elif together and implements(each, GathersState):  # a trainer
+                state = each.gather_state_dict()
+            else:
+                state = each.state_dict()
+            content[key] = state
+            if isinstance(state, dict) and "iteration" in state:
+                content["iteration"] = state["iteration"]
+        owners = {"model": self.model, **self.checkpointables}
+        states = {key: _without_weights(each, content[key]) for key, each in owners.items()}
+        if devices := record_devices(states, device_of(self.model)):
+            content[DEVICES_KEY] = devices
+        return content
+
+    def _update_pointer_and_notify(self, path: str, options: SaveOptions) -> None:
+        """The writer's thread calls this once the checkpoint is on disk."""
+        if options.latest:
+            self.tag_last_checkpoint(os.path.basename(path))
+        logger.info("Saved %s", path)
+        if options.on_written:
+            options.on_written()
+
+    def tag_last_checkpoint(self, last_filename_basename: str) -> None:
+        pointer = os.path.join(self.save_dir, POINTER)
+        with report_write_errors(pointer):
+            write_text(pointer, last_filename_basename)
+
+    def wait(self, block: bool = True) -> None:
+        """Wait for a background save and raise its error. Without `block`, only raise."""
+        self._writer.wait(block)
+
+    # fvcore's `save` takes a name and no options, and subclasses override it with that signature.
+
+    def save(self, name: str, **kwargs: Any) -> None:
+        """Write `name.pth`, with `kwargs` as further entries, and return once it is on disk.
+
+        One rank may call this alone, so the file holds only that rank's random state. A run
+        resumes from it, but not to the same bits; `save_together` has no such limit.
+        `model_best` does not move `last_checkpoint`, and under a sharded strategy a name such as
+        `model_0000099` is saved as a folder.
+        """
+        options = replace(
+            self._options,
+            latest=self._options.latest and name != "model_best",
+            as_folder=bool(re.fullmatch(r".*_\d{7,}", name)),
+        )
+        self.save_with_options(name, options, **kwargs)
 
     def save_together(self, name: str, **kwargs: Any) -> None:
         """Like `save`, with the state of every rank. All ranks must call this."""
@@ -121,185 +183,153 @@ class DetectionCheckpointer(Checkpointer):
 
     @contextmanager
     def saving(self, options: SaveOptions) -> Iterator[None]:
-        """Have `save` follow `options` within the block."""
+        """Make `save` use `options` in the block. This gets them through an override of `save`."""
         before, self._options = self._options, options
         try:
             yield
         finally:
             self._options = before
 
-    def wait(self, block: bool = True) -> None:
-        """Wait for a save in the background and raise its error; without `block`, only raise."""
-        self._background.wait() if block else self._background.check()
-
-    def _collect(self, extras: dict[str, Any], together: bool) -> dict[str, Any]:
-        content = {
-            "format_version": FORMAT_VERSION,
-            "model": self._strategy.model_state(self.model),
-        }
-        if metadata := getattr(self.model, "checkpoint_metadata", None):
-            content["metadata"] = metadata
-        for key, each in self.checkpointables.items():
-            gathers = together and hasattr(each, "gather_state_dict")
-            if isinstance(each, Optimizer):
-                state = self._strategy.optimizer_state(each)
-            else:
-                state = each.gather_state_dict() if gathers else each.state_dict()
-            content[key] = state
-            if isinstance(state, dict) and "iteration" in state:
-                content["iteration"] = state["iteration"]
-        if devices := record_devices(self._states_with_devices(content), device_of(self.model)):
-            content[DEVICES_KEY] = devices
-        return content | extras
-
-    def _states_with_devices(self, content: dict[str, Any]) -> dict[str, Any]:
-        """The states in `content` whose tensors must be moved back to their devices on loading."""
-        parts = {}
-        for key, each in {"model": self.model, **self.checkpointables}.items():
-            state = content[key]
-            if isinstance(each, nn.Module) and isinstance(state, Mapping):  # it copies its weights
-                parts[key] = {k: v for k, v in state.items() if str(k).endswith("_extra_state")}
-            elif not hasattr(each, "gather_state_dict"):  # a trainer records each rank's devices
-                parts[key] = state
-        return parts
-
-    def _set_aside(self, state: Any, options: SaveOptions) -> Any:
-        """`state` in host memory, and in the background a copy that training does not change."""
-        self._background.wait()
-        return self._snapshots.take(state) if options.background else _on_cpu(state)
-
-    def _start_sharded(self, name: str, spread: SpreadContent, options: SaveOptions) -> None:
-        """Have each rank write its shards of a periodic checkpoint, and rank 0 any other whole."""
-        self._background.wait()
-        path, is_main = self._path(name), comm.is_main_process()
-        partial = sharded.start_folder(path) if _NUMBERED.fullmatch(name) else None
-        spread.rest = spread.rest if is_main else {"model": {}}
-        if partial is None:
-            spread.rest = self._set_aside(spread.rest, options)
-            if content := spread.join():
-                self._background.start(lambda: self._write(name, content, options))
-            return
-        spread.rest, spread.own = self._set_aside((spread.rest, spread.own), options)
-        own = {piece.path[1]: v for piece, v in spread.own.items() if piece.path[0] == "model"}
-        # The thread's collectives must not mingle with those of training.
-        self._writers = self._writers or comm.new_group(backend="gloo")
-
-        def write() -> None:
-            check = functools.partial(require_finite, self.model, spread.rest["model"] | own, path)
-            sharded.write_folder(spread, partial, path, self._writers, check)
-            if is_main:
-                self._announce(name, options)
-
-        self._background.start(write)
-
-    def _path(self, name: str) -> str:
-        return os.path.join(self.save_dir, f"{name}.pth")
-
-    def _write(self, name: str, content: dict[str, Any], options: SaveOptions) -> None:
-        path = self._path(name)
-        require_finite(self.model, content["model"], path)
-        write = sharded.replace_with_file if sharded.is_sharded(path) else write_archive
-        write(content, path)
-        self._announce(name, options)
-
-    def _announce(self, name: str, options: SaveOptions) -> None:
-        if options.latest and name != "model_best":
-            self.tag_last_checkpoint(f"{name}.pth")
-        logger.info("Saved %s", self._path(name))
-        if options.afterwards:
-            options.afterwards()
-
-    def tag_last_checkpoint(self, last_filename_basename: str) -> None:
-        pointer = os.path.join(self.save_dir, recovery.POINTER)
-        with writing(pointer):
-            write_text(pointer, last_filename_basename)
-
     # Loading
 
     def has_checkpoint(self) -> bool:
-        return bool(self.save_dir) and recovery.has_checkpoint(self.save_dir)
+        return bool(self.save_dir) and has_checkpoint(self.save_dir)
 
     def get_checkpoint_file(self) -> str:
-        name = recovery.read_pointer(self.save_dir, self.path_manager)
+        name = read_pointer(self.save_dir)
         return os.path.join(self.save_dir, name) if name else ""
+
+    def resume_or_load(self, path: str, *, resume: bool = True) -> dict[str, Any]:
+        """Resume from the newest good checkpoint, if asked and there is one, or else load `path`.
+
+        Only the weights are taken from `path`. All ranks must call this, and all get the file
+        that rank 0 sees.
+
+        Returns:
+            The file's other entries, such as `iteration`.
+        """
+        self._writer.wait()
+        self.resumed = resumed = comm.broadcast(resume and self.has_checkpoint())
+        if resume and not resumed and self.save_dir:
+            logger.warning("There is no checkpoint in %s to resume: starting anew.", self.save_dir)
+        # Resuming from a file of weights alone would silently restart the run at iteration 0.
+        needed = "trainer" if "trainer" in self.checkpointables else "model"
+        found = find_checkpoint(self.save_dir if resume else "", path, self.path_manager, needed)
+        extras = {}
+        if found:
+            source, content = replace(found[0], exact=resumed), found[1]
+            extras = self.restore(source, content, None if resumed else [], strict=resumed)
+        comm.synchronize()  # other ranks may still be reading shards, which a new run will move
+        if self.save_dir and (run := run_in(self.save_dir)):
+            run.on_load(resume, extras.get("iteration", -1) + 1 if resumed else None)
+        return extras
 
     def load(
         self, path: str, checkpointables: list[str] | None = None, *, strict: bool = False
     ) -> dict[str, Any]:
-        """Load the file at `path`, if one is given, and return the entries that nothing took.
+        """Load the file at `path`, if one is given.
 
         Args:
             path: may end in `?matching_heuristics=True` to match keys by suffix, and in
                 `trusted=True` to allow any pickle.
-            checkpointables: the names of those to load besides the model; by default all.
+            checkpointables: the names of those to load besides the model. By default all.
             strict: refuse a file that lacks some of the model's weights.
+
+        Returns:
+            The file's entries that were not loaded into an object.
         """
-        self._background.wait()
+        self._writer.wait()
         if not path:
             return {}
         source = Source.parse(path)
         content = source.read(source.local_path(self.path_manager))
         return self.restore(source, content, checkpointables, strict=strict)
 
-    def resume_or_load(self, path: str, *, resume: bool = True) -> dict[str, Any]:
-        """Resume from the newest good checkpoint, if asked and there is one; else load `path`.
-
-        From `path` only the weights are taken. All ranks must call this, and all get the file
-        that rank 0 sees. `self.resumed` tells which of the two happened.
-        """
-        self._background.wait()
-        self.resumed = comm.broadcast(resume and self.has_checkpoint())
-        if resume and not self.resumed and self.save_dir:
-            logger.warning("There is no checkpoint in %s to resume: starting anew.", self.save_dir)
-        # A file of weights alone would pass for a resume, and restart the run from iteration 0.
-        needed = "trainer" if "trainer" in self.checkpointables else "model"
-        run = self.save_dir if resume else ""
-        found = recovery.find_checkpoint(run, path, self.path_manager, needed)
-        only: list[str] | None = None if self.resumed else []
-        extras = self.restore(*found, only, strict=self.resumed) if found else {}
-        comm.synchronize()  # shards are read as they are needed, and the folder may move next
-        folder = RunFolder.at(self.save_dir) if self.save_dir else None
-        # While a job resumes, a call that does not is loading some other model, such as a teacher.
-        if folder and (resume or not folder.meant_to_resume):
-            folder.begin(extras.get("iteration", -1) + 1 if self.resumed else None)
-        return extras
-
     def restore(
         self, source: Source, content: dict[str, Any], names: list[str] | None, *, strict: bool
     ) -> dict[str, Any]:
-        """Hand a checkpoint's `content` to the model and to the checkpointables of these names."""
-        taken = [
-            key for key in (self.checkpointables if names is None else names) if key in content
-        ]
-        for key in taken:
-            if hasattr(self.checkpointables[key], "review_state_dict"):
-                self.checkpointables[key].review_state_dict(content[key])
-        placed = functools.partial(
+        """Like `load`, for a file that has been read."""
+        names = list(self.checkpointables) if names is None else names
+        targets = {key: self.checkpointables[key] for key in names if key in content}
+        for key, each in targets.items():
+            if implements(each, ReviewsState):
+                each.review_state_dict(content[key])
+        on_saved_devices = functools.partial(
             restore_devices, devices=content.get(DEVICES_KEY, {}), home=device_of(self.model)
         )
-        weights = content | {"model": placed("model", content["model"])}
-        load_weights(
-            self.model, self._strategy, source, weights, strict, exact=strict and self.resumed
-        )
-        for key in taken:
-            each = self.checkpointables[key]
-            state = placed(key, from_plain(content[key], source.trusted))
+        if content.get("matching_heuristics") is True:
+            source = replace(source, matching_heuristics=True)
+        self._load_weights(source, on_saved_devices("model", content["model"]), strict)
+        for key, each in targets.items():
+            state = on_saved_devices(key, from_plain(content[key], source.trusted))
             if isinstance(each, Optimizer):
                 self._strategy.load_optimizer_state(each, state)
+            elif implements(each, ScattersState):
+                self.checkpointables[key].load_state_dict(each.scatter_state_dict(state))
             else:
                 each.load_state_dict(state)
-        skipped = {"model", "format_version", DEVICES_KEY, *taken}
-        # Another run's trainer state is of no use beside its weights, and may be large.
+        # Another run's trainer state may be large, so it is returned without being copied.
+        as_stored = {"trainer", *self.checkpointables}
         return {
-            key: value
-            if key in ("trainer", *self.checkpointables)
-            else from_plain(value, source.trusted)
+            key: value if key in as_stored else from_plain(value, source.trusted)
             for key, value in content.items()
-            if key not in skipped
+            if key not in {"model", "format_version", DEVICES_KEY, *targets}
         }
 
+    def _load_weights(self, source: Source, weights: Mapping[str, Any], strict: bool) -> None:
+        shapes = self._strategy.model_shapes(self.model)
+        if not shapes and not weights:
+            return
+        by_suffix = source.matching_heuristics
+        match = match_weights(shapes, weights, by_suffix=by_suffix, source=source.path)
+        match = replace(match, missing=_without_tied(self.model, match.missing, match.state))
+        if (strict and (match.missing or match.wrong_shape)) or (source.exact and match.unexpected):
+            raise InputError(
+                f"{source.path} holds another model than the config describes.\n{match.table()}\n"
+                "Use the config of that run or, to train on from the weights that fit, start a new "
+                "run with MODEL.WEIGHTS."
+            )
+        state = match.state
+        for key in [key for key in state if not isinstance(state[key], torch.Tensor)]:
+            state[key] = from_plain(state[key], source.trusted)
+        self._strategy.load_model_state(self.model, state)
+        logger.info("Loaded %d of %d weights from %s", len(state), len(shapes), source.path)
+        if table := match.table():
+            logger.warning("These did not load:\n%s", table)
 
-def _on_cpu(content: Any) -> Any:
-    """A file with GPU tensors would not open on a machine without GPUs."""
-    on_cpu = all(tensor.is_cpu for tensor in tensors_in(content))
-    return content if on_cpu else Snapshots().take(content)
+
+_BUILT_IN_SAVE = DetectionCheckpointer.save
+
+
+def save_with(checkpointer: Checkpointer, name: str, options: SaveOptions, **extras: Any) -> None:
+    """Save with any checkpointer, using as many of `options` as it supports."""
+    is_ours = isinstance(checkpointer, DetectionCheckpointer)
+    if is_ours and getattr(checkpointer.save, "__func__", None) is _BUILT_IN_SAVE:
+        checkpointer.save_with_options(name, options, **extras)
+    elif is_ours:
+        # An override of `save` must run, and may use the file as soon as it has called `super()`.
+        with checkpointer.saving(replace(options, background=False)):
+            checkpointer.save(name, **extras)
+    else:
+        writes = checkpointer.save_dir and checkpointer.save_to_disk
+        latest = checkpointer.get_checkpoint_file() if writes and not options.latest else ""
+        checkpointer.save(name, **extras)
+        if latest:
+            checkpointer.tag_last_checkpoint(os.path.basename(latest))
+        if writes and options.on_written:
+            options.on_written()
+
+
+def _without_weights(owner: object, state: Any) -> Any:
+    """A module copies loaded weights to their devices itself, but not its extra state."""
+    if isinstance(owner, nn.Module) and isinstance(state, Mapping):
+        return {key: value for key, value in state.items() if str(key).endswith("_extra_state")}
+    return state
+
+
+def _without_tied(model: nn.Module, missing: list[str], found: dict[str, Any]) -> list[str]:
+    """Drop from `missing` the weights tied to a found one, since safetensors stores each once."""
+    named = model.named_parameters(remove_duplicate=False)
+    identities = {plain_name(model, name): id(parameter) for name, parameter in named}
+    loaded = {identities[name] for name in found if name in identities}
+    return [name for name in missing if identities.get(name) not in loaded]

@@ -20,7 +20,7 @@ _MAX_ROWS = 12
 
 
 class WrongShape(NamedTuple):
-    """A key of the model whose value in the file has another shape, or (None) is no tensor."""
+    """A key whose value in the file has another shape. `in_file` is None for a non-tensor."""
 
     key: str
     in_file: Shape | None
@@ -32,7 +32,7 @@ class Match:
     """The outcome of `match_weights`.
 
     Attributes:
-        state: what fits, under the model's keys, for `load_state_dict(strict=False)`.
+        state: the weights that fit, under the model's keys, for `load_state_dict(strict=False)`.
         missing: the model's keys that the file lacks.
         unexpected: the file's keys that the model lacks.
         wrong_shape: the keys that both have, in different shapes. They are in no other list.
@@ -44,7 +44,7 @@ class Match:
     wrong_shape: list[WrongShape]
 
     def table(self) -> str:
-        """What did not load, in a few dozen lines at most; empty if everything did."""
+        """Return a short table of the keys that did not load. It is empty if all did."""
         shapes = {
             key: f"file {'has no tensor' if found is None else found}, model {wanted}"
             for key, found, wanted in self.wrong_shape
@@ -65,13 +65,13 @@ def match_weights(
     by_suffix: bool = False,
     source: str,
 ) -> Match:
-    """Pair a file's `weights` with a model's keys, seeing through wrappers on either side.
+    """Pair a file's `weights` with a model's keys, ignoring wrapper prefixes on either side.
 
     Args:
         model_shapes: the shape of each key of the model. None accepts any value.
         weights: the "model" entry of `read_weights`.
         by_suffix: give each key of the model the longest key of the file that it ends with.
-        source: what messages call the file.
+        source: the file's name in messages.
 
     Raises:
         InputError: nothing fits, or with `by_suffix` one weight fits several keys.
@@ -80,15 +80,17 @@ def match_weights(
     fitting = {key: old for key, old in pairs.items() if _fits(weights[old], model_shapes[key])}
     _refuse_ambiguity(fitting, source)
     used = set(fitting.values())
-    misfits = {key: old for key, old in pairs.items() if old not in used}
-    used.update(misfits.values())
+    mismatched = {key: old for key, old in pairs.items() if old not in used}
+    used.update(mismatched.values())
     match = Match(
         state=_state(fitting, weights),
-        missing=_without_counters(k for k in model_shapes if k not in fitting and k not in misfits),
+        missing=_without_counters(
+            k for k in model_shapes if k not in fitting and k not in mismatched
+        ),
         unexpected=_without_counters(key for key in weights if key not in used),
         wrong_shape=[
             WrongShape(key, _shape(weights[old]), tuple(model_shapes[key] or ()))
-            for key, old in misfits.items()
+            for key, old in mismatched.items()
         ],
     )
     if model_shapes and not _without_counters(fitting):
@@ -97,13 +99,13 @@ def match_weights(
 
 
 def _plain(key: str) -> Name:
-    """The parts of `key` without those that wrappers add."""
+    """Return the parts of `key`, without those that wrappers add."""
     *modules, leaf = key.split(".")
     return (*(part for part in modules if part not in _WRAPPERS), leaf)
 
 
 def _by_plain_name(keys: Iterable[str], inside: Name = ()) -> dict[Name, list[str]]:
-    """The keys under the prefix `inside`, grouped by their plain names without it."""
+    """Group the keys under the prefix `inside` by their plain names, without the prefix."""
     groups = defaultdict(list)
     for key in keys:
         name = _plain(key)
@@ -112,22 +114,24 @@ def _by_plain_name(keys: Iterable[str], inside: Name = ()) -> dict[Name, list[st
     return groups
 
 
-def _best_pairs(ours: Iterable[str], theirs: Iterable[str], by_suffix: bool) -> dict[str, str]:
-    """The file's key for each of the model's, trying Lightning's `model.` on either side too."""
+def _best_pairs(
+    model_keys: Iterable[str], file_keys: Iterable[str], by_suffix: bool
+) -> dict[str, str]:
+    """Map the model's keys to the file's, also trying Lightning's `model.` on either side."""
     attempts = (
-        _pairs(_by_plain_name(ours, in_model), _by_plain_name(theirs, in_file), by_suffix)
+        _pairs(_by_plain_name(model_keys, in_model), _by_plain_name(file_keys, in_file), by_suffix)
         for in_model, in_file in (((), ()), ((), ("model",)), (("model",), ()))
     )
     return max(attempts, key=lambda pairs: len(set(pairs.values())))
 
 
 def _pairs(
-    ours: dict[Name, list[str]], theirs: dict[Name, list[str]], by_suffix: bool
+    model_keys: dict[Name, list[str]], file_keys: dict[Name, list[str]], by_suffix: bool
 ) -> dict[str, str]:
     pairs: dict[str, str] = {}
-    for name, keys in ours.items():
+    for name, keys in model_keys.items():
         suffixes = (name[start:] for start in range(len(name) if by_suffix else 1))
-        found = next((theirs[suffix] for suffix in suffixes if suffix in theirs), [])
+        found = next((file_keys[suffix] for suffix in suffixes if suffix in file_keys), [])
         # Several keys share a plain name where a child is really called "module". Wrapping adds
         # the same parts to each of them, so their order by depth tells them apart.
         if len(found) == len(keys):
@@ -156,9 +160,9 @@ def _without_counters(keys: Iterable[str]) -> list[str]:
 
 
 def _refuse_ambiguity(pairs: dict[str, str], source: str) -> None:
-    taker: dict[str, str] = {}
+    first_match: dict[str, str] = {}
     for key in _without_counters(pairs):
-        if (first := taker.setdefault(pairs[key], key)) != key:
+        if (first := first_match.setdefault(pairs[key], key)) != key:
             raise InputError(
                 f"Matching {source} by suffix is ambiguous: its {pairs[key]} fits both {first} and "
                 f"{key}. Give the file's keys longer names, or load it into that part of the model."
@@ -166,7 +170,7 @@ def _refuse_ambiguity(pairs: dict[str, str], source: str) -> None:
 
 
 def _state(pairs: dict[str, str], weights: Mapping[str, Any]) -> dict[str, Any]:
-    """The paired weights, and their modules' saved versions, under the model's names."""
+    """Return the paired weights and their modules' saved versions, under the model's names."""
     state: Any = OrderedDict((key, weights[old]) for key, old in pairs.items())
     saved = getattr(weights, "_metadata", {})
     versions = {_plain(f"{name}.".lstrip("."))[:-1]: value for name, value in saved.items()}
@@ -181,18 +185,19 @@ def _state(pairs: dict[str, str], weights: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _explain_no_match(
-    match: Match, ours: Mapping[str, Any], theirs: Mapping[str, Any], source: str
+    match: Match, model_keys: Mapping[str, Any], file_keys: Mapping[str, Any], source: str
 ) -> str:
-    cure = "Check that the file was saved from this architecture."
+    advice = "Check that the file was saved from this architecture."
     if match.wrong_shape:
-        cure = f"Some names match, but none of their shapes. {cure}\n{match.table()}"
-    elif _best_pairs(ours, theirs, by_suffix=True):
-        cure = (
+        advice = f"Some names match, but none of their shapes. {advice}\n{match.table()}"
+    elif _best_pairs(model_keys, file_keys, by_suffix=True):
+        advice = (
             "If the file holds a part of the model, put ?matching_heuristics=True after its path."
         )
     return (
         f"None of the weights in {source} fits the model.\n"
-        f"  The file has:  {_sample(list(theirs))}\n  The model has: {_sample(list(ours))}\n{cure}"
+        f"  The file has:  {_sample(list(file_keys))}\n"
+        f"  The model has: {_sample(list(model_keys))}\n{advice}"
     )
 
 
@@ -202,7 +207,7 @@ def _sample(keys: list[str]) -> str:
 
 
 def _rows(problem: str, notes: dict[str, str]) -> list[tuple[str, str, int, str]]:
-    """A row for each key, or if they are many, for each pattern of keys."""
+    """Return a row for each key or, if there are many, for each pattern of keys."""
     longest = max((key.count(".") + 1 for key in notes), default=0)
     groups = {key: [key] for key in notes}
     for depth in range(longest, 0, -1):

@@ -1,4 +1,4 @@
-"""Saving every so often, and keeping the folder from filling up."""
+"""Saving periodically, and removing old checkpoints."""
 
 import dataclasses
 import os
@@ -9,35 +9,18 @@ from fvcore.common.checkpoint import Checkpointer
 from engine.utils import InputError
 from engine.utils.file_io import remove
 
-from .checkpointer import DetectionCheckpointer, SaveOptions
-
-
-def save_with(checkpointer: Checkpointer, name: str, options: SaveOptions, **extras: Any) -> None:
-    """Call `checkpointer.save`, following as much of `options` as that checkpointer can."""
-    if isinstance(checkpointer, DetectionCheckpointer):
-        if type(checkpointer).save is not DetectionCheckpointer.save:
-            # The override may go on to use the file.
-            options = dataclasses.replace(options, background=False)
-        with checkpointer.saving(options):
-            checkpointer.save(name, **extras)
-        return
-    writes = checkpointer.save_dir and checkpointer.save_to_disk
-    latest = checkpointer.get_checkpoint_file() if writes and not options.latest else ""
-    checkpointer.save(name, **extras)
-    if latest:
-        checkpointer.tag_last_checkpoint(os.path.basename(latest))
-    if writes and options.afterwards:
-        options.afterwards()
+from .checkpointer import SaveOptions, save_with
 
 
 class PeriodicCheckpointer:
     """Saves `{file_prefix}_{iteration}` every `period` iterations, and `_final` at the last.
 
-    Make it one of the checkpointer's checkpointables, and `max_to_keep` holds across resumes.
+    Call `step` from a loop of your own, and add this object to the checkpointer's checkpointables
+    to make `max_to_keep` count across resumes. A trainer uses the subclass in `engine.hooks`.
 
     Args:
         period: 0 saves only at the end.
-        max_to_keep: how many periodic files to keep; by default all.
+        max_to_keep: how many numbered files to keep, those saved on a signal included.
     """
 
     def __init__(
@@ -56,10 +39,10 @@ class PeriodicCheckpointer:
         self.max_to_keep = max_to_keep
         self.file_prefix = file_prefix
         self._kept: list[str] = []
-        self._superseded: list[str] = []  # to go, once a newer file is on disk
+        self._superseded: list[str] = []  # to remove once a newer file is on disk
 
     def step(self, iteration: int, **kwargs: Any) -> None:
-        """Save if `iteration`, which has just finished, calls for it. `kwargs` are saved too."""
+        """Save if a checkpoint is due after `iteration`. `kwargs` are saved too."""
         if self.period and (iteration + 1) % self.period == 0:
             self.save_numbered(iteration, SaveOptions(), **kwargs)
         if self.max_iter is not None and iteration + 1 >= self.max_iter:
@@ -73,28 +56,31 @@ class PeriodicCheckpointer:
         self, iteration: int, options: SaveOptions, *, keep: bool = True, **extras: Any
     ) -> None:
         """Save under the iteration's number. Without `keep`, the next save removes the file."""
+        # The lists are updated first, because the checkpoint stores them. A run that resumes from
+        # it then removes any file that a kill has left behind.
         name = f"{self.file_prefix}_{iteration:07d}"
-        self._kept = [each for each in self._kept if each != name] + [name] * keep
-        surplus = max(len(self._kept) - (self.max_to_keep or len(self._kept)), 0)
-        self._superseded += self._kept[:surplus] + [name] * (not keep)
-        del self._kept[:surplus]
+        self._kept = [each for each in self._kept if each != name]
+        (self._kept if keep else self._superseded).append(name)
+        while self.max_to_keep and len(self._kept) > self.max_to_keep:
+            self._superseded.append(self._kept.pop(0))
+        options = dataclasses.replace(options, as_folder=True)
         self._save_and_prune(name, options, iteration=iteration, **extras)
-        self._superseded = [name] * (not keep)
 
     def save_final(self, iteration: int, options: SaveOptions, **extras: Any) -> None:
         """Save the run's last checkpoint, which is always kept."""
         self._save_and_prune(f"{self.file_prefix}_final", options, iteration=iteration, **extras)
-        self._superseded = []
 
     def _save_and_prune(self, name: str, options: SaveOptions, **extras: Any) -> None:
-        # The file lists these too, so that a resume removes what a kill at this point leaves.
-        doomed = [each for each in self._superseded if each != name and each not in self._kept]
+        outdated = set(self._superseded) - {name, *self._kept}
 
         def prune() -> None:
-            for each in doomed:
+            for each in outdated:
                 remove(os.path.join(self.checkpointer.save_dir, f"{os.path.basename(each)}.pth"))
 
-        save_with(self.checkpointer, name, dataclasses.replace(options, afterwards=prune), **extras)
+        options = dataclasses.replace(options, on_written=prune)
+        save_with(self.checkpointer, name, options, **extras)
+        # Only a file that was saved without `keep` is still to be removed.
+        self._superseded = [name] if name in self._superseded and name not in self._kept else []
 
     def state_dict(self) -> dict[str, Any]:
         return {"kept": list(self._kept), "superseded": list(self._superseded)}

@@ -6,7 +6,7 @@
         index.pth   all that is not sharded, the name of the subfolder, and its files' checksums
         shards-0/   a checkpoint of torch.distributed.checkpoint
 
-A new folder appears by one rename. Folders cannot be swapped like that, so saving under the same
+A new folder is committed by one rename. A rename cannot replace a folder, so saving under the same
 name again adds a subfolder and then replaces the index.
 """
 
@@ -29,26 +29,26 @@ from engine.utils.file_io import (
     is_remote,
     list_folder,
     remove,
+    report_write_errors,
     sync_folder,
-    writing,
 )
 
-from .archive import DamagedError, verify_seal, write_archive
-from .joining import SpreadContent, put
+from .archive import DamagedError, verify_checksum, write_archive
+from .shard_gather import ShardedContent, put
 
 INDEX = "index.pth"
 _CHUNK = 8 * 2**20
 T = TypeVar("T")
 
 
-def start_folder(path: str) -> str | None:
-    """A hidden folder beside `path` that all ranks can see; None if they share no disk."""
+def create_partial_folder(path: str) -> str | None:
+    """Create a hidden folder beside `path` for all ranks. Return None if they share no disk."""
     if is_remote(path):
         return None
     parent, name = os.path.split(path)
     partial = os.path.join(parent, f".{name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     if comm.is_main_process():
-        with suppress(OSError):  # writing the whole file will then say what is wrong
+        with suppress(OSError):  # the fallback to a single file reports the error
             os.makedirs(partial)
     partial = comm.broadcast(partial)
     if all(comm.all_gather(os.path.isdir(partial))):
@@ -58,15 +58,15 @@ def start_folder(path: str) -> str | None:
 
 
 def write_folder(
-    content: SpreadContent,
+    content: ShardedContent,
     partial: str,
     path: str,
     group: dist.ProcessGroup,
     check: Callable[[], None],
 ) -> None:
-    """Fill the folder from `start_folder` and move it to `path`, unless any rank's `check` fails.
+    """Fill the folder `partial` and move it to `path`, unless `check` fails on any rank.
 
-    All ranks call this, in a thread that has `group` to itself.
+    All ranks call this, from the only thread that uses `group`.
     """
     from .shard_files import METADATA, write_shards
 
@@ -77,7 +77,7 @@ def write_folder(
         return {n: _checksum(os.path.join(shards, n)) for n in names + [METADATA] * (rank == 0)}
 
     try:
-        with writing(path):
+        with report_write_errors(path):
             _on_all_ranks(check, group)
             write_shards(content.own, shards, group)
             checksums = _on_all_ranks(own_checksums, group)
@@ -89,7 +89,7 @@ def write_folder(
 
 
 def _on_all_ranks(work: Callable[[], T], group: dist.ProcessGroup) -> list[T]:
-    """Every rank's result of `work`. One rank's failure is raised on all, so that none waits."""
+    """Return every rank's result of `work`. An error on one is raised on all, so none hangs."""
     outcome: Any
     try:
         outcome = work()
@@ -102,19 +102,19 @@ def _on_all_ranks(work: Callable[[], T], group: dist.ProcessGroup) -> list[T]:
     return outcomes
 
 
-def _commit(content: SpreadContent, checksums: dict[str, int], partial: str, path: str) -> None:
+def _commit(content: ShardedContent, checksums: dict[str, int], partial: str, path: str) -> None:
     earlier = list_folder(path)
     subfolder = next(n for i in itertools.count() if (n := f"shards-{i}") not in earlier)
     index = {
         "content": content.filled_with(lambda _: None),
-        "sharded": list({piece.path: None for pieces in content.pieces for piece in pieces}),
+        "sharded": list({info.path: None for infos in content.infos_by_rank for info in infos}),
         "subfolder": subfolder,
         "checksums": checksums,
     }
-    home = path if earlier else partial
+    folder = path if earlier else partial
     sync_folder(os.path.join(partial, "shards"))
-    os.rename(os.path.join(partial, "shards"), os.path.join(home, subfolder))
-    write_archive(index, os.path.join(home, INDEX))
+    os.rename(os.path.join(partial, "shards"), os.path.join(folder, subfolder))
+    write_archive(index, os.path.join(folder, INDEX))
     if earlier:
         for name in set(earlier) - {INDEX}:
             remove(os.path.join(path, name))
@@ -123,7 +123,7 @@ def _commit(content: SpreadContent, checksums: dict[str, int], partial: str, pat
 
 
 def replace_with_file(content: dict[str, Any], path: str) -> None:
-    """Write a whole file in the place of a folder, from a launch under another strategy."""
+    """Replace the sharded checkpoint at `path`, from another strategy, with a single file."""
     parent, name = os.path.split(path)
     staged = os.path.join(parent, f".{name}{PARTIAL_SUFFIX}")
     write_archive(content, staged)
@@ -131,7 +131,10 @@ def replace_with_file(content: dict[str, Any], path: str) -> None:
 
 
 def _swap_in(staged: str, path: str) -> None:
-    """A file and a folder cannot replace each other, so the old one stays resumable meanwhile."""
+    """Rename the old checkpoint first: a file and a folder cannot replace each other.
+
+    The run can be resumed from the renamed one if it is killed in between.
+    """
     parent, name = os.path.split(os.path.abspath(path))
     replaced = os.path.join(parent, f"replaced_{name}")
     if os.path.exists(path):
@@ -143,17 +146,17 @@ def _swap_in(staged: str, path: str) -> None:
 
 
 def is_sharded(path: str) -> bool:
-    """Whether `path` is a checkpoint's folder, or what damage has left of one."""
+    """Return whether `path` is the folder of a sharded checkpoint, even a damaged one."""
     names = list_folder(path) if os.path.isdir(path) else []
     return any(name == INDEX or name.startswith("shards-") for name in names)
 
 
 def read_folder(path: str, verify: bool = True) -> dict[str, Any]:
-    """The content, in which each sharded tensor is a `Stored` that is read when it is needed."""
+    """Return the content, with a `StoredTensor` in place of each sharded tensor."""
     from .shard_files import key_of, open_shards
 
     index_path = os.path.join(path, INDEX)
-    if verify and not verify_seal(index_path, index_path):
+    if verify and not verify_checksum(index_path, index_path):
         raise DamagedError(f"{path} is damaged: its {INDEX} is missing or cut short.")
     index = torch.load(index_path, weights_only=True, mmap=True)
     shards = os.path.join(path, os.path.basename(index["subfolder"]))

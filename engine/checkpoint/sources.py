@@ -1,8 +1,10 @@
-"""From a path or URL, with its options, to a checkpoint's verified content on every rank."""
+"""Choosing the checkpoint to load, verifying it, and reading it on every rank."""
 
+import logging
 import os
+import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +12,18 @@ import torch
 import torch.distributed as dist
 
 from engine import comm
-from engine.utils import InputError, PathManager, did_you_mean
-from engine.utils.file_io import is_remote
+from engine.utils import InputError, PathManager, did_you_mean, read_text
+from engine.utils.file_io import is_remote, list_folder
 
-from .archive import FORMAT_VERSION, read_seal, verify_seal
-from .plain import from_plain
+from .archive import FORMAT_VERSION, read_checksum, verify_checksum
+from .serialization import from_plain
 from .sharded import INDEX, is_sharded, read_folder
 from .weight_files import read_weights
 
+logger = logging.getLogger(__name__)
+
+POINTER = "last_checkpoint"
+RESUMABLE = re.compile(r"[^.].*_(\d{7,}|final)\.pth")
 _OPTIONS = ("matching_heuristics", "trusted")
 _CHUNK = 64 * 2**20
 
@@ -33,6 +39,7 @@ class Source:
     path: str
     matching_heuristics: bool = False
     trusted: bool = False
+    exact: bool = False  # refuse weights that the model lacks, as a resume must
 
     @classmethod
     def parse(cls, text: str | os.PathLike[str]) -> "Source":
@@ -46,20 +53,20 @@ class Source:
             if name in _OPTIONS:
                 options[name] = value.lower() in ("true", "1")
             elif is_remote(path):
-                others.append(part)  # it is the server's, such as a signature
+                others.append(part)  # it is for the server, such as a signature
             else:
                 raise InputError(f"{text}: unknown option {name}.{did_you_mean(name, _OPTIONS)}")
         return cls(path + ("?" + "&".join(others) if others else ""), **options)
 
     def local_path(self, path_manager: Any = PathManager) -> str:
-        """Where the file is on this machine, once it has been downloaded if need be."""
+        """Return the file's path on this machine, after downloading it if necessary."""
         try:
             return path_manager.get_local_path(self.path)
         except OSError as error:
             raise InputError(f"Cannot fetch {self.path}: {error}.") from error
 
     def read(self, local_path: str, verify: bool = True) -> dict[str, Any]:
-        """The content, with the weights under "model"."""
+        """Return the content, with the weights under "model"."""
         content = (read_folder if is_sharded(local_path) else self._read_file)(local_path, verify)
         version = content.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
@@ -70,7 +77,7 @@ class Source:
         return content
 
     def _read_file(self, local_path: str, verify: bool) -> dict[str, Any]:
-        check_members = verify and not verify_seal(local_path, self.path)
+        check_members = verify and not verify_checksum(local_path, self.path)
         try:
             return read_weights(
                 local_path, trusted=self.trusted, shown_as=self.path, verify=check_members
@@ -81,20 +88,85 @@ class Source:
             raise
 
 
+_Found = tuple[Source, str, dict[str, Any]]  # with its local path and its content
+
+
 def read_metadata(path: str) -> dict[str, Any]:
-    """The `checkpoint_metadata` of the model that a checkpoint holds; empty if it had none."""
+    """Return the `checkpoint_metadata` of a checkpoint's model, or an empty dict if it had none."""
     source = Source.parse(path)
     return from_plain(source.read(source.local_path()).get("metadata", {}), source.trusted)
 
 
-def read_on_all_ranks(
-    choose: Callable[[], tuple[Source, str, dict[str, Any]] | None],
-) -> tuple[Source, dict[str, Any]] | None:
-    """Give every rank the file that `choose` picks and reads on rank 0, which may pick none.
+def has_checkpoint(folder: str) -> bool:
+    """Return whether a run has saved in `folder`, even if that checkpoint is now damaged."""
+    return any(name == POINTER or RESUMABLE.fullmatch(name) for name in list_folder(folder))
 
-    Ranks that cannot see that very file, such as those on another disk, get it from rank 0.
+
+def read_pointer(folder: str) -> str:
+    """Return the file name in `last_checkpoint`, or an empty string if there is none."""
+    path = os.path.join(folder, POINTER)
+    if not PathManager.isfile(path):
+        return ""
+    # A power failure can leave the file filled with zero bytes, which no path may contain.
+    return read_text(path, errors="replace").replace("\0", "").strip()
+
+
+def find_checkpoint(
+    folder: str, path: str, path_manager: Any = PathManager, needed: str = "model"
+) -> tuple[Source, dict[str, Any]] | None:
+    """Read the newest good checkpoint in `folder` or, if it has none, the file at `path`.
+
+    All ranks must call this. A checkpoint without the entry `needed` is not good.
     """
-    chosen = choose() if comm.is_main_process() else None
+
+    chosen = None
+    if comm.is_main_process() and folder and has_checkpoint(folder):
+        chosen = _newest_good(folder, path_manager, needed)
+    elif comm.is_main_process() and path:
+        source = Source.parse(path)
+        local_path = source.local_path(path_manager)
+        chosen = source, local_path, source.read(local_path)
+    return _read_on_all_ranks(chosen)
+
+
+def _newest_good(folder: str, path_manager: Any, needed: str) -> _Found:
+    """Read the checkpoint that `last_checkpoint` names or, failing that, the latest good one."""
+    pointed = read_pointer(folder)
+    faults = [] if pointed else [f"{os.path.join(folder, POINTER)} is empty or missing."]
+
+    def good_ones(names: list[str]) -> Iterator[_Found]:
+        for name in names:
+            source = Source(os.path.join(folder, name))
+            try:
+                path = source.local_path(path_manager)
+                content = source.read(path)
+                if needed not in content:
+                    raise InputError(f"{source.path} holds no {needed}'s state.")
+                yield source, path, content
+            except NewerFormatError:
+                raise
+            except InputError as error:
+                faults.append(str(error))
+
+    if found := next(good_ones([pointed] if pointed else []), None):
+        return found
+    matches = [RESUMABLE.fullmatch(name) for name in list_folder(folder) if name != pointed]
+    numbered = sorted(((int(m[1]), m[0]) for m in matches if m and m[1] != "final"), reverse=True)
+    # A run that was made longer has periodic checkpoints beyond its old final one.
+    candidates = [*good_ones([m[0] for m in matches if m and m[1] == "final"])]
+    candidates += filter(None, [next(good_ones([name for _, name in numbered]), None)])
+    if not candidates:
+        raise InputError(
+            "\n".join([f"No checkpoint in {folder} is good, so the run cannot resume.", *faults])
+            + "\nRestore one from a backup, or leave out --resume to start a new run."
+        )
+    found = max(candidates, key=lambda candidate: candidate[2].get("iteration", -1))
+    logger.warning("%s Falling back to %s.", " ".join(faults), found[0].path)
+    return found
+
+
+def _read_on_all_ranks(chosen: _Found | None) -> tuple[Source, dict[str, Any]] | None:
+    """Read rank 0's chosen file on every rank. It is sent to the ranks that cannot see it."""
     offer = comm.broadcast(chosen and (chosen[0], chosen[1], _identity(chosen[1])))
     if offer is None:
         return None
@@ -123,7 +195,7 @@ def _identity(path: str) -> Any:
     path = os.path.join(path, INDEX) if is_sharded(path) else path
     if not os.path.isfile(path):
         return None
-    return os.path.getsize(path), read_seal(path) or os.path.getmtime(path)
+    return os.path.getsize(path), read_checksum(path) or os.path.getmtime(path)
 
 
 def _send(path: str, ranks: list[int]) -> None:

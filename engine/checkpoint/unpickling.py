@@ -23,7 +23,7 @@ class ForbiddenPickleError(Exception):
 
 
 def load_torch(path: str, *, trusted: bool, mmap: bool) -> Any:
-    """The content of a file of `torch.save`, on the CPU."""
+    """Load a file of `torch.save` onto the CPU."""
     with open(path, "rb") as file, _allowing_plain_data(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected pickle protocol")
         # Given a path, torch would judge the format by its extension.
@@ -40,14 +40,14 @@ def load_torch(path: str, *, trusted: bool, mmap: bool) -> Any:
 
 
 def load_pickle(path: str, *, trusted: bool) -> Any:
-    """The content of a plain pickle. Python 2 wrote arrays as text, which latin1 keeps intact."""
+    """Load a plain pickle. Python 2 wrote arrays as text, which latin1 keeps intact."""
     unpickler = pickle.Unpickler if trusted else _PlainDataUnpickler
     with open(path, "rb") as file:
         return unpickler(file, encoding="latin1").load()
 
 
 def _plain_data() -> dict[str, Any]:
-    """What may be built from an untrusted file, under each name that a pickle may give it."""
+    """Return what an untrusted file may construct, under each name that a pickle may use."""
     allowed: dict[str, Any] = {
         "argparse.Namespace": argparse.Namespace,
         "types.SimpleNamespace": types.SimpleNamespace,
@@ -79,14 +79,14 @@ def _plain_data() -> dict[str, Any]:
 
 
 def _allowing_plain_data() -> AbstractContextManager:
-    # On exit torch forgets whatever it was given here, even if the user had allowed it before.
+    # On exit torch removes everything passed here, even what the user had allowed before.
     already = torch.serialization.get_safe_globals()
     pairs = [(value, name) for name, value in _plain_data().items()]
     return torch.serialization.safe_globals([pair for pair in pairs if pair not in already])
 
 
 def _load_storage(data: bytes) -> Any:
-    """Stands in for torch's own function for pickled tensors, which trusts its input."""
+    """Replace `torch.storage._load_from_bytes`, which trusts its input."""
     return torch.load(io.BytesIO(data), "cpu", weights_only=True)
 
 

@@ -1,6 +1,8 @@
-"""Reads weights from the kinds of file that people have, judged by content and not by name."""
+"""Reading weights from the files of torch, safetensors, NumPy and Detectron2.
 
-import json
+The format is detected from the first bytes, because version 0.1 opened each under any file name.
+"""
+
 import os
 import re
 import zipfile
@@ -17,17 +19,12 @@ from .unpickling import ForbiddenPickleError, load_pickle, load_torch
 _WEIGHT_ENTRIES = ("model", "state_dict", "model_state_dict", "blobs")
 _TORCH_LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _AGAIN = "Download or copy it again."
+# What a failed download leaves in place of the weights.
 _NOT_WEIGHTS = {
-    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the real file.",
-    rb"(\.\./)*\.?/?(git/)?annex/objects": "a git-annex pointer. Run `git annex get` on it.",
-    rb".*<(!doctype html|html|head|body)\b": (
-        "an HTML page. The link led to a web page (an error, a login or a preview); download the "
-        "file from its direct link."
-    ),
-    rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd": "a compressed archive. Unpack it first.",
-    rb"\x89HDF": "an HDF5 file, as Keras writes. Convert it to a PyTorch state dict.",
-    rb"GGUF": "a GGUF file. Use the model's .safetensors or .pth file.",
-    rb"\0{64}": f"filled with zeros, as after an interrupted download. {_AGAIN}",
+    rb"^version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the real file.",
+    rb"<(!doctype html|html)\b": "an HTML page. Download the file from its direct link.",
+    rb"^\x1f\x8b": "a compressed archive. Unpack it first.",
+    rb"^\0{64}": f"filled with zeros, as after an interrupted download. {_AGAIN}",
 }
 
 
@@ -38,12 +35,12 @@ def read_weights(
     shown_as: str | None = None,
     verify: bool = True,
 ) -> dict[str, Any]:
-    """`{"model": {key: tensor or extra state}, **the file's other entries}`, on the CPU.
+    """Load a file onto the CPU, as `{"model": {key: tensor or extra state}, **other entries}`.
 
     Args:
         local_path: a file of `torch.save`, safetensors, `numpy.savez` or Detectron2's pickles.
         trusted: allow a pickle to name any class, and so to run any code.
-        shown_as: what messages call the file, such as the URL that it came from.
+        shown_as: the file's name in messages, such as the URL that it came from.
         verify: check a zip archive's checksums, which `torch.load` ignores.
 
     Raises:
@@ -60,12 +57,12 @@ def read_weights(
         ) from None
     except (ImportError, AttributeError) as error:
         raise InputError(
-            f"{name} needs code that is not here ({error}). Install it or name its file in "
-            "IMPORTS, or save the model's state_dict() where it is."
+            f"{name} needs code that cannot be imported ({error}). Install it or name its file in "
+            "IMPORTS, or save the model's state_dict() where that code is installed."
         ) from error
     except (InputError, MemoryError):
         raise
-    except Exception as error:  # a reader that meets damaged data may raise anything
+    except Exception as error:  # a reader may raise anything on damaged data
         if isinstance(error, OSError) and error.filename:
             raise InputError(f"Cannot read the weights {name}: {error.strerror}.") from None
         cause = str(error).partition("\n")[0][:200] or type(error).__name__
@@ -119,26 +116,17 @@ def _load_archive(path: str, name: str, trusted: bool, verify: bool) -> Any:
 
 
 def _describe(head: bytes) -> str:
-    """What a file that starts with `head` is, and what to do about it."""
-    head = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     for pattern, description in _NOT_WEIGHTS.items():
-        if re.match(pattern, head, re.IGNORECASE | re.DOTALL):
+        if re.search(pattern, head, re.IGNORECASE):
             return description
-    text = head.decode(errors="replace")
-    if text.startswith("<"):
-        said = ": ".join(re.findall(r"<(?:Code|Message)>([^<]*)", text))
-        kind = f"an XML error from a server ({said})" if said else "an XML document"
-        return f"{kind}. Check the link, and that you may read it."
-    if "".join(text[:200].split()).isprintable() and "\ufffd" not in text[:200]:
-        return f"text that begins {json.dumps(text[:80])}. Check the path or the link."
     return (
-        "in no format that Hookline reads, or damaged. Use a file of torch.save, safetensors or "
-        "numpy.savez, or a .pkl of Detectron2."
+        f"damaged, or in no format that Hookline reads. It begins with {head[:120]!r}. Check the "
+        "path, and use a file of torch.save, safetensors or numpy.savez, or a .pkl of Detectron2."
     )
 
 
 def _from_detectron(content: Any) -> Any:
-    """Give the first Detectron's pickles, which have no "model" entry, Detectron2's layout."""
+    """Convert a pickle of the first Detectron, with no "model" entry, to Detectron2's layout."""
     if not isinstance(content, Mapping):
         return content
     blobs = content.get("blobs", content)
@@ -151,7 +139,7 @@ def _from_detectron(content: Any) -> Any:
 
 
 def _separate(content: Any, name: str) -> dict[str, Any]:
-    """Tell the weights from the file's other entries."""
+    """Separate the weights from the file's other entries."""
     if isinstance(content, torch.nn.Module):
         content = content.state_dict()
     if not isinstance(content, Mapping):
@@ -190,7 +178,7 @@ def _has_weights(value: Any) -> bool:
 
 
 def _is_network(entry: Any, value: Any) -> bool:
-    """Whether `value` is a state dict under a name that its author chose, such as "net"."""
+    """Return whether `value` is a state dict under a name of the author's, such as "net"."""
     if not isinstance(value, Mapping) or str(entry).endswith("_extra_state"):
         return False
     return bool(value) and all(map(_is_array, value.values()))

@@ -1,4 +1,4 @@
-"""Settings: their definitions, the files and overrides that set them, and the tree they live in."""
+"""The config: key definitions, YAML files, command-line overrides and `CfgNode`."""
 
 from . import schema as schema
 from .configurable import configurable

@@ -1,4 +1,4 @@
-"""`configurable`: one callable that takes either a config or explicit arguments."""
+"""The `configurable` decorator."""
 
 import functools
 import inspect
@@ -47,7 +47,7 @@ def _wrap(from_config: Callable, function: Callable) -> Callable:
 
 
 def _explicit_arguments(from_config: Callable, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
-    """A call's arguments, translated by `from_config` if they include a config."""
+    """Return a call's arguments, translated by `from_config` if they include a config."""
     if not any(isinstance(value, CfgNode) for value in (*args[:1], kwargs.get("cfg"))):
         return args, kwargs
     parameters = inspect.signature(from_config).parameters

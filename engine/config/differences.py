@@ -1,4 +1,4 @@
-"""Compares two configs, given as any nested mappings."""
+"""Compares two configs, or any two nested mappings."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,19 +12,20 @@ class _Absent:
 ABSENT = _Absent()
 
 
-def flatten(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    """Every value of a nested mapping, under its dotted key. Lists are values."""
+def flatten(mapping: Mapping[Any, Any], separator: str = ".") -> dict[str, Any]:
+    """Return the values of a nested mapping by dotted key. Lists are not flattened."""
     flat = {}
     for name, value in mapping.items():
         if isinstance(value, Mapping):
-            flat.update({f"{name}.{key}": item for key, item in flatten(value).items()})
+            inner = flatten(value, separator)
+            flat.update({f"{name}{separator}{key}": item for key, item in inner.items()})
         else:
             flat[str(name)] = value
     return flat
 
 
 def differences(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> list[tuple[str, Any, Any]]:
-    """(dotted key, old value, new value) for each key that differs, sorted by key.
+    """Return (dotted key, old value, new value) for each key that differs, sorted by key.
 
     A side that lacks the key has `ABSENT`, which prints as "(not set)".
     """
@@ -36,7 +37,7 @@ def differences(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> list[tuple[st
 
 
 def same_value(a: Any, b: Any) -> bool:
-    """Equality as far as YAML can tell: a list equals a tuple, and NaN equals NaN."""
+    """Compare two config values. A list equals a tuple, and NaN equals NaN."""
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return a.keys() == b.keys() and all(same_value(a[name], b[name]) for name in a)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):

@@ -1,31 +1,30 @@
-"""Finds a config file and the files that it builds on."""
+"""Finds and reads a config file and its `_BASE_` files."""
 
 import os
 from pathlib import Path
-from typing import Any
 from urllib.parse import urljoin
 
 from ..utils import InputError, did_you_mean, read_text
 from ..utils.file_io import is_remote
 from .keys import KEYS, Key
 from .values import coerce
-from .yaml_format import Section, parse_yaml
+from .yaml_format import LocatedDict, errors_at, parse_yaml
 
 BASE_KEY = "_BASE_"
 
 
 def installed_configs() -> Path:
-    """The folder of the configs that come with Hookline, installed or in a checkout."""
+    """Return the folder of Hookline's own configs, in an installation or a checkout."""
     package = Path(__file__).resolve().parents[1]
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 
-def read_layers(path: str | os.PathLike) -> list[Section]:
-    """The settings of a file's bases and then its own, in the order in which they apply."""
+def read_layers(path: str | os.PathLike) -> list[LocatedDict]:
+    """Return the settings of a file's bases and then its own, in the order in which they apply."""
     return _read(_locate(os.fspath(path), beside=""), ())
 
 
-def _read(path: str, including: tuple[str, ...]) -> list[Section]:
+def _read(path: str, including: tuple[str, ...]) -> list[LocatedDict]:
     if path.endswith(".py"):
         raise InputError(
             f"{path} is Python, but a config is a YAML file; Detectron2's LazyConfig is not "
@@ -35,43 +34,29 @@ def _read(path: str, including: tuple[str, ...]) -> list[Section]:
     chain = (*including, path)
     layers = [layer for base in _pop_bases(settings, chain) for layer in _read(base, chain)]
     if "IMPORTS" in settings and not is_remote(path):
-        names = _names(settings, KEYS["IMPORTS"])
+        with errors_at(settings.locations["IMPORTS"]):
+            names = coerce(KEYS["IMPORTS"], settings["IMPORTS"])
         settings["IMPORTS"] = [_locate_import(name, path) for name in names]
     return [*layers, settings]
 
 
-def _pop_bases(settings: Section, chain: tuple[str, ...]) -> list[str]:
+def _pop_bases(settings: LocatedDict, chain: tuple[str, ...]) -> list[str]:
     if BASE_KEY not in settings:
         return []
-    place = settings.places[BASE_KEY]
-    names = _names(settings, Key(BASE_KEY, (), items=str))
-    del settings[BASE_KEY]
-    try:
+    with errors_at(settings.locations[BASE_KEY]):
+        names = coerce(Key(BASE_KEY, (), items=str), settings.pop(BASE_KEY))
         bases = [_locate(name, beside=chain[-1]) for name in names]
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
-    for base in bases:
-        if _identity(base) in map(_identity, chain):
-            raise InputError(
-                f"{place}: {BASE_KEY} forms a cycle: {' -> '.join((*chain, base))}. "
-                f"Remove one of these {BASE_KEY} lines."
-            )
+        for base in bases:
+            if os.path.realpath(base) in map(os.path.realpath, chain):
+                raise InputError(
+                    f"{BASE_KEY} forms a cycle: {' -> '.join((*chain, base))}. "
+                    f"Remove one of these {BASE_KEY} lines."
+                )
     return bases
 
 
-def _names(settings: Section, key: Key) -> Any:
-    try:
-        return coerce(key, settings[key.name])
-    except InputError as error:
-        raise InputError(f"{settings.places[key.name]}: {error}") from None
-
-
-def _identity(path: str) -> str:
-    return path if is_remote(path) else os.path.realpath(path)
-
-
 def _locate(name: str, beside: str) -> str:
-    """The file `name`, relative to the file `beside`, or else among the installed configs."""
+    """Find `name` relative to the file `beside`, or else among the installed configs."""
     if is_remote(name):
         return name
     if is_remote(beside):
@@ -84,10 +69,10 @@ def _locate(name: str, beside: str) -> str:
     for path in (*nearby, str(installed)):
         if os.path.exists(path):
             return path
-    raise InputError(f"There is no config file {nearby[0]}.{_offer_files(nearby[0], portable)}")
+    raise InputError(f"There is no config file {nearby[0]}.{_suggest_files(nearby[0], portable)}")
 
 
-def _offer_files(path: str, name: str) -> str:
+def _suggest_files(path: str, name: str) -> str:
     neighbours = {file.name: file for file in Path(path).parent.glob("*.y*ml")}
     root = installed_configs()
     installed = sorted(file.relative_to(root).as_posix() for file in root.rglob("*.yaml"))
@@ -99,7 +84,7 @@ def _offer_files(path: str, name: str) -> str:
 
 
 def _locate_import(name: str, config: str) -> str:
-    """`name`, or the absolute path of a `.py` file that is found only beside the config."""
+    """Return the absolute path of a `.py` file found only beside the config, or else `name`."""
     if not name.endswith(".py") or os.path.exists(name):
         return name
     beside = os.path.join(os.path.dirname(config), name.replace("\\", "/"))

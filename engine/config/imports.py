@@ -16,16 +16,19 @@ from ..utils import InputError, did_you_mean
 
 
 def import_user_modules(names: Iterable[str | os.PathLike]) -> None:
-    """Import each module name or `.py` path, unless its file has already run in this process.
+    """Import each module name or `.py` path, unless its file is already imported.
 
-    A file's folder, or for a name the working directory, joins the end of `sys.path`, where it
-    can hide no other module. An exception in the user's own code passes through unchanged.
+    A file's folder, or the working directory for a module name, is appended to `sys.path`, so it
+    cannot shadow another module. Exceptions from the imported code propagate unchanged.
     """
     for entry in [names] if isinstance(names, str) else names:
         name = os.fspath(entry)
         importlib.invalidate_caches()  # the file may be newer than Python's listing of its folder
         if name.endswith(".py") or "/" in name or "\\" in name:
-            _import_file(_find_file(name))
+            path = _find_file(name)
+            _add_to_path(path.parent)
+            if not _is_imported(path):
+                importlib.import_module(_module_name(path) or _alias(path))
         else:
             _import_name(name)
 
@@ -54,18 +57,12 @@ def _import_name(name: str) -> None:
             f"IMPORTS names the module {name!r}, which is neither installed nor in the working "
             f"directory ({os.getcwd()}).{hint} Install it, or give the path of its .py file."
         )
-    if not (spec.origin and _has_run(Path(spec.origin).resolve())):
+    if not (spec.origin and _is_imported(Path(spec.origin).resolve())):
         importlib.import_module(name)
 
 
-def _import_file(path: Path) -> None:
-    _add_to_path(path.parent)
-    if not _has_run(path):
-        importlib.import_module(_own_name(path) or _alias(path))
-
-
-def _own_name(path: Path) -> str | None:
-    """The name by which `import` reaches `path`, within its package if it has one; or None."""
+def _module_name(path: Path) -> str | None:
+    """Return the name that imports `path`, including its package, or None if there is none."""
     top = path
     while (top.parent / "__init__.py").is_file() and top.parent != top:
         top = top.parent
@@ -81,13 +78,13 @@ def _own_name(path: Path) -> str | None:
 
 
 def _alias(path: Path) -> str:
-    """A name for a file whose own is taken or is no identifier, the same in every process."""
+    """Return a module name for a file whose own name is taken or is not an identifier."""
     digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:8]
     return re.sub(r"\W", "_", path.stem) + f"_hookline_{digest}"
 
 
 class _AliasFinder:
-    """Resolves aliases through `sys.path`, which spawned workers inherit, so pickles load there."""
+    """Imports aliases from `sys.path`. Spawned workers inherit it, so pickles load there too."""
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -113,10 +110,10 @@ def _find_spec(name: str) -> ModuleSpec | None:
         return None
 
 
-def _has_run(path: Path) -> bool:
-    """Whether `path` is already a module under any name, such as `__main__`."""
+def _is_imported(path: Path) -> bool:
+    """Return whether `path` is already imported under any name, such as `__main__`."""
     for module in list(sys.modules.values()):
-        # Reading the dict directly keeps lazy modules asleep.
+        # Ordinary attribute access would make a lazy module load itself.
         is_module = issubclass(type(module), ModuleType)
         file = object.__getattribute__(module, "__dict__").get("__file__") if is_module else None
         if isinstance(file, str) and file.endswith(path.name) and Path(file).resolve() == path:

@@ -1,15 +1,16 @@
-"""The table of config keys, to which the engine, its tasks and users' projects all add."""
+"""The table of config keys. The engine, its tasks and users' projects all add to it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..utils import InputError
+from ..utils.registry import load_tasks
 
 
 @dataclass(frozen=True)
 class Key:
-    """What one key accepts. The fields are `define_key`'s arguments."""
+    """The definition of a key. See `define_key` for the fields."""
 
     name: str
     default: Any
@@ -24,8 +25,8 @@ class Key:
         return self.default() if callable(self.default) else self.default
 
 
+# Global because `define_key` and `get_cfg` take no table as an argument.
 KEYS: dict[str, Key] = {}
-SECTIONS: set[str] = set()
 
 
 def define_key(
@@ -45,36 +46,44 @@ def define_key(
         default: the default, which also fixes the type, or a function that `get_cfg` calls for it.
         doc: a sentence on what the key means.
         choices: the only values allowed (for a tuple or list, of each element).
-        minimum: the least value allowed (likewise).
+        minimum: the smallest value allowed (for a tuple or list, of each element).
         items: the type of the elements of a tuple or list.
         optional: the key's type, if it may also be None.
     """
     if isinstance(default, dict):
         raise InputError(f"The default of {name} is a mapping. Use define_section for it.")
-    _add(Key(name, default, doc, choices, minimum, items, optional))
+    load_tasks()
+    add_key(Key(name, default, doc, choices, minimum, items, optional))
 
 
 def define_section(name: str, doc: str) -> None:
     """Add a free-form section, in which files and overrides may create any key at any depth."""
-    _add(Key(name, {}, doc, free_form=True))
-    SECTIONS.add(name)
+    load_tasks()
+    add_key(Key(name, {}, doc, free_form=True))
+
+
+def is_section(name: str) -> bool:
+    """Return whether `name` is a free-form section, or has keys defined under it."""
+    if name in KEYS:
+        return KEYS[name].free_form
+    return any(other.startswith(f"{name}.") for other in KEYS)
 
 
 def names_under(prefix: str) -> list[str]:
-    """The keys and sections defined directly under `prefix` (`""` or `"SOLVER."`), in order."""
+    """Return the keys and sections defined directly under a prefix, such as `"SOLVER."`."""
     inside = (name.removeprefix(prefix) for name in KEYS if name.startswith(prefix))
     return list(dict.fromkeys(name.partition(".")[0] for name in inside))
 
 
-def _add(key: Key) -> None:
+def add_key(key: Key) -> None:
+    """Add `key` to the table, unless it conflicts with an earlier definition."""
     parts = key.name.split(".")
     if not all(part.isidentifier() for part in parts):
-        raise InputError(f"{key.name!r} cannot name a config key. Write it like MY.DEPTH.")
-    parents = [".".join(parts[:end]) for end in range(1, len(parts))]
-    for parent in parents:
-        if parent in KEYS and parent not in SECTIONS:
+        raise InputError(f"{key.name!r} is not a valid config key. Write it like MY.DEPTH.")
+    for parent in (".".join(parts[:end]) for end in range(1, len(parts))):
+        if parent in KEYS and not is_section(parent):
             raise InputError(f"{key.name} cannot be defined: {parent} is a key, not a section.")
-    if key.name in SECTIONS and not key.free_form:
+    if is_section(key.name) and not key.free_form:
         raise InputError(f"{key.name} is already a section of the config. Choose another name.")
     # A notebook cell that runs twice repeats its definitions, with new function objects.
     known = KEYS.get(key.name, key)
@@ -84,4 +93,3 @@ def _add(key: Key) -> None:
             "Choose another name, or set the value in your config file."
         )
     KEYS[key.name] = key
-    SECTIONS.update(parents)

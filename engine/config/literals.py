@@ -1,4 +1,8 @@
-"""What a piece of text from a file or a command line means. Nothing here evaluates code."""
+"""Parses numbers, lists and mappings in unquoted text from a config file or the command line.
+
+Neither `ast.literal_eval` nor YAML reads all the released forms: the first rejects `(a, b)` and
+treats the backslashes of a Windows path as escapes, and the second has no round brackets.
+"""
 
 import math
 import re
@@ -15,14 +19,14 @@ _WHOLE = r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)"
 _REAL = rf"({_WHOLE}(\.[0-9]*)?|[-+]?\.[0-9]+)([eE][-+]?[0-9]{{1,3}})?"
 
 
-class Bare(str):
+class Unquoted(str):
     """Text that was written without quotes, so that its meaning depends on its key."""
 
     __slots__ = ()
 
 
 def parse_number(text: str) -> int | float | None:
-    """The number that `text` spells, if any."""
+    """Return the number in `text`, or None."""
     text = text.strip()
     if re.fullmatch(_WHOLE, text):
         return int(text)
@@ -34,7 +38,7 @@ def parse_number(text: str) -> int | float | None:
 
 
 def parse_whole_number(text: str) -> int | None:
-    """The integer that `text` spells exactly, such as `1e4` or `90000.0`, if any."""
+    """Return the integer that `text` equals exactly, such as `1e4` or `90000.0`, or None."""
     if not re.fullmatch(_REAL, text.strip()):
         return None
     number = Decimal(text)
@@ -42,7 +46,7 @@ def parse_whole_number(text: str) -> int | None:
 
 
 def unquote(text: str) -> str:
-    """The inside of quoted text, else `text` itself. The backslashes of Windows paths stay."""
+    """Strip the quotes from `text`, if it has any. The backslashes of Windows paths are kept."""
     if len(text) < 2 or text[0] not in "'\"" or text[-1] != text[0] or text[0] in text[1:-1]:
         return text
     inside = text[1:-1]
@@ -50,29 +54,29 @@ def unquote(text: str) -> str:
     return inside.replace("\\\\", "\\") if all_doubled else inside
 
 
-def split_outside_brackets(text: str, separator: str) -> list[Bare] | None:
-    """Split at separators outside brackets and quotes; None if those are not balanced."""
-    pieces, start, awaited, previous = [], 0, list[str](), ","
+def split_outside_brackets(text: str, separator: str) -> list[Unquoted] | None:
+    """Split at separators outside brackets and quotes. Returns None if those are unbalanced."""
+    pieces, start, closers, previous = [], 0, list[str](), ","
     for index, char in enumerate(text):
-        if awaited and char == awaited[-1]:
-            awaited.pop()
-        elif awaited and awaited[-1] in "'\"":
+        if closers and char == closers[-1]:
+            closers.pop()
+        elif closers and closers[-1] in "'\"":
             continue
         elif char in "'\"" and previous in "([{,:":  # elsewhere it is an apostrophe
-            awaited.append(char)
+            closers.append(char)
         elif char in _CLOSING:
-            awaited.append(_CLOSING[char])
+            closers.append(_CLOSING[char])
         elif char in _CLOSING.values():
             return None
-        elif char == separator and not awaited:
+        elif char == separator and not closers:
             pieces.append(text[start:index])
             start = index + 1
         previous = previous if char.isspace() else char
-    return None if awaited else [Bare(piece.strip()) for piece in (*pieces, text[start:])]
+    return None if closers else [Unquoted(piece.strip()) for piece in (*pieces, text[start:])]
 
 
-def parse_items(text: str) -> list[Bare] | None:
-    """The elements of `a, b`, with or without a last comma; None if it is not such a list."""
+def parse_items(text: str) -> list[Unquoted] | None:
+    """Split `a, b`, which may have a trailing comma. Returns None if it is not such a list."""
     items = split_outside_brackets(text, ",")
     if items and not items[-1]:
         items.pop()
@@ -80,7 +84,7 @@ def parse_items(text: str) -> list[Bare] | None:
 
 
 def parse_collection(text: str) -> tuple | list | dict | None:
-    """One level of `(a, b)`, `[a, b]` or `{a: b}`, with bare elements; None for other text."""
+    """Parse the outer level of `(a, b)`, `[a, b]` or `{a: b}`. Returns None for other text."""
     text = text.strip()
     if not text or _CLOSING.get(text[0]) != text[-1]:
         return None
@@ -94,31 +98,31 @@ def parse_collection(text: str) -> tuple | list | dict | None:
         name, *value = split_outside_brackets(item, ":") or [item]
         if not value:
             return None
-        mapping[parse_name(name)] = Bare(item[len(name) :].lstrip()[1:].strip())
+        mapping[parse_name(name)] = Unquoted(item[len(name) :].lstrip()[1:].strip())
     return mapping
 
 
 def parse_name(name: Any) -> Any:
-    """A mapping's key: text, unless it is a bare number."""
-    if not isinstance(name, Bare):
+    """Parse a mapping's key, which is text unless it is an unquoted number."""
+    if not isinstance(name, Unquoted):
         return name
     number = parse_number(name)
     return number if number is not None and math.isfinite(number) else str(unquote(name))
 
 
-def interpret(value: Any) -> Any:
-    """`value` with all bare text in it read by its looks, for keys that have no type."""
-    if isinstance(value, Bare):
-        return _interpret_text(value)
+def infer_types(value: Any) -> Any:
+    """Convert each `Unquoted` in `value` to the type that it looks like. For untyped keys."""
+    if isinstance(value, Unquoted):
+        return _infer_type(value)
     if isinstance(value, Mapping):
-        return {name: interpret(item) for name, item in value.items()}
+        return {name: infer_types(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [interpret(item) for item in value]
+        items = [infer_types(item) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return value
 
 
-def _interpret_text(text: Bare) -> Any:
+def _infer_type(text: Unquoted) -> Any:
     if text in NULLS:
         return None
     if text.lower() in BOOLEANS:
@@ -126,5 +130,5 @@ def _interpret_text(text: Bare) -> Any:
     if (number := parse_number(text)) is not None:
         return number
     if (collection := parse_collection(text)) is not None:
-        return interpret(collection)
+        return infer_types(collection)
     return str(unquote(text))

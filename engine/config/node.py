@@ -1,32 +1,33 @@
-"""`CfgNode`: fvcore's config tree, with values that are checked and errors that help."""
+"""`CfgNode`, which is fvcore's config tree with checked values, and merging into it."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fvcore.common import config
 
 from ..utils import InputError
+from ..utils.registry import load_tasks
 from .differences import same_value
-from .files import read_layers
-from .keys import KEYS, SECTIONS, names_under
-from .literals import interpret
-from .merging import merge
-from .overrides import parse_overrides
-from .unknown_keys import UnknownKeyError, explain_section, explain_unknown, intended_key
-from .values import coerce, storable
-from .yaml_format import dump_yaml, parse_yaml
+from .files import BASE_KEY, read_layers
+from .imports import import_user_modules
+from .keys import KEYS, is_section, names_under
+from .literals import NULLS, Unquoted, infer_types, parse_collection
+from .overrides import DottedKey, nest, parse_overrides
+from .unknown_keys import UnknownKeyError, explain_section, explain_unknown, find_intended_key
+from .values import coerce, key_like, to_plain
+from .yaml_format import LocatedDict, dump_yaml, errors_at, parse_yaml
 
 
 class CfgNode(config.CfgNode):
     """A tree of settings, read and written as attributes.
 
-    In a tree from `get_cfg`, each value of a defined key is converted and checked, by whatever
-    route it is set. Assignment adds a new key unless it looks like a typo; merging adds none,
-    outside free-form sections. A list equals a tuple when two configs are compared.
+    In a tree from `get_cfg`, the value of a defined key is converted and checked whenever it is
+    set. Assignment adds a new key unless it looks like a typo. Merging adds keys only in
+    free-form sections. A list equals a tuple when two configs are compared.
     """
 
-    # This node's place in a tree from `get_cfg`, such as "SOLVER."; None in any other tree.
+    # This node's path in a tree from `get_cfg`, such as "SOLVER."; None in any other tree.
     _prefix: str | None = None
 
     def __init__(
@@ -36,33 +37,33 @@ class CfgNode(config.CfgNode):
         new_allowed: bool = False,
     ) -> None:
         super().__init__(key_list=key_list, new_allowed=new_allowed)
-        self.update(storable("A config", init_dict or {}))
+        self.update(to_plain("A config", init_dict or {}))
 
     def merge_from_file(self, cfg_filename: str | os.PathLike, allow_unsafe: bool = True) -> None:
         """Apply a YAML file (a path, a URL or an installed config) on top of its `_BASE_` files.
 
         `allow_unsafe` has no effect: YAML tags never run code.
         """
-        merge(self, read_layers(cfg_filename))
+        _merge(self, read_layers(cfg_filename))
 
     def merge_from_list(self, cfg_list: Iterable[Any]) -> None:
         """Apply overrides, in any mix of `KEY VALUE` and `KEY=VALUE`, from left to right."""
-        merge(self, parse_overrides(cfg_list or ()))
+        _merge(self, parse_overrides(cfg_list or ()))
 
     def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
         """Apply another config, or any nested mapping."""
-        merge(self, [_in_order(cfg_other, alphabetical=False)])
+        _merge(self, [_to_dict(cfg_other, alphabetical=False)])
 
     def dump(self, **kwargs: Any) -> str:
-        """Plain YAML that loads back to an equal config. Takes `yaml.dump`'s options."""
-        return dump_yaml(_in_order(self, kwargs.pop("sort_keys", False)), **kwargs)
+        """Return YAML that loads back to an equal config. `kwargs` go to `yaml.dump`."""
+        return dump_yaml(_to_dict(self, kwargs.pop("sort_keys", False)), **kwargs)
 
     @classmethod
     def load_yaml_with_base(cls, filename: str, allow_unsafe: bool = False) -> dict[str, Any]:
-        """A file's settings over those of its bases, as plain dicts, without any defaults."""
+        """Return a file's settings merged over its bases, as plain dicts without defaults."""
         merged: dict[str, Any] = {}
         for layer in read_layers(filename):
-            _overlay(merged, interpret(layer))
+            _overlay(merged, infer_types(layer))
         return merged
 
     @classmethod
@@ -82,7 +83,7 @@ class CfgNode(config.CfgNode):
     def __setattr__(self, name: str, value: Any) -> None:
         if not self.is_frozen():
             if not (self._has(name) or self.is_new_allowed() or isinstance(value, Mapping)):
-                self._refuse_typo(name)
+                self._reject_typo(name)
             value = self._checked(name, value)
         super().__setattr__(name, value)
 
@@ -108,6 +109,8 @@ class CfgNode(config.CfgNode):
     def __setstate__(self, state: tuple[dict, dict]) -> None:
         dict.update(self, state[0])
         self.__dict__.update(state[1])
+        if self._prefix is not None:  # a new process needs the tasks' keys to check assignments
+            load_tasks()
 
     def _dotted(self, name: Any) -> str:
         return f"{self._prefix or ''}{name}"
@@ -115,29 +118,29 @@ class CfgNode(config.CfgNode):
     def _is_defined(self, name: Any) -> bool:
         dotted = self._dotted(name)
         direct = self._prefix is not None and "." not in str(name)
-        return direct and (dotted in KEYS or dotted in SECTIONS)
+        return direct and (dotted in KEYS or is_section(dotted))
 
     def _has(self, name: Any) -> bool:
-        """Whether `name` is here, after adding its default if it was defined since `get_cfg`."""
+        """Return whether `name` exists. A key defined after `get_cfg` is added on first use."""
         if name not in self and self._is_defined(name):
             key = KEYS.get(self._dotted(name))
             super().__setitem__(name, self._checked(name, key.default_value() if key else {}))
         return name in self
 
     def _checked(self, name: Any, value: Any) -> Any:
-        """`value` in the form in which this node stores it under `name`."""
+        """Return `value` converted for the key `name`. Raises `InputError` if it is invalid."""
         dotted, defined = self._dotted(name), self._is_defined(name)
-        if defined and dotted not in SECTIONS:
+        if defined and not is_section(dotted):
             return coerce(KEYS[dotted], value)
         if not isinstance(value, CfgNode):
-            value = interpret(storable(dotted, value))
+            value = infer_types(to_plain(dotted, value))
         if isinstance(value, Mapping):
-            return self._adopt(name, value)
+            return self._make_child(name, value)
         if defined:
             raise InputError(explain_section(dotted, value))
         return value
 
-    def _adopt(self, name: Any, section: Mapping[Any, Any]) -> "CfgNode":
+    def _make_child(self, name: Any, section: Mapping[Any, Any]) -> "CfgNode":
         if isinstance(section, CfgNode):
             child = section
         else:
@@ -148,7 +151,7 @@ class CfgNode(config.CfgNode):
         return child
 
     def _bind(self, prefix: str) -> None:
-        """Make this the node at `prefix` of a tree from `get_cfg`, with the keys defined there."""
+        """Give this node the path `prefix`, and add the keys that are defined there."""
         self.__dict__["_prefix"] = prefix
         if any(key.free_form and prefix.startswith(f"{key.name}.") for key in KEYS.values()):
             self.set_new_allowed(True)
@@ -157,8 +160,8 @@ class CfgNode(config.CfgNode):
         for name in names_under(prefix):
             self._has(name)
 
-    def _refuse_typo(self, name: str) -> None:
-        if intended := intended_key(self._prefix, name, self):
+    def _reject_typo(self, name: str) -> None:
+        if intended := find_intended_key(self._prefix, name, self):
             raise UnknownKeyError(
                 f"unknown key {self._dotted(name)}. Did you mean {intended}? "
                 f"To add it as a new key, assign it with [{name!r}] in place of .{name}."
@@ -166,22 +169,81 @@ class CfgNode(config.CfgNode):
 
 
 def get_cfg() -> CfgNode:
-    """A new config that holds the default of every defined key."""
+    """Return a new config with the default of every defined key."""
+    load_tasks()
     cfg = CfgNode()
     cfg._bind("")
     return cfg
 
 
-def _in_order(node: Mapping[Any, Any], alphabetical: bool) -> dict[Any, Any]:
-    """`node` as plain dicts, with MAX_EPOCHS after MAX_ITER, which would otherwise clear it."""
+def _merge(root: CfgNode, layers: Sequence[Mapping[Any, Any]]) -> None:
+    """Apply each layer of nested settings in turn. As in yacs, a frozen config can be merged."""
+    imports = next((x["IMPORTS"] for x in (*reversed(layers), root) if "IMPORTS" in x), ())
+
+    def merge_section(node: CfgNode, settings: Any, path: str, outer_location: str) -> None:
+        for name, value in settings.items():
+            dotted = f"{path}{name}"
+            is_located = isinstance(settings, LocatedDict)
+            location = settings.locations[name] if is_located else outer_location
+            if "." in str(name) and name not in node and not node.is_new_allowed():
+                merge_section(node, nest(str(name), value), path, location)
+            elif not root.key_is_deprecated(dotted):
+                check_key(node, name, dotted, location)
+                with errors_at(location):
+                    section = _merge_value(node, name, value, dotted)
+                if section:
+                    merge_section(node[name], section, f"{dotted}.", location)
+
+    def check_key(node: CfgNode, name: Any, dotted: str, location: str) -> None:
+        if root.key_is_renamed(dotted):
+            root.raise_key_rename_error(dotted)
+        may_add = node.is_new_allowed() or str(name).startswith("COMPUTED_")
+        if name != BASE_KEY and (node._has(name) or may_add):
+            return
+        if root._prefix == "":  # the user's own modules may define it
+            with errors_at(location):
+                modules = root._checked("IMPORTS", imports)
+            import_user_modules(modules)
+            if node._has(name):
+                return
+        with errors_at(location):
+            if name == BASE_KEY:
+                raise InputError(f"{BASE_KEY} works only at the top level of a config file.")
+            raise UnknownKeyError(explain_unknown(dotted, root, root._prefix))
+
+    for layer in layers:
+        merge_section(root, layer, root._prefix or "", "")
+
+
+def _merge_value(node: CfgNode, name: Any, value: Any, dotted: str) -> Mapping | None:
+    """Store `value`. If `name` is a section, return the settings to merge into it instead."""
+    typed = node._is_defined(name) or not node.is_new_allowed()
+    if isinstance(node.get(name), Mapping):
+        section = parse_collection(value) if isinstance(value, Unquoted) else value
+        if isinstance(section, Mapping):
+            return section
+        if typed and (value is None or (isinstance(value, Unquoted) and value in NULLS)):
+            return None  # a section whose keys are all commented out
+        if typed:
+            raise InputError(explain_section(dotted, value))
+    elif isinstance(value, DottedKey) and node.get(name) is not None:
+        raise InputError(f"{dotted} is not a section, so it has no keys. Set it as a whole.")
+    if typed and name in node and not node._is_defined(name):
+        value = coerce(key_like(dotted, node[name]), value)
+    node[name] = value
+    return None
+
+
+def _to_dict(node: Mapping[Any, Any], alphabetical: bool) -> dict[Any, Any]:
+    """Convert to plain dicts. MAX_EPOCHS goes after MAX_ITER, which would otherwise clear it."""
     names = sorted(node, key=str) if alphabetical else list(node)
     if "MAX_ITER" in node and node.get("MAX_EPOCHS") and getattr(node, "_prefix", None):
         names.remove("MAX_EPOCHS")
         names.insert(names.index("MAX_ITER") + 1, "MAX_EPOCHS")
     return {
-        name: _in_order(node[name], alphabetical)
+        name: _to_dict(node[name], alphabetical)
         if isinstance(node[name], Mapping)
-        else storable(str(name), node[name])
+        else to_plain(str(name), node[name])
         for name in names
     }
 

@@ -1,4 +1,4 @@
-"""Overrides from the command line, or from a list in Python."""
+"""Parses config overrides from the command line or from a list."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -6,15 +6,15 @@ from typing import Any
 
 from ..utils import InputError
 from .keys import KEYS
-from .literals import Bare, parse_name
+from .literals import Unquoted, parse_name
 
 _USAGE = "Write overrides as KEY VALUE or KEY=VALUE, and put a value with spaces in quotes."
 
 
 def parse_overrides(words: Iterable[Any]) -> list[Mapping[Any, Any]]:
-    """Nested settings for each override in a mix of `KEY VALUE` and `KEY=VALUE`."""
+    """Return nested settings for each override in a mix of `KEY VALUE` and `KEY=VALUE`."""
     if isinstance(words, str):
-        raise InputError(f"Overrides are a list of words, not the one text {words!r}. Split it.")
+        raise InputError(f"Overrides must be a list, but they are the string {words!r}. Split it.")
     pairs: list[tuple[str, Any]] = []
     remaining = list(words)
     while remaining:
@@ -24,23 +24,19 @@ def parse_overrides(words: Iterable[Any]) -> list[Mapping[Any, Any]]:
             raise InputError(f"Expected a config key{after}, but found {word!r}. {_USAGE}")
         name, equals, value = word.partition("=")
         if not equals:
-            if not remaining or _is_dotted_key(remaining[0]):
+            following = str(remaining[0]).partition("=")[0] if remaining else ""
+            if not remaining or ("." in following and following in KEYS):
                 raise InputError(f"The override {name} has no value. {_USAGE}")
             value = remaining.pop(0)
-        pairs.append((name, Bare(value) if isinstance(value, str) else value))
+        pairs.append((name, Unquoted(value) if isinstance(value, str) else value))
     return [nest(name, value) for name, value in pairs]
 
 
-class Dotted(dict):
-    """Settings that were written as a dotted key, which can only lead through sections."""
+class DottedKey(dict):
+    """Nested settings made from a key such as `A.B.C`, in which `A` and `B` must be sections."""
 
 
-def nest(dotted: str, value: Any) -> Dotted:
-    """`{"A": {"B": value}}` for the key `A.B`."""
+def nest(dotted: str, value: Any) -> DottedKey:
+    """Return `{"A": {"B": value}}` for the key `A.B`."""
     name, dot, rest = dotted.partition(".")
-    return Dotted({parse_name(Bare(name)): nest(rest, value) if dot else value})
-
-
-def _is_dotted_key(word: Any) -> bool:
-    name = word.partition("=")[0] if isinstance(word, str) else ""
-    return "." in name and name in KEYS
+    return DottedKey({parse_name(Unquoted(name)): nest(rest, value) if dot else value})

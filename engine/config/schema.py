@@ -1,17 +1,22 @@
-"""Every config key of the engine: its default, what it accepts and what it means."""
+"""The engine's config keys, with their defaults, limits and documentation."""
 
 import os
+from typing import Any
+
+import torch
 
 from engine import comm
 
-from .keys import define_key as key
-from .keys import define_section as section
+from .keys import Key, add_key
+
+
+def key(name: str, default: Any, doc: str, **options: Any) -> None:
+    """Like `define_key`, but without loading the tasks."""
+    add_key(Key(name, default, doc, **options))
 
 
 def best_device(ranks: int = 1) -> str:
-    """The best kind of device for this job, or one of `ranks`. It creates no CUDA context."""
-    import torch
-
+    """Return the best device type for a job of at least `ranks`, creating no CUDA context."""
     if torch.cuda.device_count():
         return "cuda"
     ranks = max(ranks, comm.get_world_size(), int(os.environ.get("WORLD_SIZE") or 1))
@@ -32,7 +37,7 @@ key("FLOAT32_PRECISION", "", "For float32 products; `high` allows TF32. Empty ke
     choices=("", "highest", "high", "medium"))
 
 key("MODEL.META_ARCHITECTURE", "", "A name in `META_ARCH_REGISTRY`, built as `Name(cfg)`.")
-section("MODEL.ARGS", "Free-form settings for the model.")
+key("MODEL.ARGS", {}, "Free-form settings for the model.", free_form=True)
 key("MODEL.WEIGHTS", "", "A path or URL of weights to start from.")
 key("MODEL.DEVICE", best_device, "`cuda`, `cuda:N` for one rank, `mps` or `cpu`. The default is "
     "the best one present; on a Mac, `cpu` for several ranks.")
@@ -62,7 +67,8 @@ key("DATALOADER.ASPECT_RATIO_GROUPING", True, "Detection: batch wide and tall im
 key("DATALOADER.FILTER_EMPTY_ANNOTATIONS", True, "Detection: skip images without objects.")
 
 key("SOLVER.OPTIMIZER", "SGD", "A name from `torch.optim`.")
-section("SOLVER.OPTIMIZER_ARGS", "Further arguments for the optimizer, such as `betas`.")
+key("SOLVER.OPTIMIZER_ARGS", {}, "Further arguments for the optimizer, such as `betas`.",
+    free_form=True)
 key("SOLVER.IMS_PER_BATCH", 16, "Samples in one update, over all ranks and micro-batches.",
     minimum=1)
 key("SOLVER.ACCUMULATE_STEPS", 1, "Micro-batches in each update.", minimum=1)
@@ -73,9 +79,9 @@ key("SOLVER.BASE_LR", 0.001, "The learning rate before the schedule scales it.",
 key("SOLVER.MOMENTUM", 0.9, "For optimizers that take a momentum.", minimum=0)
 key("SOLVER.NESTEROV", False, "Use Nesterov's momentum.")
 key("SOLVER.WEIGHT_DECAY", 0.0001, "Weight decay.", minimum=0)
-key("SOLVER.WEIGHT_DECAY_NORM", 0.0, "Weight decay of normalization layers; None for the usual.",
-    minimum=0, optional=float)
-key("SOLVER.WEIGHT_DECAY_BIAS", None, "Weight decay of biases; None for the usual.",
+key("SOLVER.WEIGHT_DECAY_NORM", 0.0, "Weight decay of normalization layers; None uses "
+    "`WEIGHT_DECAY`.", minimum=0, optional=float)
+key("SOLVER.WEIGHT_DECAY_BIAS", None, "Weight decay of biases; None uses `WEIGHT_DECAY`.",
     minimum=0, optional=float)
 key("SOLVER.BIAS_LR_FACTOR", 1.0, "Scales the learning rate of biases.", minimum=0)
 key("SOLVER.LR_SCHEDULER_NAME", "WarmupMultiStepLR", "The schedule.",
@@ -83,9 +89,10 @@ key("SOLVER.LR_SCHEDULER_NAME", "WarmupMultiStepLR", "The schedule.",
 key("SOLVER.STEPS", (30000,), "Iterations at which `WarmupMultiStepLR` decays.", items=int)
 key("SOLVER.GAMMA", 0.1, "The factor of each decay.", minimum=0)
 key("SOLVER.NUM_DECAYS", 3, "Evenly spaced decays of `WarmupStepWithFixedGammaLR`.", minimum=0)
-key("SOLVER.BASE_LR_END", 0.0, "Where `WarmupCosineLR` ends.", minimum=0)
+key("SOLVER.BASE_LR_END", 0.0, "The final learning rate of `WarmupCosineLR`.", minimum=0)
 key("SOLVER.WARMUP_ITERS", 1000, "The length of the warm-up.", minimum=0)
-key("SOLVER.WARMUP_FACTOR", 0.001, "The share of the rate at which the warm-up starts.", minimum=0)
+key("SOLVER.WARMUP_FACTOR", 0.001, "The factor on the rate at the start of the warm-up.",
+    minimum=0)
 key("SOLVER.WARMUP_METHOD", "linear", "The warm-up's shape.", choices=("linear", "constant"))
 key("SOLVER.RESCALE_INTERVAL", False, "Fit the whole schedule into the time after the warm-up.")
 key("SOLVER.REFERENCE_WORLD_SIZE", 0, "The ranks that this config was written for. On another "
@@ -115,13 +122,13 @@ key("TEST.EXPECTED_RESULTS", [], "`[task, metric, value, tolerance]` rows; a mis
 key("TEST.PRECISE_BN.ENABLED", False, "Recompute BatchNorm statistics before each evaluation.")
 key("TEST.PRECISE_BN.NUM_ITER", 200, "The batches to compute them from.", minimum=1)
 
-key("PARALLEL.STRATEGY", "auto", "How the model is spread. `auto` is `ddp` on several ranks.",
+key("PARALLEL.STRATEGY", "auto", "The parallelism strategy. `auto` is `ddp` on several ranks.",
     choices=("auto", "ddp", "dp", "zero", "fsdp", "pipeline"))
 key("PARALLEL.DEVICES_PER_RANK", 1, "Groups the `--num-gpus` devices, for `dp` and for models that "
     "span devices.", minimum=1)
 key("PARALLEL.DDP.FIND_UNUSED_PARAMETERS", False, "Allow parameters that a step does not use.")
 key("PARALLEL.DDP.BROADCAST_BUFFERS", False, "Send rank 0's buffers to the others at each step.")
-key("PARALLEL.DDP.STATIC_GRAPH", False, "Promise that every step runs the same graph.")
+key("PARALLEL.DDP.STATIC_GRAPH", False, "Tell DDP that every step runs the same graph.")
 key("PARALLEL.DDP.BUCKET_CAP_MB", 25.0, "The size of a gradient bucket.", minimum=0)
 key("PARALLEL.DDP.COMPRESSION", "", "Send gradients in this type.",
     choices=("", "float16", "bfloat16"))
@@ -130,7 +137,7 @@ key("PARALLEL.DDP.WRAPPER", "", "The dotted name of a class to use in place of t
 key("PARALLEL.DP.DEVICES", (), "The GPUs that `dp` uses; empty for all of the rank's.", items=int)
 key("PARALLEL.DP.BATCH_DIM", 0, "The dimension along which `dp` splits tensors.", minimum=0)
 key("PARALLEL.PIPELINE.STAGES", 0, "The number of stages; 0 for one on each rank.", minimum=0)
-key("PARALLEL.PIPELINE.CHUNKS", 4, "The pieces into which each micro-batch is cut.", minimum=1)
+key("PARALLEL.PIPELINE.CHUNKS", 4, "The number of chunks in each micro-batch.", minimum=1)
 key("PARALLEL.PIPELINE.SCHEDULE", "1f1b", "The order of forward and backward passes.",
     choices=("1f1b", "gpipe"))
 key("PARALLEL.PIPELINE.BALANCE", (), "The number of layers in each stage; empty balances them by "

@@ -1,10 +1,10 @@
-"""What to tell a user whose key does not exist, and how to tell a typo from a new key."""
+"""Error messages for unknown config keys, and typo detection."""
 
 import difflib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from ..utils import InputError
+from ..utils.errors import UnknownNameError
 from .keys import KEYS, names_under
 
 _ADD_IT = "To add a key of your own, put it under MODEL.ARGS or call engine.config.define_key."
@@ -19,7 +19,7 @@ _MODEL_KEYS = (
 )
 _DETECTRON2_ONLY = {
     "MODEL.ROI_HEADS.NUM_CLASSES": "Remove it; the classes come from the data, or MODEL.CLASSES.",
-    "VIS_PERIOD": "Remove it; a hook can log pictures with storage.put_image.",
+    "VIS_PERIOD": "Remove it; a hook can log images with storage.put_image.",
     "GLOBAL": "Remove it; settings of your own go under MODEL.ARGS.",
     "TEST.AUG": "Remove it; there is no test-time augmentation.",
     "TEST.KEYPOINT_OKS_SIGMAS": "Remove it; there is no keypoint evaluation.",
@@ -34,16 +34,14 @@ _DETECTRON2_ONLY = {
 }
 
 
-class UnknownKeyError(InputError, AttributeError, KeyError):
-    """A key does not exist. It is also what `hasattr` and code written for yacs expect."""
-
-    __str__ = ValueError.__str__
+class UnknownKeyError(UnknownNameError, AttributeError):
+    """A key does not exist. It is an `AttributeError` so that `hasattr` works on a config."""
 
 
 def explain_unknown(name: str, node: Mapping[Any, Any], prefix: str | None) -> str:
-    """The message for the dotted `name`, which `node` lacks. `prefix` is the node's own place."""
+    """Return the message for a dotted `name` that `node` lacks. `prefix` is the node's path."""
     if name in _DETECTRON2_ONLY:
-        return f"{name} is a key of Detectron2 that means nothing here. {_DETECTRON2_ONLY[name]}"
+        return f"{name} is a Detectron2 key that Hookline does not use. {_DETECTRON2_ONLY[name]}"
     known = [*_all_names(node, prefix or ""), *(() if prefix is None else KEYS)]
     nearest = _nearest(name, known)
     return f"unknown key {name}. " + (
@@ -52,7 +50,7 @@ def explain_unknown(name: str, node: Mapping[Any, Any], prefix: str | None) -> s
 
 
 def explain_section(name: str, value: Any) -> str:
-    """The message for a section that was given a single value."""
+    """Return the message for a section that was given a single value."""
     example = next(iter(names_under(f"{name}.")), "KEY")
     return (
         f"{name} is a section, so it cannot be set to {value!r}. Set the keys in it, such as "
@@ -60,8 +58,8 @@ def explain_section(name: str, value: Any) -> str:
     )
 
 
-def intended_key(prefix: str | None, name: str, present: Collection[object]) -> str | None:
-    """The key that assigning the new `name` was almost surely meant to set, if there is one.
+def find_intended_key(prefix: str | None, name: str, present: Collection[object]) -> str | None:
+    """Return the existing key of which the new `name` is almost certainly a typo, or None.
 
     Projects add keys such as WEIGHT_DECAY_EMBED, or LOSS1 and LOSS2, so this is far stricter
     than the suggestions for a key that is known to be wrong.
@@ -71,10 +69,10 @@ def intended_key(prefix: str | None, name: str, present: Collection[object]) -> 
             return f"SOLVER.{name}"
         for defined in names_under(prefix):
             allowed = 2 if len(defined) >= 12 and not name.startswith(f"{defined}_") else 1
-            if _edits(name.upper(), defined.upper()) <= allowed:
+            if _edit_distance(name.upper(), defined.upper()) <= allowed:
                 return prefix + defined
     for other in map(str, present):
-        swapped = sorted(name) == sorted(other) and _edits(name, other) == 1
+        swapped = sorted(name) == sorted(other) and _edit_distance(name, other) == 1
         if swapped and len(name) > 4 and not any(map(str.isdigit, name)):
             return (prefix or "") + other
     return None
@@ -88,7 +86,7 @@ def _all_names(node: Mapping[Any, Any], prefix: str) -> Iterator[str]:
 
 
 def _nearest(name: str, known: list[str]) -> list[str]:
-    """The same key at another level, else a similar one at this level, else at any."""
+    """Suggest the same key at another level, else a similar one at this level, else at any."""
     section, _, leaf = name.upper().rpartition(".")
     parts = {key: key.upper().rpartition(".") for key in known}
     if moved := [key for key, (_, _, other) in parts.items() if other == leaf]:
@@ -101,8 +99,8 @@ def _nearest(name: str, known: list[str]) -> list[str]:
     return [key for other, key in siblings.items() if leaf in other.split("_")][:3]
 
 
-def _edits(a: str, b: str, limit: int = 3) -> int:
-    """Insertions, deletions, replacements and swaps that turn `a` into `b`, up to `limit`."""
+def _edit_distance(a: str, b: str, limit: int = 3) -> int:
+    """Count insertions, deletions, replacements and swaps that turn `a` into `b`, up to `limit`."""
     while a and b and a[0] == b[0]:
         a, b = a[1:], b[1:]
     if not a or not b or limit == 0:
@@ -110,4 +108,4 @@ def _edits(a: str, b: str, limit: int = 3) -> int:
     rests = [(a[1:], b), (a, b[1:]), (a[1:], b[1:])]
     if a[:2] == b[1::-1]:
         rests.append((a[2:], b[2:]))
-    return 1 + min(_edits(*rest, limit - 1) for rest in rests)
+    return 1 + min(_edit_distance(*rest, limit - 1) for rest in rests)

@@ -1,4 +1,4 @@
-"""Turns what the user wrote into the type that a key holds, or says why that cannot be done."""
+"""Converts a value to its key's type, and checks it against the key's limits."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -10,20 +10,20 @@ import torch
 from ..utils import InputError, did_you_mean
 from . import literals
 from .keys import Key
-from .literals import Bare
+from .literals import Unquoted
 
 
-def storable(name: str, value: Any) -> Any:
-    """A copy of `value` made only of what YAML can hold. Paths and NumPy values are converted."""
-    if value is None or type(value) in (bool, int, float, str, Bare):
+def to_plain(name: str, value: Any) -> Any:
+    """Return a copy of `value` that YAML can hold, converting paths and NumPy values."""
+    if value is None or type(value) in (bool, int, float, str, Unquoted):
         return value
     if isinstance(value, Mapping):
-        return {storable(name, key): storable(name, item) for key, item in value.items()}
+        return {to_plain(name, key): to_plain(name, item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
-        items = [storable(name, item) for item in value]
+        items = [to_plain(name, item) for item in value]
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, np.generic | np.ndarray):
-        return storable(name, value.tolist())
+        return to_plain(name, value.tolist())
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, torch.device | torch.torch_version.TorchVersion):
@@ -35,17 +35,17 @@ def storable(name: str, value: Any) -> Any:
 
 
 def key_like(name: str, present: Any) -> Key:
-    """The rule for a key that was added by assignment: the type of its present value, or None."""
+    """Define a key that was added by assignment: it takes its present value's type, or None."""
     texts = isinstance(present, list | tuple) and {type(item) for item in present} == {str}
     return Key(name, present, items=str if texts else None, optional=type(present))
 
 
 def coerce(key: Key, value: Any) -> Any:
-    """`value` as `key` holds it. Raises `InputError` if it is of another kind or out of range."""
-    value = storable(key.name, value)
+    """Convert `value` for `key`. Raises `InputError` for a wrong type or a value out of range."""
+    value = to_plain(key.name, value)
     default = key.default_value()
     kind = key.optional or type(default)
-    if value is None or (isinstance(value, Bare) and value in literals.NULLS):
+    if value is None or (isinstance(value, Unquoted) and value in literals.NULLS):
         if key.optional or default is None:
             return None
         if kind in (tuple, list) or default == "":
@@ -57,13 +57,13 @@ def coerce(key: Key, value: Any) -> Any:
 
 
 def _elements(key: Key, value: Any) -> list | tuple:
-    """The elements of a sequence. A lone value stands for a sequence of one."""
+    """Return the elements of a sequence. A single value counts as a sequence of one."""
     if isinstance(value, str):
         value = _parse_sequence(key, value)
     if not isinstance(value, list | tuple):
         return [value]
-    lone_row = key.items in (list, tuple) and value and all(_to_list(v) is None for v in value)
-    return [value] if lone_row else value
+    single_row = key.items in (list, tuple) and value and all(_to_list(v) is None for v in value)
+    return [value] if single_row else value
 
 
 def _parse_sequence(key: Key, text: str) -> Any:
@@ -82,17 +82,17 @@ def _parse_sequence(key: Key, text: str) -> Any:
 
 
 def _element(key: Key, kind: type | None, value: Any, subject: str) -> Any:
-    if kind is None or kind not in _KINDS:
-        return _within_limits(key, literals.interpret(value), subject)
-    convert, wanted = _KINDS[kind]
+    if kind is None or kind not in _CONVERTERS:
+        return _check_limits(key, literals.infer_types(value), subject)
+    convert, wanted = _CONVERTERS[kind]
     converted = convert(value)
     if converted is None:
         found = "it has no value" if value is None else f"it is {value!r}"
         raise InputError(f"{subject} must be {wanted}, but {found}.")
-    return _within_limits(key, kind(converted), subject)
+    return _check_limits(key, kind(converted), subject)
 
 
-def _within_limits(key: Key, value: Any, subject: str) -> Any:
+def _check_limits(key: Key, value: Any, subject: str) -> Any:
     if key.choices is not None and value not in key.choices:
         by_lower_case = {str(choice).lower(): choice for choice in key.choices}
         if str(value).lower() not in by_lower_case:
@@ -120,22 +120,22 @@ def _to_float(value: Any) -> float | None:
 
 
 def _to_text(value: Any) -> str | None:
-    if isinstance(value, Bare):
+    if isinstance(value, Unquoted):
         return literals.unquote(value)
     return str(value) if type(value) in (str, int, float) else None
 
 
 def _to_list(value: Any) -> list | tuple | None:
-    value = literals.interpret(value)
+    value = literals.infer_types(value)
     return value if isinstance(value, list | tuple) else None
 
 
 def _to_mapping(value: Any) -> dict | None:
-    value = literals.interpret(value)
+    value = literals.infer_types(value)
     return value if isinstance(value, dict) else None
 
 
-_KINDS: dict[type, tuple[Callable[[Any], Any], str]] = {
+_CONVERTERS: dict[type, tuple[Callable[[Any], Any], str]] = {
     bool: (_to_bool, "true or false"),
     int: (_to_int, "a whole number, such as 1000 or 1e3"),
     float: (_to_float, "a number, such as 0.001 or 1e-3"),

@@ -1,4 +1,4 @@
-"""The `DATASETS` and `DATALOADER` sections of a config, turned into loaders."""
+"""Builds loaders from the `DATASETS` and `DATALOADER` sections of a config."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, Sampler
 
-from engine import comm
 from engine.config import CfgNode
 from engine.config.imports import import_user_modules
 from engine.launcher.cores import cores_per_rank
+from engine.mesh import current_mesh
+from engine.protocols import HasCollate, implements
 from engine.utils import InputError, preserved_random_state
 
 from .catalog import DatasetCatalog
@@ -23,10 +24,10 @@ _MAX_AUTO_WORKERS = 8
 
 
 def load_dataset(names: str | Sequence[str]) -> Any:
-    """The catalog's data sets of these names, joined into one."""
+    """Return the catalog's data sets with these names, concatenated into one."""
     datasets = []
     for name in [names] if isinstance(names, str) else names:
-        # A data set that draws its samples or its split must do so alike on every rank and launch.
+        # Random samples or a random split must be the same on every rank and in every launch.
         with preserved_random_state(seed=0):
             dataset = DatasetCatalog.get(name)
         if not isinstance(dataset, IterableDataset) and len(dataset) == 0:
@@ -38,7 +39,7 @@ def load_dataset(names: str | Sequence[str]) -> Any:
     if any(iterable) and not all(iterable):
         raise InputError(f"Of {names}, only some are iterable data sets, so they cannot be joined.")
     joined: Any = ChainDataset(datasets) if any(iterable) else ConcatDataset(datasets)
-    joined.collate_fn = getattr(datasets[0], "collate_fn", None)
+    joined.collate_fn = datasets[0].collate_fn if implements(datasets[0], HasCollate) else None
     return joined
 
 
@@ -54,7 +55,7 @@ def build_train_loader(
     sampler: Sampler[int] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
 ) -> Any:
-    """A loader of this rank's micro-batches; an update takes `SOLVER.ACCUMULATE_STEPS` of them.
+    """Build a loader of this rank's micro-batches. An update takes `SOLVER.ACCUMULATE_STEPS`.
 
     Args:
         dataset: used in place of `DATASETS.TRAIN`. An iterable one must shard itself by rank.
@@ -83,10 +84,10 @@ def build_test_loader(
     mapper: Callable[[Any], Any] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
 ) -> Any:
-    """A loader of this rank's share of one data set. The rest is as in `build_train_loader`."""
+    """Build a loader of this rank's share of a data set. See `build_train_loader`."""
     import_user_modules(cfg.IMPORTS)
     fetcher = _fetcher(dataset_name, dataset, mapper, collate_fn)
-    shares = comm.get_world_size() * cfg.SOLVER.ACCUMULATE_STEPS
+    shares = current_mesh().data_size * cfg.SOLVER.ACCUMULATE_STEPS
     batch_size = cfg.TEST.IMS_PER_BATCH or max(cfg.SOLVER.IMS_PER_BATCH // shares, 1)
     options = _loader_options(cfg, fetcher, batch_size)
     if isinstance(fetcher.dataset, IterableDataset):
@@ -95,19 +96,16 @@ def build_test_loader(
 
 
 def use_model_collate(loader: Any, model: object) -> None:
-    """Let `model.collate_fn` collate for one of our loaders, unless the loader was given one."""
+    """Make a Hookline loader use `model.collate_fn`, unless it was given a collate function."""
     fetcher = getattr(loader, "fetcher", None)
     if isinstance(fetcher, Fetcher) and fetcher.collate_fn is None:
-        fetcher.collate_fn = getattr(model, "collate_fn", None)
+        fetcher.collate_fn = model.collate_fn if implements(model, HasCollate) else None
 
 
 def micro_batch_size(cfg: CfgNode) -> int:
-    """The samples that one rank puts through the model at a time."""
-    total, steps, ranks = (
-        cfg.SOLVER.IMS_PER_BATCH,
-        cfg.SOLVER.ACCUMULATE_STEPS,
-        comm.get_world_size(),
-    )
+    """Return the number of samples in one forward pass of one rank."""
+    total, steps = cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.ACCUMULATE_STEPS
+    ranks = current_mesh().data_size
     size, rest = divmod(total, ranks * steps)
     if rest:
         sharers = f"{ranks} ranks" if ranks > 1 else "1 rank"
@@ -145,7 +143,7 @@ def _loader_options(cfg: CfgNode, fetcher: Fetcher, batch_size: int) -> dict[str
     device = torch.device(cfg.MODEL.DEVICE).type
     workers = cfg.DATALOADER.NUM_WORKERS
     if workers < 0:
-        # On a CPU the model wants every core, and a batched fetch is cheaper than its transport.
+        # On a CPU the model needs every core, and a batched fetch costs less than its transfer.
         useful = device != "cpu" and not fetcher.batched
         useful &= not isinstance(fetcher.dataset, IterableDataset)  # each worker would repeat it
         spare = cores_per_rank() - 1 if useful else 0

@@ -1,15 +1,39 @@
-"""Data sets by name, and what is known about each."""
+"""`DatasetCatalog` and `MetadataCatalog`: data sets and their metadata, by name."""
 
 from collections import UserDict
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from engine.utils import InputError, did_you_mean
-from engine.utils.registry import UnknownNameError
+from engine.utils.errors import UnknownNameError
+from engine.utils.registry import load_tasks
+
+_Entry = TypeVar("_Entry")
 
 
-class _DatasetCatalog(UserDict[str, Callable[[], Any]]):
+class _Catalog(UserDict[str, _Entry]):
+    """A dict that includes the built-in tasks' entries, which are loaded on first use."""
+
+    @property
+    def data(self) -> dict[str, _Entry]:
+        load_tasks()
+        return vars(self)["data"]
+
+    @data.setter
+    def data(self, entries: dict[str, _Entry]) -> None:
+        vars(self)["data"] = entries
+
+    def list(self) -> list[str]:
+        """Return the registered names."""
+        return [*self]
+
+    def remove(self, name: str) -> None:
+        """Unregister `name`."""
+        del self[name]
+
+
+class _DatasetCatalog(_Catalog[Callable[[], Any]]):
     """Maps a name to a function that returns a torch data set or a list of samples."""
 
     def __init__(self) -> None:
@@ -17,7 +41,7 @@ class _DatasetCatalog(UserDict[str, Callable[[], Any]]):
         self._resolvers: list[Callable[[str], object]] = []
 
     def register(self, name: str, func: Callable[[], Any]) -> None:
-        """Make `func()` the data set called `name`. It must give the same samples every time."""
+        """Register `func()` as the data set `name`. It must return the same samples every time."""
         if not callable(func):
             raise InputError(f"Register {name!r} with a function that returns the data set.")
         if name in self:
@@ -25,11 +49,13 @@ class _DatasetCatalog(UserDict[str, Callable[[], Any]]):
         self[name] = func
 
     def add_resolver(self, resolver: Callable[[str], object]) -> None:
-        """Have `resolver(name)` called for unknown names, such as paths, which it may register."""
+        """Add a function that is called with an unknown name, such as a path, to register it."""
+        load_tasks()  # the built-in resolvers come first
         self._resolvers.append(resolver)
 
     def resolve(self, name: str) -> None:
-        """Make sure that `name` is registered, without loading its data."""
+        """Register `name` through the resolvers if it is unknown. Its data is not loaded."""
+        load_tasks()
         for resolver in self._resolvers:
             if name not in self:
                 resolver(name)
@@ -45,15 +71,9 @@ class _DatasetCatalog(UserDict[str, Callable[[], Any]]):
         self.resolve(name)
         return self[name]()
 
-    def list(self) -> list[str]:
-        return [*self]
-
-    def remove(self, name: str) -> None:
-        del self[name]
-
 
 class Metadata(SimpleNamespace):
-    """Facts about one data set, as attributes. A fact, once set, cannot be given another value."""
+    """The metadata of one data set, as attributes. An attribute cannot change once it is set."""
 
     def __getattr__(self, key: str) -> Any:
         known = vars(self)
@@ -81,18 +101,12 @@ class Metadata(SimpleNamespace):
         return dict(vars(self))
 
 
-class _MetadataCatalog(UserDict[str, Metadata]):
+class _MetadataCatalog(_Catalog[Metadata]):
     """Maps a data set's name to its `Metadata`."""
 
     def get(self, name: str) -> Metadata:  # type: ignore[override]
-        """The metadata of `name`, which starts out empty."""
+        """Return the metadata of `name`, creating it if needed."""
         return self.setdefault(name, Metadata(name=name))
-
-    def list(self) -> list[str]:
-        return [*self]
-
-    def remove(self, name: str) -> None:
-        del self[name]
 
 
 DatasetCatalog = _DatasetCatalog()

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        # A tensor's own pickle is slow, and that of a view holds all of the tensor that it views.
+        # Pickling a tensor directly is slow, and for a view it saves the whole storage.
         if type(obj) is not torch.Tensor:
             return NotImplemented
         try:
@@ -52,8 +52,8 @@ class DatasetFromList(Dataset[Any]):
     """A data set over `lst`.
 
     Args:
-        copy: hand out deep copies, so that a mapper may change a sample.
-        serialize: hold the samples pickled, which copies too and lets workers share the memory.
+        copy: return deep copies, so that a mapper may change a sample.
+        serialize: hold the samples pickled. That also copies them, and workers share the memory.
             A callable is given the list and returns the sequence to hold instead.
     """
 

@@ -1,4 +1,4 @@
-"""The trainer's view of any loader: an endless run of batches on the device."""
+"""Turning any loader into an endless iterator of batches on the device."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from engine import comm
+from engine.protocols import HasEpochSize, SetsEpoch, Stateful, implements
 from engine.utils import InputError, to_device
 
 from .loaders import TrainLoader
@@ -16,14 +17,14 @@ logger = logging.getLogger(__name__)
 
 
 def make_feed(loader: Iterable[Any], device: torch.device, epoch: int = 0) -> "Feed":
-    """The feed that suits `loader`. One that counts no epochs of its own starts at `epoch`."""
+    """Return the feed for `loader`. One that does not count epochs itself starts at `epoch`."""
     if isinstance(loader, TrainLoader):
         return StreamFeed(loader, device)
     return Feed(loader, device, epoch)
 
 
 class Feed:
-    """Runs through `loader` again and again, telling it of each new epoch."""
+    """Iterates over `loader` repeatedly, and calls `set_epoch` before each pass."""
 
     def __init__(self, loader: Any, device: torch.device, epoch: int = 0) -> None:
         self.loader = loader
@@ -42,18 +43,20 @@ class Feed:
         return self._passes + (0 < self._taken == self._length)
 
     def ends_epochs_together(self) -> bool:
-        """Whether every rank's epochs are known to be equally long. All ranks must call this."""
-        lengths = comm.all_gather(getattr(self.loader, "epoch_size", self._length))
+        """Return whether all ranks' epochs have one known length. All ranks must call this."""
+        loader = self.loader
+        length = loader.epoch_size if implements(loader, HasEpochSize) else self._length
+        lengths = comm.all_gather(length)
         return len(lengths) == 1 or (len(set(lengths)) == 1 and None not in lengths)
 
     def start(self) -> Iterator[Any]:
-        """The loader's iterator, made now if there is none."""
+        """Return the loader's iterator, and create it if there is none."""
         if self._iterator is None:
             batch_sampler = getattr(self.loader, "batch_sampler", None)
             parts: list[Any] = [self.loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
             parts += [getattr(self.loader, name, None) for name in ("sampler", "dataset")]
             for part in {id(part): part for part in parts}.values():
-                if hasattr(part, "set_epoch"):
+                if implements(part, SetsEpoch):
                     part.set_epoch(self._passes)
             self._iterator = start_iterator(self.loader)
         return self._iterator
@@ -62,7 +65,7 @@ class Feed:
         return self
 
     def __next__(self) -> Any:
-        for _ in range(2):
+        for _ in range(2):  # the rest of this pass, then a new one
             for batch in self.start():
                 self._taken += 1
                 return to_device(batch, self._device)
@@ -73,20 +76,20 @@ class Feed:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        if not hasattr(self.loader, "state_dict"):
+        if not implements(self.loader, Stateful):
             return {"passes": self.epoch, "taken": 0}
         return {"passes": self._passes, "taken": self._taken, "loader": self.loader.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._iterator, self._passes, self._taken = None, state["passes"], state["taken"]
-        if "loader" in state and hasattr(self.loader, "load_state_dict"):
+        if "loader" in state and implements(self.loader, Stateful):
             self.loader.load_state_dict(state["loader"])
         else:
             logger.warning("The loader has no state_dict, so its epoch starts again: not exact.")
 
 
 class StreamFeed(Feed):
-    """A `TrainLoader` is already endless, knows its position and moves its own batches."""
+    """A `TrainLoader` is already endless, has a position, and moves its batches to the device."""
 
     def __init__(self, loader: TrainLoader, device: torch.device) -> None:
         super().__init__(loader, device)

@@ -1,4 +1,4 @@
-"""Turning indices into a batch, with random numbers that depend on the position alone."""
+"""Fetches the batch for given indices, with random numbers that depend only on the position."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset, default_collate
 
+from engine.protocols import DeclaresDeterminism, FetchesBatches, HasCollate, implements
 from engine.utils.random_state import preserved_cpu_generators, seed_cpu_generators
 
 from .counter_random import CounterRandom
@@ -28,7 +29,7 @@ class Fetcher:
     @property
     def batched(self) -> bool:
         """Whether a batch is fetched in one call."""
-        if self.mapper or self.collate_fn or getattr(self.dataset, "collate_fn", None):
+        if self.mapper or self.collate_fn or implements(self.dataset, HasCollate):
             return False
         # A subclass that overrides __getitem__ alone expects it to be called.
         for ancestor in type(self.dataset).__mro__:
@@ -41,11 +42,12 @@ class Fetcher:
     def __call__(self, indices: torch.Tensor, random: CounterRandom) -> Any:
         dataset = self.dataset
         if self.batched:
-            if hasattr(dataset, "fetch_batch"):
+            if implements(dataset, FetchesBatches):
                 return dataset.fetch_batch(indices, random)
             return [tensor.index_select(0, indices.to(tensor.device)) for tensor in dataset.tensors]
 
-        seed_each = self.mapper or not getattr(dataset, "deterministic", False)
+        deterministic = implements(dataset, DeclaresDeterminism) and dataset.deterministic
+        seed_each = self.mapper or not deterministic
         samples: list[Any] = []
         with preserved_cpu_generators():
             for index, seed in zip(indices.tolist(), random.seeds(), strict=True):
@@ -55,9 +57,10 @@ class Fetcher:
             return self.collate(samples)
 
     def collate(self, samples: list[Any]) -> Any:
-        collate_fn = self.collate_fn or getattr(self.dataset, "collate_fn", None)
-        return (collate_fn or default_collate)(samples)
+        if self.collate_fn is None and implements(self.dataset, HasCollate):
+            return self.dataset.collate_fn(samples)
+        return (self.collate_fn or default_collate)(samples)
 
     def map_and_collate(self, samples: list[Any]) -> Any:
-        """The batch of samples that someone else has read."""
+        """Map and collate samples that a torch `DataLoader` has read."""
         return self.collate(list(map(self.mapper, samples)) if self.mapper else samples)

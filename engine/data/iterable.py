@@ -1,9 +1,11 @@
-"""The loader for data whose order is not ours to choose: iterable data sets, foreign samplers."""
+"""Loaders for data that sets its own order: iterable data sets and users' samplers."""
 
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+
+from engine.protocols import Stateful, implements
 
 from .fetching import Fetcher
 
@@ -40,7 +42,7 @@ class StatefulLoader(PlainLoader):
 
 
 def plain_loader(fetcher: Fetcher, **options: Any) -> PlainLoader:
-    """The loader that suits the fetcher's data set."""
+    """Return a `StatefulLoader` for an iterable data set with state, or else a `PlainLoader`."""
     dataset = fetcher.dataset
-    stateful = isinstance(dataset, IterableDataset) and hasattr(dataset, "state_dict")
+    stateful = isinstance(dataset, IterableDataset) and implements(dataset, Stateful)
     return (StatefulLoader if stateful else PlainLoader)(fetcher, **options)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from engine import comm
+from engine.mesh import current_mesh
 from engine.utils import InputError
 
 from .counter_random import CounterRandom
@@ -19,7 +19,7 @@ from .workers import start_iterator
 
 
 class BatchLoader:
-    """Fetches batches, each named by its positions, here or in worker processes."""
+    """Fetches batches by their positions, in this process or in workers."""
 
     def __init__(
         self,
@@ -39,22 +39,22 @@ class BatchLoader:
         return self.fetcher.dataset
 
     def fetch(self, positions: range) -> Any:
-        """The batch of the samples at `positions`."""
+        """Return the batch of the samples at `positions`."""
         raise NotImplementedError
 
     def _fetch_all(self, batches: Iterable[range]) -> Iterator[Any]:
         if not self.num_workers:
             return map(self.fetch, batches)
         options: dict[str, Any] = {
-            "dataset": _ByPositions(self),
+            "dataset": _BatchDataset(self),
             "sampler": batches,
             "batch_size": None,
-            "collate_fn": _as_it_is,
+            "collate_fn": _identity,
             "num_workers": self.num_workers,
-            "generator": torch.Generator(),  # or it would draw from the model's
+            "generator": torch.Generator(),  # the default would advance the global one
             **self._worker_options,
         }
-        return map(_unless_refused, start_iterator(DataLoader(**options)))
+        return map(_raise_input_error, start_iterator(DataLoader(**options)))
 
 
 class TrainLoader(BatchLoader):
@@ -71,6 +71,7 @@ class TrainLoader(BatchLoader):
         self.sampler = sampler
         self.position = 0
         self.device: torch.device | None = None
+        self._mesh = current_mesh()
 
     @property
     def epoch_size(self) -> int:
@@ -81,7 +82,7 @@ class TrainLoader(BatchLoader):
         return self.fetcher(self.sampler.indices(positions), random)
 
     def __iter__(self) -> Iterator[Any]:
-        rank, ranks = comm.get_rank(), comm.get_world_size()
+        rank, ranks = self._mesh.data_rank, self._mesh.data_size
         stride = self.batch_size * ranks
         starts = itertools.count(self.position, stride)
         batches = self._fetch_all(range(start + rank, start + stride, ranks) for start in starts)
@@ -93,7 +94,7 @@ class TrainLoader(BatchLoader):
         return {"position": self.position, "seed": self.sampler.seed}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        """Go to a saved position. It holds for iterators made afterwards."""
+        """Load a saved position. It applies to iterators that are created afterwards."""
         self.position = state["position"]
         self.sampler.seed = state["seed"]
 
@@ -101,7 +102,7 @@ class TrainLoader(BatchLoader):
 class EvaluationLoader(BatchLoader):
     """This rank's share of one pass over a data set.
 
-    Whole batches are dealt out, so the model sees the same ones on any number of ranks.
+    Each rank gets whole batches, so the model sees the same ones on any number of ranks.
     """
 
     def __init__(self, fetcher: Fetcher, **options: Any) -> None:
@@ -121,7 +122,7 @@ class EvaluationLoader(BatchLoader):
         return len(self._batches)
 
 
-class _ByPositions:
+class _BatchDataset:
     def __init__(self, loader: BatchLoader) -> None:
         self._loader = loader
 
@@ -129,14 +130,14 @@ class _ByPositions:
         try:
             return self._loader.fetch(positions)
         except InputError as error:
-            return error  # raised here, it would get the worker's traceback as its message
+            return error  # if raised here, its message would become the worker's traceback
 
 
-def _unless_refused(batch: Any) -> Any:
+def _raise_input_error(batch: Any) -> Any:
     if isinstance(batch, InputError):
         raise batch
     return batch
 
 
-def _as_it_is(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch

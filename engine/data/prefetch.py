@@ -1,4 +1,4 @@
-"""Copying the next batch to the GPU while the model works on this one."""
+"""Copies the next batch to the GPU while the current step runs."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ from engine.utils.tensors import tensors_in, to_device
 
 
 def on_device(batches: Iterator[Any], device: torch.device | None) -> Iterator[Any]:
-    """`batches`, an endless stream on the CPU, on `device`."""
+    """Return an iterator that moves each of the endless `batches` from the CPU to `device`."""
     if device is None or device.type == "cpu":
         return batches
     if device.type == "cuda":
@@ -33,8 +33,8 @@ def _on_side_stream(batches: Iterator[Any], device: torch.device) -> Iterator[An
         for tensor in tensors_in(batch):
             if tensor.is_cuda:
                 tensor.record_stream(main)
-        # The next copy may reuse freed memory, even of objects whose tensors we cannot mark, so
-        # it waits for the work queued so far. It still overlaps with this batch's step.
+        # The next copy may reuse freed memory, even of objects whose tensors were not found
+        # above, so it waits for the work queued so far. It still overlaps with this batch's step.
         side.wait_stream(main)
         upcoming = begin_copy()
         yield batch

@@ -1,4 +1,4 @@
-"""Which sample stands at which position of the stream."""
+"""Samplers, which map each position in the stream to a sample's index."""
 
 import itertools
 import math
@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import Sampler
 
 from engine import comm
+from engine.mesh import current_mesh
 from engine.utils import InputError
 
 from .counter_random import CounterRandom
@@ -18,7 +19,7 @@ from .counter_random import CounterRandom
 class StreamSampler(Sampler[int]):
     """An endless stream of indices, in epochs of `epoch_size`, that depends on `seed` alone.
 
-    Any position can be looked up directly, which is what makes a resume exact and instant.
+    Any position can be looked up directly, so a resume is exact and replays no data.
     A subclass implements `epoch_indices`. Iterating yields this rank's share of the stream.
     With no `seed` the ranks agree on one, so all of them must construct the sampler.
     """
@@ -28,19 +29,20 @@ class StreamSampler(Sampler[int]):
             raise InputError("The training data has no samples.")
         self.epoch_size = epoch_size
         self.seed = comm.shared_random_seed() if seed is None else int(seed)
+        self._mesh = current_mesh()
         self._cached: tuple[tuple[int, int], torch.Tensor] | None = None
 
     def epoch_indices(self, epoch: int) -> torch.Tensor:
-        """The `epoch_size` indices of one epoch. Draw random numbers from `generator(epoch)`."""
+        """Return the `epoch_size` indices of `epoch`. Use `generator(epoch)` for randomness."""
         raise NotImplementedError
 
     def generator(self, epoch: int) -> torch.Generator:
-        """A new generator that depends on the seed and on `epoch`."""
+        """Return a new generator that depends on the seed and on `epoch`."""
         (seed,) = CounterRandom(~self.seed, range(epoch, epoch + 1)).seeds()
         return torch.Generator().manual_seed(seed)
 
     def indices(self, positions: range) -> torch.Tensor:
-        """The indices that stand at `positions`."""
+        """Return the sample indices at `positions`."""
         parts = []
         while positions:
             epoch, offset = divmod(positions.start, self.epoch_size)
@@ -52,13 +54,13 @@ class StreamSampler(Sampler[int]):
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def __iter__(self) -> Iterator[int]:
-        rank, ranks = comm.get_rank(), comm.get_world_size()
+        rank, ranks = self._mesh.data_rank, self._mesh.data_size
         for start in itertools.count(rank, 1024 * ranks):
             yield from self.indices(range(start, start + 1024 * ranks, ranks)).tolist()
 
 
 class TrainingSampler(StreamSampler):
-    """Each of `size` samples once in every epoch, in a new order if `shuffle`."""
+    """Yields each of `size` indices once in every epoch, in a new order if `shuffle`."""
 
     def __init__(self, size: int, shuffle: bool = True, seed: int | None = None) -> None:
         if not isinstance(size, int):
@@ -102,10 +104,10 @@ class RepeatFactorTrainingSampler(StreamSampler):
     def repeat_factors_from_category_frequency(
         dataset_dicts: Iterable[Mapping[str, Any]], repeat_thresh: float, sqrt: bool = True
     ) -> torch.Tensor:
-        """Each sample's factor, from the rarest `category_id` among its `annotations`.
+        """Return each sample's factor, from the rarest `category_id` among its `annotations`.
 
-        A category in a share f of the samples has the factor `repeat_thresh / f`, or its root,
-        and at least 1 (Gupta et al., "LVIS", 2019).
+        A category in a fraction f of the samples has the factor `repeat_thresh / f`, or its square
+        root if `sqrt`, and at least 1 (Gupta et al., "LVIS", 2019).
         """
         present = [{a["category_id"] for a in sample["annotations"]} for sample in dataset_dicts]
         factors = {}
@@ -119,8 +121,8 @@ class InferenceSampler(Sampler[int]):
     """This rank's contiguous share of `range(size)`. Nothing is padded, so it may be empty."""
 
     def __init__(self, size: int) -> None:
-        rank = comm.get_rank()
-        each, spare = divmod(size, comm.get_world_size())
+        mesh = current_mesh()
+        rank, (each, spare) = mesh.data_rank, divmod(size, mesh.data_size)
         start = rank * each + min(rank, spare)
         self._share = range(start, start + each + (rank < spare))
 

@@ -1,4 +1,4 @@
-"""Loader workers that survive a signal to the whole job, but never outlive their rank."""
+"""Loader workers that ignore a signal to the whole job, and exit when their rank does."""
 
 import os
 import signal
@@ -14,49 +14,49 @@ from engine.utils.signals import STOP_SIGNALS, stop_signals_blocked
 
 
 def start_iterator(loader: Iterable[Any]) -> Iterator[Any]:
-    """`iter(loader)`, with a `DataLoader`'s workers shielded so that the run can still be saved."""
+    """Return `iter(loader)`. Its workers ignore stop signals, so the run can still be saved."""
     if not isinstance(loader, DataLoader) or not loader.num_workers:
         return iter(loader)
-    own_init = loader.worker_init_fn
-    loader.worker_init_fn = _Shield(os.getpid(), own_init)
+    user_init = loader.worker_init_fn
+    loader.worker_init_fn = _WorkerInit(os.getpid(), user_init)
     try:
         with stop_signals_blocked():  # the workers inherit the mask
             return iter(loader)
     finally:
-        loader.worker_init_fn = own_init
+        loader.worker_init_fn = user_init
 
 
 @dataclass
-class _Shield:
+class _WorkerInit:
     rank_pid: int
-    own_init: Callable[[int], None] | None
+    user_init: Callable[[int], None] | None
 
     def __call__(self, worker_id: int) -> None:
-        sys.excepthook = _unless_the_rank_is_gone
+        sys.excepthook = _ignore_lost_connection
         if hasattr(signal, "sigtimedwait"):
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-            threading.Thread(target=self._follow_rank, daemon=True).start()
+            threading.Thread(target=self._exit_with_rank, daemon=True).start()
         else:  # macOS cannot tell who sent a signal, and the loader needs SIGTERM to end a worker
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-        if self.own_init:
-            self.own_init(worker_id)
+        if self.user_init:
+            self.user_init(worker_id)
 
-    def _follow_rank(self) -> None:
-        """End this worker when its rank says so or is gone, and on no one else's word."""
-        while _exists(self.rank_pid):
+    def _exit_with_rank(self) -> None:
+        """Exit when the rank sends SIGTERM or has ended. Ignore signals from other processes."""
+        while _is_running(self.rank_pid):
             received = signal.sigtimedwait(STOP_SIGNALS, 0.2)
             if received and (received.si_signo, received.si_pid) == (signal.SIGTERM, self.rank_pid):
                 break
         os._exit(0)
 
 
-def _unless_the_rank_is_gone(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-    """A rank that is killed while it takes a batch is the launcher's to report, and only once."""
+def _ignore_lost_connection(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """Print no traceback if the rank is killed while it reads a batch. The launcher reports it."""
     if not isinstance(error, ConnectionError | EOFError):
         sys.__excepthook__(kind, error, trace)
 
 
-def _exists(pid: int) -> bool:
+def _is_running(pid: int) -> bool:
     try:
         with open(f"/proc/{pid}/stat") as status:
             return status.read().rpartition(")")[2].split()[0] != "Z"

@@ -1,4 +1,4 @@
-"""From a command line to a config and a launch."""
+"""Parses the tools' command line, and loads the config and launches the job that it describes."""
 
 import argparse
 import os
@@ -11,6 +11,7 @@ from engine.config.schema import best_device
 from engine.launcher import DEFAULT_TIMEOUT, launch
 from engine.utils import did_you_mean, exit_on_bad_input
 
+_DESCRIPTION = "Each KEY VALUE or KEY=VALUE overrides a key of the config, as in SEED 1."
 _EXAMPLES = """\
 examples:
   %(prog)s --config-file quickstart/digits.yaml --num-gpus 2
@@ -20,7 +21,7 @@ examples:
 
 
 class _Parser(argparse.ArgumentParser):
-    """Whatever is not a flag goes to `opts`, wherever it stands."""
+    """Collects all arguments that are not flags in `opts`, in any position."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed, rest = super().parse_known_args(args, namespace)
@@ -36,26 +37,31 @@ class _Parser(argparse.ArgumentParser):
 
 
 def default_argument_parser(epilog: str | None = None) -> argparse.ArgumentParser:
-    """A parser of the flags that all tools share. `KEY VALUE` overrides end up in `opts`."""
+    """Create a parser for the flags that the tools share. It puts `KEY VALUE` overrides in `opts`.
+
+    Args:
+        epilog: the text at the end of `--help`. The default shows examples.
+    """
     parser = _Parser(
         usage="%(prog)s [flags] [KEY VALUE ...]",
+        description=_DESCRIPTION,
         epilog=epilog or _EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("--config-file", default="", metavar="FILE", help="a YAML config, or a bundled one's name")
-    add("--resume", action="store_true", help="go on from the newest checkpoint in OUTPUT_DIR")
-    add("--eval-only", action="store_true", help="score MODEL.WEIGHTS, and train nothing")
-    add("--num-gpus", type=int, default=1, metavar="N", help="GPUs, or CPU ranks, on each machine")
-    add("--num-machines", type=int, default=1, metavar="M", help="the number of machines")
-    add("--machine-rank", type=int, default=0, metavar="R", help="this machine's index")
+    add("--config-file", default="", metavar="FILE", help="path or bundled name of a YAML config")
+    add("--resume", action="store_true", help="resume from the newest checkpoint in OUTPUT_DIR")
+    add("--eval-only", action="store_true", help="evaluate MODEL.WEIGHTS without training")
+    add("--num-gpus", type=int, default=1, metavar="N", help="GPUs, or CPU ranks, per machine")
+    add("--num-machines", type=int, default=1, metavar="M", help="number of machines in the job")
+    add("--machine-rank", type=int, default=0, metavar="R", help="index of this machine, from 0")
     add("--dist-url", default="auto", metavar="URL", help="tcp://HOST:PORT of machine 0")
     add("--max-restarts", type=int, default=0, metavar="K", help="restarts after a crash or hang")
     return parser
 
 
 def load_config(args: argparse.Namespace) -> CfgNode:
-    """The frozen config of `--config-file` with the command line's overrides."""
+    """Load `--config-file`, apply the command line's overrides, and return the frozen config."""
     cfg = get_cfg()
     ranks = max(getattr(args, "num_gpus", 1), 1) * getattr(args, "num_machines", 1)
     cfg.MODEL.DEVICE = best_device(ranks)
@@ -68,7 +74,7 @@ def load_config(args: argparse.Namespace) -> CfgNode:
 
 
 def launch_from_args(main_func: Callable[[argparse.Namespace], Any], args: Any) -> None:
-    """`launch` `main_func(args)` as the flags and the config say."""
+    """Run `main_func(args)` on every rank of the job that the flags and the config describe."""
     with exit_on_bad_input():
         cfg = load_config(args)
     launch(

@@ -1,4 +1,4 @@
-"""What a resume makes of a config that was edited since the checkpoint."""
+"""Compares the config of a resumed run with the one in its checkpoint."""
 
 import logging
 from typing import Any
@@ -11,17 +11,17 @@ from engine.utils import InputError
 
 logger = logging.getLogger(__name__)
 
-# These say what the checkpoint's numbers mean. A change of shapes is caught when they are loaded.
+# These keys determine what the saved tensors mean. A change of shapes is caught on loading.
 _FIXED = ("MODEL.META_ARCHITECTURE", "SOLVER.OPTIMIZER")
 
 
 def config_state(cfg: CfgNode, scaled_to: int) -> dict[str, Any]:
-    """What a checkpoint records of the config."""
+    """Return the record of the config that a checkpoint stores."""
     return {"text": cfg.dump(), "scaled_to": scaled_to}
 
 
 def review_changes(saved: dict[str, Any], current: dict[str, Any]) -> None:
-    """Log how two `config_state`s differ, and refuse a change that cannot take effect."""
+    """Log how two `config_state`s differ, and raise for a change that cannot take effect."""
     changes = differences(yaml.safe_load(saved["text"]), yaml.safe_load(current["text"]))
     table = (
         tabulate(changes, ["key", "checkpoint", "now"], disable_numparse=True) if changes else ""
@@ -32,12 +32,11 @@ def review_changes(saved: dict[str, Any], current: dict[str, Any]) -> None:
             f"A run cannot resume with another {' or '.join(fixed)}.\n{table}\n"
             "Undo that or, to keep only the weights, start a new run with MODEL.WEIGHTS."
         )
-    if 0 not in (saved["scaled_to"], current["scaled_to"]) and (
-        saved["scaled_to"] != current["scaled_to"]
-    ):
+    then, now = saved["scaled_to"], current["scaled_to"]
+    if 0 not in (then, now) and then != now:
         raise InputError(
-            f"The run was scaled to {saved['scaled_to']} ranks, and must stay so. Set "
-            f"SOLVER.SCALE_TO_WORLD_SIZE {saved['scaled_to']}, as default_setup does on --resume."
+            f"The run was scaled to {then} ranks, which cannot change. Set "
+            f"SOLVER.SCALE_TO_WORLD_SIZE {then}, as default_setup does on --resume."
         )
     if changes:
         logger.warning("The config has changed since the checkpoint:\n%s", table)

@@ -1,4 +1,4 @@
-"""What a process does once, before it builds anything."""
+"""Setting up a process, before it builds anything."""
 
 import logging
 import os
@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from engine import comm
-from engine.checkpoint.recovery import has_checkpoint
-from engine.checkpoint.run_folder import RunFolder
+from engine.checkpoint.sources import has_checkpoint
 from engine.config import CfgNode, import_user_modules
+from engine.run import Run
 from engine.utils import InputError, seed_all_rng, setup_logger
+from engine.utils.current_run import set_current_run
 from engine.utils.devices import select_device
 from engine.utils.logger import drop_log_files
 from engine.utils.random_state import new_seed
@@ -22,8 +23,9 @@ logger = logging.getLogger(__name__)
 def default_setup(cfg: CfgNode, args: Any) -> None:
     """Set up logging, the run folder, `IMPORTS`, the seeds and torch's switches.
 
-    What a launch decides is written into `cfg`, frozen or not, so that `config.yaml` repeats the
-    job: a negative `SEED` becomes the chosen one. If the job is a restart, `args.resume` is set.
+    Values chosen at launch are written into `cfg`, even if it is frozen, so that `config.yaml`
+    repeats the job: a negative `SEED` becomes the chosen one. If the job is a restart,
+    `args.resume` is set.
 
     Args:
         args: those of `default_argument_parser`, or None.
@@ -35,9 +37,9 @@ def default_setup(cfg: CfgNode, args: Any) -> None:
     import_user_modules(cfg.IMPORTS)
 
     if training and cfg.OUTPUT_DIR:
-        _claim_run_folder(cfg, args)
+        _open_run(cfg, args)
     else:
-        _decide(cfg, {})
+        _fill_in_launch_values(cfg, {})
         setup_logger(cfg.OUTPUT_DIR, rank)
 
     seed_all_rng((cfg.SEED + rank) % 2**63)
@@ -49,25 +51,25 @@ def default_setup(cfg: CfgNode, args: Any) -> None:
     )
 
 
-def _claim_run_folder(cfg: CfgNode, args: Any) -> None:
-    folder = RunFolder.at(cfg.OUTPUT_DIR)
-    resume = folder.should_resume(getattr(args, "resume", False))
+def _open_run(cfg: CfgNode, args: Any) -> None:
+    run = Run.at(cfg.OUTPUT_DIR)
+    resume = run.should_resume(getattr(args, "resume", False))
     if hasattr(args, "resume"):
         args.resume = resume
     continues = resume and comm.broadcast(has_checkpoint(cfg.OUTPUT_DIR))
-    _decide(cfg, folder.saved_config() if continues else {})
-    folder.claim(cfg, resume)
+    _fill_in_launch_values(cfg, run.saved_config() if continues else {})
+    run.open(cfg, resume)
+    set_current_run(run)
     setup_logger(cfg.OUTPUT_DIR, comm.get_rank())
-    folder.await_training()
 
 
-def _decide(cfg: CfgNode, first_launch: dict[str, Any]) -> None:
-    """Fix the values that are left to the launch, or take them from the run's first one."""
+def _fill_in_launch_values(cfg: CfgNode, first_launch: dict[str, Any]) -> None:
+    """Choose the seed and the scaling, or take them from the run's first launch."""
     seed = first_launch.get("SEED", -1)
     if seed >= 0 and cfg.SEED >= 0 and seed != cfg.SEED:
         raise InputError(
-            f"SEED is {cfg.SEED}, but the run to resume has {seed}, and its random state goes on. "
-            "Leave SEED as it was, or start a new run."
+            f"SEED is {cfg.SEED}, but the run to resume has {seed}, and its random state is "
+            "restored. Leave SEED as it was, or start a new run."
         )
     frozen = cfg.is_frozen()
     cfg.defrost()

@@ -1,23 +1,22 @@
-"""Loading a model in order to score it."""
+"""Loads a model for `--eval-only`."""
 
 import logging
 from collections.abc import Callable
-from typing import Any
 
 from torch import nn
 
 from engine.checkpoint import DetectionCheckpointer
-from engine.checkpoint.devices import DEVICES_KEY, restore_devices
-from engine.checkpoint.plain import from_plain
-from engine.checkpoint.recovery import find_checkpoint
+from engine.checkpoint.serialization import DEVICES_KEY, from_plain
+from engine.checkpoint.sources import find_checkpoint
 from engine.config import CfgNode
-from engine.loop.hook_base import HookBase
-from engine.loop.hook_runner import keyed
+from engine.loop.dispatcher import by_key
+from engine.loop.hook_base import overrides
+from engine.loop.saved_state import saved_hook_state
 from engine.modeling.build import model_class
+from engine.protocols import ConfiguresFromCheckpoint, implements
 from engine.utils import InputError
-from engine.utils.devices import device_of
 
-from .wiring import configured_hooks
+from .build import configured_hooks
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ logger = logging.getLogger(__name__)
 def load_for_evaluation(
     cfg: CfgNode, resume: bool, prepare_model: Callable[[CfgNode], nn.Module]
 ) -> tuple[CfgNode, nn.Module]:
-    """The model with all of its weights loaded, and the config as the checkpoint completes it."""
+    """Return the config, completed from the checkpoint, and the model with all weights loaded."""
     if not cfg.DATASETS.TEST:
         raise InputError("There is nothing to evaluate: DATASETS.TEST is empty.")
     found = find_checkpoint(cfg.OUTPUT_DIR if resume else "", cfg.MODEL.WEIGHTS)
@@ -35,10 +34,10 @@ def load_for_evaluation(
             f"--resume to take the latest checkpoint in OUTPUT_DIR ({cfg.OUTPUT_DIR})."
         )
     source, content = found
-    if configure := getattr(model_class(cfg), "configure_from_checkpoint", None):
+    if implements(kind := model_class(cfg), ConfiguresFromCheckpoint):
         cfg = cfg.clone()
         cfg.defrost()
-        configure(cfg, from_plain(content.get("metadata", {}), source.trusted))
+        kind.configure_from_checkpoint(cfg, from_plain(content.get("metadata", {}), source.trusted))
         cfg.freeze()
     model = prepare_model(cfg)
     checkpointer = DetectionCheckpointer(model)
@@ -47,17 +46,8 @@ def load_for_evaluation(
     when = f" (iteration {content['iteration']})" if "iteration" in content else ""
     logger.info("Evaluating the weights in %s%s", source.path, when)
 
-    for key, hook in keyed(configured_hooks(cfg, model, checkpointer)).items():
-        if type(hook).before_eval_only is not HookBase.before_eval_only:
-            hook.before_eval_only(model, _hook_state(content, key, source.trusted, model))
+    for key, hook in by_key(configured_hooks(cfg, model, checkpointer)).items():
+        if overrides(hook, "before_eval_only"):
+            state = saved_hook_state(content.get("trainer"), key, source.trusted, model)
+            hook.before_eval_only(model, state)
     return cfg, model
-
-
-def _hook_state(content: dict[str, Any], key: str, trusted: bool, model: nn.Module) -> Any:
-    trainer = content.get("trainer", {})
-    if "ranks" not in trainer:
-        return None
-    name, of_rank_0 = f"hooks/{key}", trainer["ranks"][0]
-    state = from_plain(trainer["hooks"].get(key) or of_rank_0.get(name), trusted)
-    devices = of_rank_0.get("devices", {}) | trainer.get("devices", {})
-    return restore_devices(name, state, devices, device_of(model))

@@ -1,9 +1,10 @@
-"""`DefaultTrainer`: a `SimpleTrainer` whose every part comes from a config."""
+"""`DefaultTrainer`: a `SimpleTrainer` whose parts are built from a config."""
 
 import logging
 import os
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from torch import nn
@@ -11,7 +12,6 @@ from torch.optim import Optimizer
 
 from engine import comm, solver
 from engine.checkpoint import DetectionCheckpointer
-from engine.checkpoint.run_folder import RunFolder
 from engine.config import CfgNode, import_user_modules
 from engine.data import DatasetCatalog, build_test_loader, build_train_loader
 from engine.data.build import use_model_collate
@@ -25,12 +25,21 @@ from engine.evaluation.results import check_expectations, write_results
 from engine.events import WRITER_REGISTRY, EventWriter
 from engine.modeling.build import build_model, compile_model, model_class
 from engine.parallel import build_strategy, strategy_of, unwrap_model
+from engine.protocols import (
+    BuildsEvaluator,
+    BuildsTestLoader,
+    BuildsTrainLoader,
+    HasObjectives,
+    implements,
+)
+from engine.run import Run, check_output_dir
 from engine.solver.build import complete_optimizer
 from engine.train_loop import HookBase, SimpleTrainer
 from engine.utils import InputError, preserved_random_state
+from engine.utils.current_run import announce_write
 from engine.utils.logger import ensure_logger
 
-from . import wiring
+from . import build
 from .config_changes import config_state, review_changes
 from .eval_only import load_for_evaluation
 
@@ -46,8 +55,8 @@ class DefaultTrainer(SimpleTrainer):
         trainer.resume_or_load(resume=True)
         results = trainer.train()
 
-    Override a `build_*` method to change one part. A model's class may also offer its own
-    `build_train_loader`, `build_test_loader` and `build_evaluator`, to bring its task with it.
+    Override a `build_*` method to change one part. A model's class may also define
+    `build_train_loader`, `build_test_loader` and `build_evaluator`.
     """
 
     def __init__(self, cfg: CfgNode) -> None:
@@ -74,36 +83,38 @@ class DefaultTrainer(SimpleTrainer):
         self.checkpointer = DetectionCheckpointer(
             model, cfg.OUTPUT_DIR, trainer=weakref.proxy(self)
         )
-        self._folder = RunFolder.at(cfg.OUTPUT_DIR) if cfg.OUTPUT_DIR else None
+        check_output_dir(cfg.OUTPUT_DIR)
         self._check_evaluation()
         self.register_hooks(self.build_hooks())
 
     def resume_or_load(self, resume: bool = True) -> None:
-        """Go on from the newest good checkpoint in `OUTPUT_DIR`, or else load `MODEL.WEIGHTS`.
+        """Resume from the newest good checkpoint in `OUTPUT_DIR`, or else load `MODEL.WEIGHTS`.
 
-        Without `resume`, or without a checkpoint, a new run starts from those weights. An earlier
-        run's files are then moved to a subfolder.
+        Without `resume`, or without a checkpoint, a new run starts from those weights. `train`
+        then moves an earlier run's files to a subfolder.
         """
-        if self._folder:
-            resume = self._folder.should_resume(resume)
-            self._folder.claim(self._given_cfg, resume)
+        if self.cfg.OUTPUT_DIR:
+            run = Run.at(self.cfg.OUTPUT_DIR)
+            resume = run.should_resume(resume)
+            run.open(self._given_cfg, resume)
         self.checkpointer.resume_or_load(self.cfg.MODEL.WEIGHTS, resume=resume)
         self.start_iter = self.iter + 1 if self.resumed else 0
 
     def train(self) -> dict[str, Any]:  # type: ignore[override]
         """Train to `SOLVER.MAX_ITER`. Returns the final evaluation's results, on every rank."""
-        if self._folder and not self._folder.in_use:
-            self._folder.claim(self._given_cfg, self.resumed)
-            self._folder.begin(self.start_iter if self.resumed else None)
-        try:
+        with self._opened_run() if self.cfg.OUTPUT_DIR else nullcontext():
             super().train(self.start_iter, self.max_iter)
-        finally:
-            if self._folder:
-                self._folder.release()
         results = self.results or {}
         if comm.is_main_process():
             verify_results(self.cfg, results)
         return results
+
+    def _opened_run(self) -> Run:
+        run, resumed_at = Run.at(self.cfg.OUTPUT_DIR), self.start_iter if self.resumed else None
+        if not run.is_decided:  # `resume_or_load` was not called, or this is a second `train`
+            run.open(self._given_cfg, self.resumed)
+            run.on_load(self.resumed, resumed_at)
+        return run
 
     # The parts
 
@@ -121,34 +132,38 @@ class DefaultTrainer(SimpleTrainer):
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:
-        return getattr(model_class(cfg), "build_train_loader", build_train_loader)(cfg)
+        if implements(kind := model_class(cfg), BuildsTrainLoader):
+            return kind.build_train_loader(cfg)
+        return build_train_loader(cfg)
 
     @classmethod
     def build_test_loader(cls, cfg: CfgNode, dataset_name: str) -> Any:
-        return getattr(model_class(cfg), "build_test_loader", build_test_loader)(cfg, dataset_name)
+        if implements(kind := model_class(cfg), BuildsTestLoader):
+            return kind.build_test_loader(cfg, dataset_name)
+        return build_test_loader(cfg, dataset_name)
 
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> DatasetEvaluator:
         output_dir = os.path.join(cfg.OUTPUT_DIR, "inference")
-        if build := getattr(model_class(cfg), "build_evaluator", None):
-            return build(cfg, dataset_name, output_dir)
-        return wiring.catalog_evaluator(dataset_name, output_dir)
+        if implements(kind := model_class(cfg), BuildsEvaluator):
+            return kind.build_evaluator(cfg, dataset_name, output_dir)
+        return build.catalog_evaluator(dataset_name, output_dir)
 
     def build_hooks(self) -> list[HookBase]:
-        return wiring.default_hooks(weakref.proxy(self))
+        return build.default_hooks(weakref.proxy(self))
 
     def build_writers(self) -> list[EventWriter]:
-        """Rank 0's writers: the default ones and those in `WRITERS`."""
+        """Return rank 0's writers: the default ones and those in `WRITERS`."""
         cfg = self.cfg
         extra = [WRITER_REGISTRY.build(w, cfg=cfg, output_dir=cfg.OUTPUT_DIR) for w in cfg.WRITERS]
         # TensorBoard's comes last, since it clears the images and histograms.
-        return extra + wiring.default_writers(cfg.OUTPUT_DIR, self.max_iter)
+        return extra + build.default_writers(cfg.OUTPUT_DIR, self.max_iter)
 
     auto_scale_workers = staticmethod(solver.auto_scale_workers)
 
     @classmethod
     def prepare_model(cls, cfg: CfgNode, training: bool = False) -> nn.Module:
-        """`build_model`'s result, compiled and spread over the devices as `cfg` says."""
+        """Return `build_model`'s result, compiled and distributed as `cfg` says."""
         strategy = build_strategy(cfg)
         with strategy.building():
             model = cls.build_model(cfg)
@@ -162,8 +177,9 @@ class DefaultTrainer(SimpleTrainer):
 
     @classmethod
     def build_loader_for(cls, cfg: CfgNode, model: nn.Module) -> Any:
-        """`build_train_loader`'s result, collating as `model` wants it."""
-        loader = cls.build_train_loader(cfg)
+        """Return `build_train_loader`'s result, with the mesh and `collate_fn` of `model`."""
+        with strategy_of(model).mesh.as_current():
+            loader = cls.build_train_loader(cfg)
         use_model_collate(loader, model)
         return loader
 
@@ -172,7 +188,7 @@ class DefaultTrainer(SimpleTrainer):
             optimizer = self.build_optimizer(self.cfg, unwrap_model(module))
             return complete_optimizer(self.cfg, model, optimizer)
 
-        if hasattr(model, "objectives"):
+        if implements(model, HasObjectives):
             return model.objectives(build_optimizer)
         return build_optimizer(model)
 
@@ -199,12 +215,13 @@ class DefaultTrainer(SimpleTrainer):
             raise InputError(
                 f"DATASETS.TEST has {len(names)} entries, for {len(given)} evaluators."
             )
-        results = {}
+        announce_write(os.path.join(cfg.OUTPUT_DIR, "inference"))  # where evaluators write
+        strategy, results = strategy_of(model), {}
         for index, name in enumerate(names):
-            with preserved_random_state():
+            with preserved_random_state(), strategy.mesh.as_current():
                 loader = cls.build_test_loader(cfg, name)
                 evaluator = given[index] if given else cls.build_evaluator(cfg, name)
-            with strategy_of(model).evaluation(model):
+            with strategy.evaluation(model):
                 results[name] = comm.broadcast(inference_on_dataset(model, loader, evaluator))
             logger.info("Results on %s:", name)
             print_csv_format(results[name])
@@ -214,9 +231,9 @@ class DefaultTrainer(SimpleTrainer):
 
     @classmethod
     def evaluate(cls, cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
-        """What `--eval-only` does: `test` `MODEL.WEIGHTS` or, with `resume`, the latest checkpoint.
+        """Run `test` on `MODEL.WEIGHTS` or, with `resume`, the latest checkpoint.
 
-        A file that does not hold all of the model's weights is refused.
+        This is what `--eval-only` does. A file without all of the model's weights is refused.
         """
         cfg, model = load_for_evaluation(cfg, resume, cls.prepare_model)
         results = cls.test(cfg, model)
@@ -246,9 +263,9 @@ class DefaultTrainer(SimpleTrainer):
     # The saved state
 
     def review_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Before anything is loaded: show what was edited, and refuse what cannot be."""
+        """Log the config's changes since a checkpoint, and refuse those that cannot apply."""
         if "config" in state_dict:
             review_changes(state_dict["config"], self._config_state)
 
-    def _shared_state(self) -> dict[str, Any]:
-        return super()._shared_state() | {"config": self._config_state}
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"config": self._config_state}

@@ -1,4 +1,4 @@
-"""Evaluators, the loop that feeds them, and their results."""
+"""Evaluators, the evaluation loop, and results."""
 
 from .evaluator import EVALUATOR_REGISTRY, DatasetEvaluator, DatasetEvaluators
 from .inference import inference_context, inference_on_dataset

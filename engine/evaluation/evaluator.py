@@ -1,4 +1,4 @@
-"""What scores a model's outputs."""
+"""The base class of evaluators, and their registry."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +10,7 @@ EVALUATOR_REGISTRY = Registry("evaluator")
 
 
 class DatasetEvaluator:
-    """Scores a model on a data set. Each rank has one, and it sees only that rank's share.
+    """Scores a model on a data set. Each rank has one, which sees only that rank's samples.
 
     A registered evaluator is built as `Evaluator(dataset_name, output_dir)`.
     """
@@ -20,20 +20,20 @@ class DatasetEvaluator:
         self.output_dir = output_dir
 
     def reset(self) -> None:
-        """Forget all that was processed. Called before each evaluation."""
+        """Clear the accumulated state. Called before each evaluation."""
 
     def process(self, inputs: Any, outputs: Any) -> None:
-        """Take in one batch and the model's output for it. A rank may get no batch at all."""
+        """Accumulate one batch and the model's output for it. A rank may get no batch at all."""
 
     def evaluate(self) -> dict[str, Any] | None:
-        """Combine the ranks' findings, with `comm.gather`, into `{task: {metric: value}}`.
+        """Return `{task: {metric: value}}`. Use `comm.gather` to combine the ranks' state.
 
-        Every rank calls this, and only rank 0's answer counts.
+        Every rank calls this, and only rank 0's result is used.
         """
 
 
 class DatasetEvaluators(DatasetEvaluator):
-    """Several evaluators over one pass through the data."""
+    """Runs several evaluators in one pass over the data, and merges their results."""
 
     def __init__(self, evaluators: Iterable[DatasetEvaluator]) -> None:
         super().__init__()

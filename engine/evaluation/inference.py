@@ -1,4 +1,4 @@
-"""One pass of a model over a data set."""
+"""The evaluation loop."""
 
 import logging
 import time
@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_REPORTS = 10
 
 @contextmanager
 def inference_context(model: nn.Module) -> Iterator[None]:
-    """Put `model` in eval mode; afterwards each of its modules gets its own mode back."""
+    """Put `model` in eval mode, and restore the mode of each of its modules afterwards."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -40,12 +40,12 @@ def inference_on_dataset(
     evaluator: DatasetEvaluator | Sequence[DatasetEvaluator] | None,
     callbacks: dict[str, Callable[[], None]] | None = None,
 ) -> dict[str, Any]:
-    """Run `model` over this rank's `data_loader` and return what `evaluator` makes of it.
+    """Run `model` over this rank's `data_loader` and return the results of `evaluator`.
 
     The model runs in eval mode, without gradients, and leaves the random state untouched.
 
     Args:
-        evaluator: None only runs the model.
+        evaluator: one evaluator or several. With None, the model runs and the result is empty.
         callbacks: functions under `on_start`, `before_inference`, `after_inference`, `on_end`.
     """
     if evaluator is None or isinstance(evaluator, Sequence):
@@ -67,15 +67,17 @@ def inference_on_dataset(
             if isinstance(model, nn.Module):
                 stack.enter_context(inference_context(model))
             call("on_start")
-            for inputs, outputs in strategy_of(model).infer(model, batches()):
+            strategy = strategy_of(model)
+            for inputs, outputs in strategy.infer(model, batches()):
                 call("after_inference")
-                evaluator.process(inputs, outputs)
+                if strategy.mesh.model_rank == 0:  # the others have the same samples
+                    evaluator.process(inputs, outputs)
             call("on_end")
         return evaluator.evaluate() or {}
 
 
 def with_progress(loader: Any) -> Iterator[Any]:
-    """The batches of `loader`, with signs of life for the watchdog and the log."""
+    """Yield the batches of `loader`, and report progress to the watchdog and the log."""
     try:
         total = f" of {len(loader)}"
     except TypeError:

@@ -1,4 +1,4 @@
-"""Showing, storing and checking an evaluation's results."""
+"""Logs, saves and verifies evaluation results."""
 
 import json
 import logging
@@ -7,21 +7,16 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from engine.config import flatten
 from engine.utils.errors import EXIT_FAILED, InputError
-from engine.utils.file_io import write_text, writing
+from engine.utils.file_io import report_write_errors, write_text
 
 logger = logging.getLogger(__name__)
 
 
 def flatten_results_dict(results: Mapping[str, Any]) -> dict[str, Any]:
-    """`{"a": {"b": 1}}` as `{"a/b": 1}`, to any depth."""
-    flat: dict[str, Any] = {}
-    for key, value in results.items():
-        if isinstance(value, Mapping):
-            flat |= {f"{key}/{rest}": leaf for rest, leaf in flatten_results_dict(value).items()}
-        else:
-            flat[str(key)] = value
-    return flat
+    """Turn `{"a": {"b": 1}}` into `{"a/b": 1}`, to any depth."""
+    return flatten(results, "/")
 
 
 def print_csv_format(results: Mapping[str, Any]) -> None:
@@ -44,18 +39,16 @@ def _formatted(value: Any) -> str:
 
 
 def write_results(output_dir: str, results: Mapping[str, Any]) -> None:
-    """Store `{dataset: {task: {metric: value}}}` as the run's `results.json`."""
-
-    def plain(value: Any) -> Any:
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-
-    text = json.dumps(results, indent=2, default=plain)
-    with writing(path := os.path.join(output_dir, "results.json")):
+    """Save `{dataset: {task: {metric: value}}}` as the run's `results.json`."""
+    text = json.dumps(
+        results, indent=2, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)
+    )
+    with report_write_errors(path := os.path.join(output_dir, "results.json")):
         write_text(path, text + "\n")
 
 
 def check_expectations(rows: Sequence[Sequence[Any]]) -> None:
-    """Refuse `TEST.EXPECTED_RESULTS` that `verify_results` could not read."""
+    """Raise `InputError` if a row of `TEST.EXPECTED_RESULTS` is malformed."""
     for row in rows:
         if len(row) != 4 or not all(isinstance(number, int | float) for number in row[2:]):
             raise InputError(

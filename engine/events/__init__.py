@@ -2,7 +2,7 @@
 
 from .console import CommonMetricPrinter
 from .storage import EventStorage, get_event_storage, has_event_storage
-from .trackers import MLflowWriter, WandbWriter
+from .trackers.writers import MLflowWriter, WandbWriter
 from .writers import WRITER_REGISTRY, EventWriter, JSONWriter, TensorboardXWriter
 
 __all__ = [

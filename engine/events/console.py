@@ -1,4 +1,4 @@
-"""Progress on the console."""
+"""The writer that prints progress to the console."""
 
 import datetime
 import logging
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 class CommonMetricPrinter(EventWriter):
-    """Logs a line of losses, speed and ETA. A terminal shows a progress bar in its place.
+    """Logs a line of losses, speed and ETA. On a terminal, shows a progress bar instead.
 
     Args:
         max_iter: the length of training, for the ETA.
@@ -31,7 +31,7 @@ class CommonMetricPrinter(EventWriter):
         self._previous: tuple[int, float] | None = None
 
     def after_step(self) -> None:
-        """Move the bar, which reads nothing from the device."""
+        """Advance the progress bar, without reading from the device."""
         if not self._on_terminal:
             return
         done = get_event_storage().iter + 1

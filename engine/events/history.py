@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 HISTORY_LENGTH = 1000
-_NOT_KNOWN = (-1, 0, 0.0)
+_EMPTY_CACHE = (-1, 0, 0.0)
 
 
 class History:
-    """The last `HISTORY_LENGTH` values with their iterations, and the mean of all there were.
+    """The last `HISTORY_LENGTH` values with their iterations, and the mean of all values.
 
-    It reads like fvcore's `HistoryBuffer`, but can also be revised and saved.
+    It has the methods of fvcore's `HistoryBuffer`, and can also be truncated and saved.
     """
 
     __slots__ = ("_count", "_entries", "_smoothed", "_sum", "smoothing_hint")
@@ -24,7 +24,7 @@ class History:
         self._entries: deque[tuple[float, int]] = deque(maxlen=HISTORY_LENGTH)
         self._count = 0
         self._sum = 0.0
-        self._smoothed = _NOT_KNOWN  # the count and the window that it was for, and its value
+        self._smoothed = _EMPTY_CACHE  # (count, window size, median)
 
     def update(self, value: float, iteration: int) -> None:
         self._entries.append((value, iteration))
@@ -32,34 +32,34 @@ class History:
         self._sum += value
 
     def forget_from(self, iteration: int) -> None:
-        """Take back the values of `iteration` and later."""
-        self._smoothed = _NOT_KNOWN
+        """Remove the values of `iteration` and later."""
+        self._smoothed = _EMPTY_CACHE
         while self._entries and self._entries[-1][1] >= iteration:
             self._sum -= self._entries.pop()[0]
             self._count -= 1
 
     def last(self, count: int) -> list[tuple[float, int]]:
-        """Up to `count` pairs of value and iteration, newest first."""
+        """Return up to `count` (value, iteration) pairs, newest first."""
         return list(itertools.islice(reversed(self._entries), count))
 
     def values(self) -> list[tuple[float, int]]:
-        """The pairs of value and iteration, oldest first."""
+        """Return the (value, iteration) pairs, oldest first."""
         return list(self._entries)
 
     def latest(self) -> float:
         return self._entries[-1][0]
 
     def recent(self, window_size: int) -> list[float]:
-        """The values that lie within `window_size` iterations of the newest."""
+        """Return the values within `window_size` iterations of the newest."""
         oldest = self._entries[-1][1] - window_size
         return [value for value, iteration in self.last(window_size) if iteration > oldest]
 
     def smoothed(self, window_size: int) -> tuple[float, int]:
-        """The newest pair, with the median of the `recent` values if smoothing was hinted."""
+        """Return the newest pair, with the median of the `recent` values if smoothing is on."""
         newest = self._entries[-1]
         if not self.smoothing_hint:
             return newest
-        if self._smoothed[:2] != (self._count, window_size):  # each writer asks for the same
+        if self._smoothed[:2] != (self._count, window_size):  # cached for the other writers
             self._smoothed = self._count, window_size, statistics.median(self.recent(window_size))
         return self._smoothed[2], newest[1]
 
@@ -86,7 +86,7 @@ class History:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._smoothed = _NOT_KNOWN
+        self._smoothed = _EMPTY_CACHE
         self._entries.clear()
         self._entries.extend((value, int(at)) for value, at in state["entries"].tolist())
         self._count, self._sum, self.smoothing_hint = state["count"], state["sum"], state["smooth"]

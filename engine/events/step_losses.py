@@ -1,4 +1,4 @@
-"""Losses on their way from the device, and from all ranks, into the storage."""
+"""Reading losses from the device, averaging them over the ranks, and checking them."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from engine import comm
-from engine.utils.errors import RunError
+from engine.utils.errors import NonFiniteError
 
 from .history import History
 
@@ -14,15 +14,11 @@ from .history import History
 _Step = tuple[int, float | None, dict[str, float]]
 
 
-class NonFiniteError(RunError, FloatingPointError):
-    """A loss or a weight is NaN or infinite."""
-
-
 class StepLosses:
     """Keeps each step's losses as tensors, so that the step never waits for the device.
 
-    `show` enters this rank's own values into the histories; `share` replaces them with the means
-    over all ranks.
+    `show` puts this rank's values into the histories. `share` replaces them with the means over
+    all ranks.
     """
 
     def __init__(self, history: Callable[[str], History]) -> None:
@@ -37,25 +33,34 @@ class StepLosses:
         """Record one step's detached scalar losses, which must not change until they are read."""
         self._on_device.append((iteration, data_time, losses))
 
+    def discard(self, iteration: int) -> None:
+        """Drop the losses of `iteration`, which must be the latest and not yet shared."""
+        self._on_device = [step for step in self._on_device if step[0] != iteration]
+        self._forget([step for step in self._unshared if step[0] == iteration])
+        self._unshared = [step for step in self._unshared if step[0] != iteration]
+        self._shown = min(self._shown, len(self._unshared))
+
     def show(self) -> None:
         """Make every step so far readable, with this rank's values where none were shared."""
         if self._on_device:
             self._read_device()
-            self._enter(self._unshared[self._shown :])
+            self._record(self._unshared[self._shown :])
             self._shown = len(self._unshared)
 
     def share(self) -> None:
-        """Average the new steps over the ranks, and check them. Every rank must call this."""
+        """Average the new steps over the ranks, and raise on NaN. All ranks must call this."""
         self._read_device()
         own, shown = self._unshared, self._shown
         self._unshared, self._shown = [], 0
         by_rank = comm.all_gather(own)
-        if shown:
-            names = {name for _, _, losses in own for name in losses}
-            for name in {*names, "total_loss", "data_time"}:
-                self._history(name).forget_from(own[0][0])
-        self._enter(own if len(by_rank) == 1 else _averaged(by_rank))
+        self._forget(own if shown else [])
+        self._record(own if len(by_rank) == 1 else _averaged(by_rank))
         _require_finite(by_rank)
+
+    def _forget(self, steps: list[_Step]) -> None:
+        names = {name for _, _, losses in steps for name in (*losses, "total_loss", "data_time")}
+        for name in names:
+            self._history(name).forget_from(steps[0][0])
 
     def _read_device(self) -> None:
         steps, self._on_device = self._on_device, []
@@ -68,7 +73,7 @@ class StepLosses:
         for iteration, data_time, losses in steps:
             self._unshared.append((iteration, data_time, {name: next(values) for name in losses}))
 
-    def _enter(self, steps: list[_Step]) -> None:
+    def _record(self, steps: list[_Step]) -> None:
         for iteration, data_time, losses in steps:
             entries = losses | {"total_loss": sum(losses.values()), "data_time": data_time}
             for name, value in entries.items():
@@ -77,7 +82,7 @@ class StepLosses:
 
 
 def _averaged(by_rank: list[list[_Step]]) -> list[_Step]:
-    """Each step's mean losses, and the data time of its slowest rank."""
+    """Return each step's mean losses, and the data time of its slowest rank."""
     averaged: list[_Step] = []
     for steps in zip(*by_rank, strict=True):
         means: dict[str, float] = {}

@@ -1,4 +1,4 @@
-"""Where the trainer, the model and hooks put metrics, and where writers find them."""
+"""`EventStorage`, which holds the metrics of the trainer, the model and hooks for the writers."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,10 +10,11 @@ import torch
 from .history import History
 from .step_losses import StepLosses
 
-# A rank without a writer never clears these, and its memory must stay flat all the same.
+# A rank without a writer never clears its images and histograms, so their number is capped.
 _MAX_IMAGES = 256
 _MAX_HISTOGRAMS = 2048
 
+# Global because `get_event_storage()` takes no argument.
 _storages: list["EventStorage"] = []
 
 
@@ -25,14 +26,14 @@ class _Deferred(NamedTuple):
 
 
 def get_event_storage() -> "EventStorage":
-    """The storage of the innermost `with EventStorage():`, such as the running trainer's."""
+    """Return the storage of the innermost `with EventStorage():`, such as the running trainer's."""
     if not _storages:
         raise RuntimeError("There is no event storage outside training or `with EventStorage():`.")
     return _storages[-1]
 
 
 def has_event_storage() -> bool:
-    """Whether `get_event_storage` would succeed."""
+    """Return whether `get_event_storage` would succeed."""
     return bool(_storages)
 
 
@@ -79,9 +80,9 @@ class EventStorage:
     def put_deferred(
         self, name: str, read: Callable[[], float], is_ready: Callable[[], bool]
     ) -> None:
-        """Record, for this iteration, a number that the device has yet to produce.
+        """Record a number for this iteration that the device has not yet computed.
 
-        `read` may wait for the device, so it is called only once `is_ready`, or for a reader.
+        `read` may wait for the device, so it is called when `is_ready()` or the value is needed.
         """
         self._deferred.append(_Deferred(self._prefix + name, self.iter, read, is_ready))
         self._read_deferred(wait=False)
@@ -97,12 +98,11 @@ class EventStorage:
 
     def put_image(self, img_name: str, img_tensor: Any) -> None:
         """Record a `[channels, height, width]` image, of bytes or of floats in [0, 1]."""
-        self.images.append(
-            (img_name, torch.as_tensor(img_tensor).detach().cpu().clone(), self.iter)
-        )
+        image = torch.as_tensor(img_tensor).detach().cpu().clone()
+        self.images.append((img_name, image, self.iter))
 
     def put_histogram(self, hist_name: str, hist_tensor: torch.Tensor, bins: int = 1000) -> None:
-        """Record how the finite values of a tensor are distributed."""
+        """Record a histogram of the finite values of a tensor."""
         values = hist_tensor.detach().cpu().double().flatten()
         values = values[values.isfinite()]
         if not values.numel():
@@ -123,7 +123,7 @@ class EventStorage:
         )
 
     def request_write(self) -> None:
-        """Have the writers run at the end of this step, before newer values can hide its own."""
+        """Run the writers at the end of this step, so that its values are written."""
         self.write_requested_at = self.iter
 
     def clear_images(self) -> None:
@@ -133,24 +133,24 @@ class EventStorage:
         self.histograms.clear()
 
     def histories(self) -> dict[str, History]:
-        """Every scalar's history, by name."""
+        """Return the history of every scalar, by name."""
         self._read_device()
         return {name: history for name, history in self._histories.items() if history}
 
     def history(self, name: str) -> History:
-        """One scalar's history; a `KeyError` if nothing was put under `name`."""
+        """Return the history of one scalar. Raises `KeyError` if it has no values."""
         self._read_device()
         if not self._histories.get(name):
             raise KeyError(f"No metric is named {name}. There are: {', '.join(self.histories())}.")
         return self._histories[name]
 
     def peek(self, name: str) -> tuple[float, int] | None:
-        """The newest value of `name` and its iteration, without reading losses from the device."""
+        """Return the latest value and its iteration, without reading losses from the device."""
         history = self._histories.get(name)
         return history.last(1)[0] if history else None
 
     def latest(self) -> dict[str, tuple[float, int]]:
-        """Each scalar's newest value, with the iteration at which it was put."""
+        """Return each scalar's latest value and its iteration."""
         return {name: history.last(1)[0] for name, history in self.histories().items()}
 
     def latest_with_smoothing_hint(self, window_size: int = 20) -> dict[str, tuple[float, int]]:
@@ -158,19 +158,19 @@ class EventStorage:
         return {name: history.smoothed(window_size) for name, history in self.histories().items()}
 
     def count_samples(self, name: str, window_size: int = 20) -> int:
-        """How many values of `name` lie within `window_size` iterations of its newest."""
+        """Count the values of `name` within `window_size` iterations of its latest."""
         return len(self.history(name).recent(window_size))
 
     def smoothing_hints(self) -> dict[str, bool]:
         return {name: history.smoothing_hint for name, history in self.histories().items()}
 
     def restore_history(self, name: str, state: dict[str, Any], start_iter: int) -> None:
-        """Bring back a saved history, as far as it lies before `start_iter`."""
+        """Restore the part of a saved history that is before `start_iter`."""
         self._history(name).load_state_dict(state)
         self._history(name).forget_from(start_iter)
 
     def step(self) -> None:
-        """Go on to the next iteration. The trainer does this itself."""
+        """Advance to the next iteration. Only a loop without a trainer needs to call this."""
         self.iter += 1
 
     @property
@@ -179,7 +179,7 @@ class EventStorage:
 
     @contextmanager
     def name_scope(self, name: str) -> Iterator[None]:
-        """Within the block, scalars are put under `name/`."""
+        """Prefix the names of scalars recorded in the block with `name/`."""
         outer, self._prefix = self._prefix, name.rstrip("/") + "/"
         try:
             yield

@@ -1,4 +1,4 @@
-"""Writers that put the storage's contents into files."""
+"""The base classes of writers, and the JSON and TensorBoard writers."""
 
 import json
 import math
@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from engine.utils import Registry, import_extra
+from engine.utils.current_run import announce_write
 from engine.utils.errors import RunError
-from engine.utils.file_io import write_text
-from engine.utils.growing_file import GrowingFile
+from engine.utils.file_io import AppendOnlyFile, write_text
 
 from .storage import get_event_storage
 
@@ -19,27 +19,27 @@ WRITER_REGISTRY = Registry("writer")
 
 
 class EventWriter:
-    """Takes what is new in the current `EventStorage` to some other place."""
+    """Base class of writers, which export the new contents of the current `EventStorage`."""
 
     def write(self) -> None:
         raise NotImplementedError
 
     def rewind(self, iteration: int) -> None:
-        """The run resumes: whatever was written for `iteration` and later will come again."""
+        """Called on a resume. Values for `iteration` and later will be written again."""
 
     def close(self) -> None:
         pass
 
 
 class ScalarWriter(EventWriter):
-    """A base for writers that take each iteration once, and in order."""
+    """Base class of writers that write each iteration once, in order."""
 
     def __init__(self, window_size: int = 20) -> None:
         self._window_size = window_size
         self._last_written = -1
 
     def new_scalars(self) -> dict[int, dict[str, float]]:
-        """The smoothed scalars that no earlier call returned, by iteration."""
+        """Return the smoothed scalars that no earlier call returned, by iteration."""
         new: dict[int, dict[str, float]] = defaultdict(dict)
         latest = get_event_storage().latest_with_smoothing_hint(self._window_size)
         for name, (value, iteration) in latest.items():
@@ -57,9 +57,10 @@ class JSONWriter(ScalarWriter):
 
     def __init__(self, json_file: str, window_size: int = 20) -> None:
         super().__init__(window_size)
-        self._file = GrowingFile(json_file)
+        self._file = AppendOnlyFile(json_file)
 
     def write(self) -> None:
+        announce_write(self._file.path)
         records = [values | {"iteration": at} for at, values in self.new_scalars().items()]
         try:
             self._file.write("".join(json.dumps(r, sort_keys=True) + "\n" for r in records))
@@ -67,6 +68,7 @@ class JSONWriter(ScalarWriter):
             raise RunError(f"Cannot write {self._file.path}: {error.strerror or error}.") from error
 
     def rewind(self, iteration: int) -> None:
+        announce_write(self._file.path)
         lines = self._file.read().splitlines()
         length, self._last_written = len(lines), -1
         while lines:
@@ -97,7 +99,7 @@ class TensorboardXWriter(ScalarWriter):
         super().__init__(window_size)
         self._tensorboard = import_extra("torch.utils.tensorboard", "tensorboard")
         self._arguments = {"log_dir": os.fspath(log_dir), **kwargs}
-        self._waiting: list[tuple[int, dict[str, float], float]] = []
+        self._pending: list[tuple[int, dict[str, float], float]] = []
         self._sent_at = -math.inf
 
     @cached_property
@@ -105,8 +107,8 @@ class TensorboardXWriter(ScalarWriter):
         return self._tensorboard.SummaryWriter(**self._arguments)
 
     def write(self) -> None:
-        self._waiting += [(at, values, time.time()) for at, values in self.new_scalars().items()]
-        # TensorBoard's thread takes the interpreter from a fast loop each time that it is woken.
+        self._pending += [(at, values, time.time()) for at, values in self.new_scalars().items()]
+        # Send in batches: each call wakes TensorBoard's thread, which competes for the GIL.
         if time.monotonic() - self._sent_at > 0.1:
             self._send_scalars()
         storage = get_event_storage()
@@ -118,9 +120,9 @@ class TensorboardXWriter(ScalarWriter):
         storage.clear_histograms()
 
     def _send_scalars(self) -> None:
-        waiting, self._waiting, self._sent_at = self._waiting, [], time.monotonic()
-        for iteration, values, when in waiting:
-            # One event for all: TensorBoard opens the file, and checksums in Python, for each.
+        pending, self._pending, self._sent_at = self._pending, [], time.monotonic()
+        for iteration, values, when in pending:
+            # One event per iteration, because each costs a file open and a checksum in Python.
             scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
             self._writer.file_writer.add_summary({"value": scalars}, iteration, when)
 

@@ -1,6 +1,6 @@
 """The hook registry and the built-in hooks."""
 
-from engine.loop.hook_base import Priority
+from engine.loop.hook_base import HOOK_REGISTRY, Priority
 from engine.loop.period import Period
 
 from .best import BestCheckpointer
@@ -10,12 +10,11 @@ from .ema import EMA
 from .evaluation import EvalHook
 from .grad_norm import GradNorm
 from .memory import MemoryBreakdown, OutOfMemoryReport
-from .plateau import ReduceLROnPlateau
+from .patience import EarlyStopping, ReduceLROnPlateau
 from .precise_bn import PreciseBN
 from .profiling import TorchMemoryStats, TorchProfiler
-from .registry import HOOK_REGISTRY
 from .scheduler import LRScheduler
-from .stopping import EarlyStopping, TimeLimit
+from .time_limit import TimeLimit
 from .timing import IterationTimer
 from .validation_loss import ValidationLoss
 from .writing import PeriodicWriter

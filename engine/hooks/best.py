@@ -1,4 +1,4 @@
-"""Keeping the best model."""
+"""The hook that saves the best model."""
 
 import logging
 import math
@@ -8,25 +8,22 @@ from typing import Any
 from fvcore.common.checkpoint import Checkpointer
 
 from engine import comm
-from engine.checkpoint.checkpointer import SaveOptions
-from engine.checkpoint.periodic import save_with
-from engine.loop.hook_base import Priority
+from engine.checkpoint.checkpointer import SaveOptions, save_with
+from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.loop.period import Period
-from engine.train_loop import HookBase
 from engine.utils import InputError
 
-from .registry import HOOK_REGISTRY
-from .requirements import require_metric, require_whole_model
+from .checks import require_metric, require_whole_model
 
 logger = logging.getLogger(__name__)
 
 
 @HOOK_REGISTRY.register()
 class BestCheckpointer(HookBase):
-    """Saves `file_prefix` whenever `val_metric` is at its best so far. A tie is no gain.
+    """Saves `file_prefix` whenever `val_metric` improves on its best value. A tie does not.
 
     Args:
-        eval_period: how often to look, as for `EvalHook`. It also looks at the end.
+        eval_period: how often to check, as for `EvalHook`. It also checks at the end.
         val_metric: a key of `metrics.json`.
         mode: `max` or `min`.
     """
@@ -58,16 +55,16 @@ class BestCheckpointer(HookBase):
     def after_step(self) -> None:
         # The last iteration's evaluation comes in after_train.
         if self._period.is_due(self.trainer) and self.trainer.iter + 1 != self.trainer.max_iter:
-            self._consider()
+            self._save_if_best()
 
     def after_train(self) -> None:
         if self.trainer.error is None:
-            self._consider()
+            self._save_if_best()
 
-    def _consider(self) -> None:
+    def _save_if_best(self) -> None:
         trainer = self.trainer
         value, iteration = _latest_metric(self, self._metric)
-        if iteration < trainer.finished_iter:  # it was scored on weights that are gone
+        if iteration < trainer.finished_iter:  # the value belongs to older weights
             return
         if not math.isfinite(value):
             logger.warning("%s is %s, which cannot be the best.", self._metric, value)
@@ -89,7 +86,7 @@ class BestCheckpointer(HookBase):
 
 
 def _latest_metric(hook: HookBase, name: str) -> tuple[float, int]:
-    """Rank 0's newest value of `name`, and its iteration. An unknown name is bad input."""
+    """Return rank 0's latest value of `name` and its iteration. Raise if there is none."""
     trainer = hook.trainer
     together = trainer.on_all_ranks(hook)
     if together:

@@ -1,18 +1,15 @@
-"""A hook made of plain functions."""
+"""A hook that calls plain functions."""
 
 from collections.abc import Callable
 from typing import Any
 
-from engine.loop.hook_base import EVENTS
-from engine.train_loop import HookBase
+from engine.loop.hook_base import EVENTS, HOOK_REGISTRY, HookBase
 from engine.utils import InputError, did_you_mean
-
-from .registry import HOOK_REGISTRY
 
 
 @HOOK_REGISTRY.register()
 class CallbackHook(HookBase):
-    """Calls a function with the trainer at each event named: `CallbackHook(after_step=f)`."""
+    """Calls a function with the trainer at each given event: `CallbackHook(after_step=f)`."""
 
     def __init__(self, **callbacks: Callable[[Any], object] | None) -> None:
         for event, callback in callbacks.items():

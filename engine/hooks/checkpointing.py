@@ -1,24 +1,22 @@
-"""Saving during training."""
+"""The hook that saves checkpoints periodically."""
 
 from fvcore.common.checkpoint import Checkpointer
 
 from engine import checkpoint, comm
 from engine.checkpoint import DetectionCheckpointer
 from engine.checkpoint.checkpointer import SaveOptions
-from engine.loop.hook_base import Priority
+from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.loop.period import Period
-from engine.train_loop import HookBase
 from engine.utils.signals import Interrupted
 
-from .registry import HOOK_REGISTRY
-from .requirements import require_whole_model
+from .checks import require_whole_model
 
 
 @HOOK_REGISTRY.register()
 class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
     """Saves every `period` in the background, and at the end, on a signal and before evaluation.
 
-    Register it on every rank for checkpoints that resume exactly; on rank 0 alone it works too.
+    Register it on every rank so that a run resumes exactly. It also works on rank 0 alone.
     """
 
     priority = Priority.CHECKPOINT
@@ -67,7 +65,7 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
         self._wait()
 
     def _final_is_outdated(self) -> bool:
-        """The final evaluation may change a hook's state, and it fulfils a request to stop."""
+        """The final evaluation may change a hook's state, and stopping clears the request."""
         trainer = self.trainer
         changed = trainer.results is not None or trainer.stop_reason is not None
         outdated = changed or not self._final_is_current

@@ -9,40 +9,38 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from engine.loop.hook_base import Priority
+from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.parallel import strategy_of, unwrap_model
 from engine.parallel.shards import local_part
 from engine.parallel.wrappers import plain_name
-from engine.train_loop import HookBase
 
-from .registry import HOOK_REGISTRY
-from .requirements import checked_number, require_every_rank
+from .checks import as_number, require_every_rank
 
 logger = logging.getLogger(__name__)
 
 
 @HOOK_REGISTRY.register()
 class EMA(HookBase):
-    """Averages the parameters and BatchNorm's statistics, and has the average evaluated.
+    """Keeps a moving average of the parameters and BatchNorm statistics, for evaluation.
 
     Every evaluation, `--eval-only` too, scores the average, and `model_best.pth` holds it as its
     model. Other checkpoints hold the trained weights, with the average in this hook's state.
 
     Args:
         decay: each step makes the average `decay * average + (1 - decay) * weights`.
-        warmup: limit the decay to `(1 + n) / (10 + n)` after n steps, so that the average soon
-            forgets the initial weights.
+        warmup: limit the decay to `(1 + n) / (10 + n)` after n steps, so that the initial
+            weights decay quickly.
     """
 
     priority = Priority.WEIGHTS
     same_on_all_ranks = True  # BatchNorm's statistics differ, but only rank 0's are ever used
 
     def __init__(self, decay: float = 0.999, warmup: bool = False) -> None:
-        self._decay = checked_number(self, "decay", decay, lambda d: 0 <= d < 1, "0 <= decay < 1")
+        self._decay = as_number(self, "decay", decay, lambda d: 0 <= d < 1, "0 <= decay < 1")
         self._warmup = warmup
         self._started = False
         self._updates = 0
-        self._places: dict[str, tuple[nn.Module, str]] = {}
+        self._locations: dict[str, tuple[nn.Module, str]] = {}
         self._averages: dict[str, torch.Tensor] = {}
 
     def before_train(self) -> None:
@@ -54,17 +52,17 @@ class EMA(HookBase):
         )
 
     @property
-    def _live(self) -> dict[str, torch.Tensor]:
-        """The model's tensors, looked up anew because `PreciseBN` replaces some of them."""
-        return {name: getattr(*place) for name, place in self._places.items()}
+    def _weights(self) -> dict[str, torch.Tensor]:
+        """The model's tensors. They are looked up each time, because `PreciseBN` replaces some."""
+        return {name: getattr(*location) for name, location in self._locations.items()}
 
     def _start(self) -> None:
         if self._started:
             return
         self._started = True
-        self._places = _averaged_places(self.trainer.model)
-        for name, tensor in self._live.items():
-            # In half precision, a step of a thousandth would be rounded away.
+        self._locations = _tensor_locations(self.trainer.model)
+        for name, tensor in self._weights.items():
+            # Half precision would round away an update of one thousandth.
             dtype = torch.promote_types(tensor.dtype, torch.float32)
             self._averages[name] = tensor.detach().to(dtype, copy=True)
 
@@ -74,20 +72,20 @@ class EMA(HookBase):
         if self._warmup:
             decay = min(decay, (1 + self._updates) / (10 + self._updates))
         averages = [local_part(average) for average in self._averages.values()]
-        pairs = zip(self._live.values(), averages, strict=True)
+        pairs = zip(self._weights.values(), averages, strict=True)
         if current := [local_part(tensor).to(average.dtype) for tensor, average in pairs]:
             get_ema_multi_avg_fn(decay)(averages, current, None)
         self._updates += 1
 
     @contextmanager
     def around_evaluation(self) -> Iterator[None]:
-        """Within the block, the model holds the average. It starts no collective."""
-        trained = {name: tensor.detach().clone() for name, tensor in self._live.items()}
+        """Load the average into the model for the block. This starts no collective."""
+        trained = {name: tensor.detach().clone() for name, tensor in self._weights.items()}
         try:
-            _copy(self._averages, into=self._live)
+            _copy(self._averages, into=self._weights)
             yield
         finally:
-            _copy(trained, into=self._live)
+            _copy(trained, into=self._weights)
 
     def before_eval_only(self, model: nn.Module, state: dict[str, Any] | None) -> None:
         if state:
@@ -107,20 +105,20 @@ class EMA(HookBase):
         self.trainer.strategy.restore(self._averages, state_dict["average"])
 
 
-def _averaged_places(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """The module and attribute of each tensor. Buffers such as masks have no useful average."""
+def _tensor_locations(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """Return the module and attribute of each tensor to average, omitting masks and the like."""
     model = unwrap_model(model)
     statistics = [
         (name, buffer)
         for name, buffer in model.named_buffers()
         if name.rpartition(".")[2] in ("running_mean", "running_var")
     ]
-    places = {}
+    locations = {}
     for name, tensor in (*model.named_parameters(), *statistics):
         if tensor.is_floating_point() and not tensor.is_meta:
             path, _, attribute = name.rpartition(".")
-            places[plain_name(model, name)] = model.get_submodule(path), attribute
-    return places
+            locations[plain_name(model, name)] = model.get_submodule(path), attribute
+    return locations
 
 
 @torch.no_grad()

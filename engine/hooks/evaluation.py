@@ -1,4 +1,4 @@
-"""Evaluating during training."""
+"""The hook that evaluates during training."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -6,22 +6,20 @@ from typing import Any
 
 from engine import comm
 from engine.evaluation import flatten_results_dict
-from engine.loop.hook_base import Priority
+from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.loop.period import Period
 from engine.parallel import strategy_of, unwrap_model
-from engine.train_loop import HookBase
 from engine.utils import InputError, preserved_random_state, report_progress
 from engine.utils.signals import stop_signals
 
-from .registry import HOOK_REGISTRY
-from .requirements import require_whole_model
+from .checks import require_whole_model
 
 
 @HOOK_REGISTRY.register()
 class EvalHook(HookBase):
     """Calls `eval_function` every `eval_period`, and records the numbers that it returns.
 
-    The run is saved first, so an evaluation that fails or is interrupted loses nothing.
+    The run is saved first, so no progress is lost if an evaluation fails or is interrupted.
 
     Args:
         eval_period: iterations, or epochs as in `"2 epochs"`; 0 evaluates only at the end.
@@ -71,14 +69,14 @@ class EvalHook(HookBase):
         if trainer.on_all_ranks(self):
             results = comm.broadcast(results)
         trainer.results, self._evaluated_at = results or {}, trainer.finished_iter
-        for name, value in _numbers(results or {}).items():
+        for name, value in _flat_scalars(results or {}).items():
             trainer.storage.put_scalar(name, value, smoothing_hint=False)
         trainer.storage.request_write()
 
 
 @contextmanager
 def evaluation_context(hook: HookBase) -> Iterator[None]:
-    """Evaluate within this, once progress is secure: training will not notice, and signals act."""
+    """Protect the training state, and let signals interrupt. Call `secure_progress` first."""
     trainer = hook.trainer
     together = trainer.on_all_ranks(hook)
     with ExitStack() as stack:
@@ -88,15 +86,15 @@ def evaluation_context(hook: HookBase) -> Iterator[None]:
         if (model := getattr(trainer, "model", None)) is not None:
             if together:
                 stack.enter_context(strategy_of(model).evaluation(model))
-            # A user's own evaluation loop shows the watchdog that it is alive by running the model.
-            tick = unwrap_model(model).register_forward_hook(lambda *_: report_progress())
-            stack.callback(tick.remove)
+            # Forward passes count as progress, since a user's evaluation loop reports none.
+            handle = unwrap_model(model).register_forward_hook(lambda *_: report_progress())
+            stack.callback(handle.remove)
         if together:
             stack.enter_context(stop_signals.deferred(False))
         yield
 
 
-def _numbers(results: object) -> dict[str, float]:
+def _flat_scalars(results: object) -> dict[str, float]:
     if not isinstance(results, Mapping):
         raise InputError(f"An evaluation must return a dict of numbers, not {results!r}.")
     numbers = {}

@@ -1,14 +1,14 @@
-"""Recording the size of the gradients."""
+"""The hook that records gradient norms."""
 
 import torch
 
 from engine import comm
+from engine.loop.hook_base import HOOK_REGISTRY, HookBase
 from engine.parallel import unwrap_model
+from engine.parallel.optimizer_state import parameters_of
 from engine.parallel.wrappers import plain_name
-from engine.train_loop import HookBase
 
-from .registry import HOOK_REGISTRY
-from .requirements import checked_count, checked_number, require_every_rank
+from .checks import as_number, as_positive_int, require_every_rank
 
 
 @HOOK_REGISTRY.register()
@@ -19,17 +19,15 @@ class GradNorm(HookBase):
     has its own total, `grad_norm/total_<objective>`.
 
     Args:
-        norm_type: the p of the norm; `inf` gives the largest element, 0 counts those not zero.
+        norm_type: the p of the norm. `inf` gives the largest element, and 0 the nonzero count.
         per_parameter: False records only the total.
     """
 
     def __init__(
         self, norm_type: float | str = 2.0, period: int = 20, per_parameter: bool = True
     ) -> None:
-        self._p = checked_number(
-            self, "norm_type", norm_type, lambda p: p >= 0, "0 or more, or inf"
-        )
-        self._period = checked_count(self, "period", period)
+        self._p = as_number(self, "norm_type", norm_type, lambda p: p >= 0, "0 or more, or inf")
+        self._period = as_positive_int(self, "period", period)
         self._per_parameter = per_parameter
 
     def before_train(self) -> None:
@@ -50,21 +48,19 @@ class GradNorm(HookBase):
     def _norms(self) -> dict[str, float]:
         strategy, gradients = self.trainer.strategy, self._gradients()
         on_device = strategy.tensor_norms(list(gradients.values()), self._p)
-        together = [norm.to(on_device[0].device, torch.float32) for norm in on_device]
-        values = torch.stack(together).tolist() if together else []  # one read for all of them
+        converted = [norm.to(on_device[0].device, torch.float32) for norm in on_device]
+        values = torch.stack(converted).tolist() if converted else []  # one read for all of them
         own = dict(zip(gradients, values, strict=True))
         if not strategy.sharded:
             return own
         return {name: norm for part in comm.all_gather(own) for name, norm in part.items()}
 
     def _gradients(self) -> dict[str, torch.Tensor]:
-        """By name, the gradients of what the current objective updates."""
+        """Return the gradients of the current objective's parameters, by name."""
         model = unwrap_model(self.trainer.model)
-        names = {parameter: plain_name(model, name) for name, parameter in model.named_parameters()}
-        groups = self.trainer.objective.optimizer.param_groups
-        updated = [parameter for group in groups for parameter in group["params"]]
+        names = {id(p): plain_name(model, name) for name, p in model.named_parameters()}
         return {
-            names.get(parameter, f"parameter_{index}"): parameter.grad
-            for index, parameter in enumerate(updated)
+            names.get(id(parameter), f"parameter_{index}"): parameter.grad
+            for index, parameter in enumerate(parameters_of(self.trainer.objective.optimizer))
             if parameter.grad is not None
         }

@@ -1,4 +1,4 @@
-"""Saying where the memory goes: at chosen steps, and when it has run out."""
+"""Hooks that report memory use: at chosen steps, and after an out-of-memory error."""
 
 import logging
 import sys
@@ -10,19 +10,17 @@ import torch
 from tabulate import tabulate
 
 from engine import comm
-from engine.loop.hook_base import Priority
+from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.memory import MemoryTracker
 from engine.memory.out_of_memory import PostMortem, allocator_error, post_mortem
-from engine.memory.usage import MemoryUsage, format_bytes, fullest
-from engine.train_loop import HookBase
+from engine.memory.usage import MemoryUsage, format_bytes, fullest_device
+from engine.parallel.recomputing import Recomputed, RecomputedInRuns
 from engine.utils import InputError
 from engine.utils.devices import device_of
 
-from .registry import HOOK_REGISTRY
-
 logger = logging.getLogger(__name__)
 
-_PLACES = {
+_PHASES = {
     "forward": "in the forward pass",
     "backward": "in the backward pass",
     "optimizer": "in the optimizer's step",
@@ -34,8 +32,8 @@ _PLACES = {
 class MemoryBreakdown(HookBase):
     """Tracks a step's memory, logs its peak, and records it in MiB under `memory/`.
 
-    It tracks each launch's second step, the first with the optimizer's state, and then every
-    `period`-th; with 0, no further ones. The other steps pay nothing.
+    It tracks each launch's second step, which is the first that has optimizer state, and then one
+    step in every `period`, unless that is 0. The other steps have no overhead.
 
     Attributes:
         peaks: each device's usage in the step that was tracked last.
@@ -56,7 +54,7 @@ class MemoryBreakdown(HookBase):
         trainer = self.trainer
         second = min(trainer.start_iter + 1, trainer.max_iter - 1)
         if trainer.iter == second or (self._period and (trainer.iter + 1) % self._period == 0):
-            self._tracker = MemoryTracker(*_owners(trainer)).__enter__()
+            self._tracker = MemoryTracker(*_tracked_objects(trainer)).__enter__()
 
     def after_step(self) -> None:
         if tracker := self._stop_tracking():
@@ -65,7 +63,7 @@ class MemoryBreakdown(HookBase):
                 logger.info(
                     "Peak memory on %s in iteration %d: %s", device, self.trainer.iter, usage
                 )
-            usage = self.peaks[fullest(self.peaks)]
+            usage = self.peaks[fullest_device(self.peaks)]
             for name, size in {"peak": usage.peak_bytes, **usage.at_peak}.items():
                 self.trainer.storage.put_scalar(
                     f"memory/{name}", size / 2**20, smoothing_hint=False
@@ -83,18 +81,18 @@ class MemoryBreakdown(HookBase):
 
 @HOOK_REGISTRY.register()
 class OutOfMemoryReport(HookBase):
-    """Ends an out-of-memory error with what was held and what would help. Steps pay nothing."""
+    """Adds the memory in use, and settings that would reduce it, to an out-of-memory error."""
 
     def on_exception(self, error: BaseException) -> None:
-        refusal = allocator_error(error)
-        if refusal is None:
+        cause = allocator_error(error)
+        if cause is None:
             return
         trainer = self.trainer
-        on_host = isinstance(refusal, MemoryError) or "CPUAllocator" in str(refusal)
+        on_host = isinstance(cause, MemoryError) or "CPUAllocator" in str(cause)
         device = torch.device("cpu") if on_host else device_of(trainer.model)
-        found = post_mortem(error, _owners(trainer), device)
+        found = post_mortem(error, _tracked_objects(trainer), device)
         rows = [(name, format_bytes(size)) for name, size in found.held.items()]
-        place = _PLACES[found.phase] + (f", in {found.module}" if found.module else "")
+        place = _PHASES[found.phase] + (f", in {found.module}" if found.module else "")
         report = "\n".join(
             [
                 f"\nRank {comm.get_rank()} ran out of memory on {device} at iteration "
@@ -111,7 +109,7 @@ class OutOfMemoryReport(HookBase):
             logger.error("%s", report)
 
 
-def _owners(trainer: Any) -> list[Any]:
+def _tracked_objects(trainer: Any) -> list[Any]:
     return [trainer.model, *(objective.optimizer for objective in trainer.objectives)]
 
 
@@ -131,10 +129,10 @@ def _totals(device: torch.device) -> list[tuple[str, str]]:
 
 
 def _advice(trainer: Any, found: PostMortem, device: torch.device) -> list[str]:
-    """The settings that are not yet in use, beginning with those that shrink the larger part."""
+    """Return the unused settings that save memory, those for the larger category first."""
     held = found.held
     state = held["parameters"] + held["gradients"] + held["optimizer"]
-    groups = [_for_activations(trainer), _for_state(trainer)]
+    groups = [_activation_advice(trainer), _state_advice(trainer)]
     if found.phase == "optimizer" or state > held["activations"] + held.get("other", 0):
         groups.reverse()
     lines = [line for group in groups for line in group]
@@ -143,39 +141,26 @@ def _advice(trainer: Any, found: PostMortem, device: torch.device) -> list[str]:
         if reserved - torch.cuda.memory_allocated(device) > reserved / 10:
             lines.append(
                 "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True in the environment: much of what "
-                "torch has reserved is in pieces too small to use."
+                "torch has reserved is too fragmented to use."
             )
     if found.phase == "outside":
         lines.insert(0, "A lower TEST.IMS_PER_BATCH, if the traceback shows an evaluation.")
     return lines
 
 
-def _for_activations(trainer: Any) -> Iterator[str]:
+def _activation_advice(trainer: Any) -> Iterator[str]:
     yield (
         f"SOLVER.ACCUMULATE_STEPS {2 * trainer.accumulate_steps} halves the activations, and makes "
         "the same update."
     )
-    if trainer.strategy.name == "pipeline":
-        yield "More PARALLEL.PIPELINE.CHUNKS, with SCHEDULE 1f1b, hold fewer activations at once."
-    if not _setting(trainer, "ACTIVATION_CHECKPOINTING"):
-        yield "MODEL.ACTIVATION_CHECKPOINTING True recomputes most activations, for more time."
+    yield from trainer.strategy.activation_advice()
+    if not any(isinstance(m, Recomputed | RecomputedInRuns) for m in trainer.model.modules()):
+        yield "MODEL.ACTIVATION_CHECKPOINTING True recomputes most activations, at a cost in time."
     if trainer.precision.dtype == torch.float32:
         yield "SOLVER.AMP.ENABLED True keeps many activations in half precision."
 
 
-def _for_state(trainer: Any) -> Iterator[str]:
-    ranks, name = comm.get_world_size(), trainer.strategy.name
-    among = f"the {ranks} ranks" if ranks > 1 else "several ranks (--num-gpus)"
-    if name in ("fsdp", "pipeline"):
-        yield f"More {'ranks' if name == 'fsdp' else 'stages'} would each hold less of the model."
-    else:
-        if name != "zero":
-            yield f"PARALLEL.STRATEGY zero divides the optimizer's state among {among}."
-        yield f"PARALLEL.STRATEGY fsdp divides parameters, gradients and that state among {among}."
+def _state_advice(trainer: Any) -> Iterator[str]:
+    yield from trainer.strategy.state_advice()
     if any(parameter.dtype == torch.float32 for parameter in trainer.model.parameters()):
         yield "MODEL.DTYPE bfloat16 halves the parameters and gradients, at a cost in precision."
-
-
-def _setting(trainer: Any, key: str) -> Any:
-    """A value of `MODEL`, if the trainer has a config."""
-    return trainer.cfg.MODEL[key] if hasattr(trainer, "cfg") else None

@@ -1,4 +1,4 @@
-"""BatchNorm statistics that belong to the current weights."""
+"""The hook that recomputes BatchNorm statistics for the current weights."""
 
 import itertools
 import logging
@@ -11,25 +11,22 @@ from torch import nn
 from engine.data import TrainLoader
 from engine.data.feed import make_feed
 from engine.events import EventStorage
-from engine.loop.hook_base import Priority
+from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.loop.period import Period
 from engine.parallel import strategy_of, unwrap_model
-from engine.train_loop import HookBase
 from engine.utils import InputError, preserved_random_state, report_progress
 from engine.utils.devices import device_of
-
-from .registry import HOOK_REGISTRY
 
 logger = logging.getLogger(__name__)
 
 
 @HOOK_REGISTRY.register()
 class PreciseBN(HookBase):
-    """Replaces BatchNorm's moving averages with true ones, every `period` and at the end.
+    """Replaces BatchNorm's moving averages with exact ones, every `period` and at the end.
 
     Args:
         period: as for `EvalHook`, which runs after this.
-        data_loader: a loader of its own, which gives the `num_iter` batches to average over.
+        data_loader: a separate loader, which gives the `num_iter` batches to average over.
     """
 
     priority = Priority.WEIGHTS
@@ -60,9 +57,9 @@ class PreciseBN(HookBase):
         if not self._fvcore.get_bn_modules(self._model):
             logger.info("PreciseBN has no BatchNorm layer in training mode to update.")
             return
-        if isinstance(self._loader, TrainLoader):  # a place that a resumed run finds again
+        if isinstance(self._loader, TrainLoader):  # so that a resumed run reads the same batches
             self._loader.position = self.trainer.iter * self._num_iter * self._loader.batch_size
-        # The model may record metrics of its own, which are not those of training.
+        # A temporary storage keeps the model's own metrics out of the training metrics.
         with preserved_random_state(), EventStorage(self.trainer.iter):
             self._fvcore.update_bn_stats(self._model, self._inputs(), self._num_iter)
 

@@ -9,11 +9,9 @@ from typing import Any
 import torch
 
 from engine import comm
+from engine.loop.hook_base import HOOK_REGISTRY, HookBase
 from engine.loop.period import Period
-from engine.train_loop import HookBase
 from engine.utils import PathManager
-
-from .registry import HOOK_REGISTRY
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +21,8 @@ class TorchProfiler(HookBase):
     """Profiles chosen steps, and writes a trace of each for Perfetto or TensorBoard.
 
     Args:
-        enable_predicate: takes the trainer and says whether to profile this step. From a config,
-            give the iterations as a list.
+        enable_predicate: takes the trainer and returns whether to profile this step. In a
+            config, give a list of iterations.
         activities: as for `torch.profiler.profile`.
         save_tensorboard: write `log/profiler-tensorboard-iterN/` in `output_dir`, rather than
             `profiler-trace-iterN.json`.
@@ -38,15 +36,15 @@ class TorchProfiler(HookBase):
         activities: Iterable[torch.profiler.ProfilerActivity] | None = None,
         save_tensorboard: bool = True,
     ) -> None:
-        self._wanted = enable_predicate
+        self._predicate = enable_predicate
         self._output_dir = output_dir
         self._activities = activities
         self._save_tensorboard = save_tensorboard
         self._profiler: torch.profiler.profile | None = None
 
     def before_step(self) -> None:
-        wanted = self._wanted
-        if wanted(self.trainer) if callable(wanted) else self.trainer.iter in wanted:
+        predicate = self._predicate
+        if predicate(self.trainer) if callable(predicate) else self.trainer.iter in predicate:
             self._profiler = torch.profiler.profile(
                 activities=self._activities,
                 record_shapes=True,
@@ -82,7 +80,7 @@ class TorchProfiler(HookBase):
 
 @HOOK_REGISTRY.register()
 class TorchMemoryStats(HookBase):
-    """Logs the CUDA allocator's figures every `period`, at most `max_runs` times."""
+    """Logs the CUDA allocator's statistics every `period`, at most `max_runs` times."""
 
     def __init__(self, period: int | str = 20, max_runs: int = 10) -> None:
         self._period = Period.of(period)
@@ -93,13 +91,8 @@ class TorchMemoryStats(HookBase):
         if not (due and self._runs_left and torch.cuda.is_initialized()):
             return
         self._runs_left -= 1
-        figures = (
-            "max_memory_reserved",
-            "memory_reserved",
-            "max_memory_allocated",
-            "memory_allocated",
-        )
-        shown = [f"{name}: {getattr(torch.cuda, name)() / 2**20:.0f} MB" for name in figures]
+        names = [f"{at}memory_{kind}" for kind in ("reserved", "allocated") for at in ("max_", "")]
+        shown = [f"{name}: {getattr(torch.cuda, name)() / 2**20:.0f} MB" for name in names]
         logger.info("iter: %d  %s", self.trainer.iter, "  ".join(shown))
         if not self._runs_left:
             logger.info("\n%s", torch.cuda.memory_summary())

@@ -1,15 +1,12 @@
-"""Stepping the learning rate."""
+"""The hook that steps the learning rate scheduler."""
 
 from typing import Any
 
 from fvcore.common.param_scheduler import ParamScheduler
 from torch.optim import Optimizer
 
-from engine.loop.hook_base import Priority
+from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.solver import LRMultiplier
-from engine.train_loop import HookBase
-
-from .registry import HOOK_REGISTRY
 
 
 @HOOK_REGISTRY.register()
@@ -43,7 +40,7 @@ class LRScheduler(HookBase):
 
     def before_train(self) -> None:
         groups = self.optimizer.param_groups
-        if isinstance(self.scheduler, ParamScheduler):  # only now is the length known
+        if isinstance(self.scheduler, ParamScheduler):  # max_iter is not known earlier
             for group in groups:
                 group.setdefault("initial_lr", group["lr"])
             last_iter, rates = self.trainer.start_iter - 1, [group["lr"] for group in groups]
@@ -52,19 +49,19 @@ class LRScheduler(HookBase):
             )
             if self._loaded:
                 for group, rate in zip(groups, rates, strict=True):
-                    group["lr"] = rate  # as it was saved, which building the scheduler has undone
+                    group["lr"] = rate  # building the scheduler overwrote the loaded rate
                 self.load_state_dict(self._loaded)
-        self._shown = self.get_best_param_group_id(self.optimizer)
+        self._logged_group = self.get_best_param_group_id(self.optimizer)
 
     @staticmethod
     def get_best_param_group_id(optimizer: Optimizer) -> int:
-        """The first group whose rate is the one that most parameters have."""
+        """Return the index of the first group that has the rate of the most parameters."""
         groups = optimizer.param_groups
         votes = [sum(len(g["params"]) for g in groups if g["lr"] == own["lr"]) for own in groups]
         return votes.index(max(votes))
 
     def after_step(self) -> None:
-        rate = self.optimizer.param_groups[self._shown]["lr"]
+        rate = self.optimizer.param_groups[self._logged_group]["lr"]
         self.trainer.storage.put_scalar(self._name, rate, smoothing_hint=False)
         self.scheduler.step()
 

@@ -1,11 +1,11 @@
-"""Describing the model at the start of a run."""
+"""The hook that describes the model at the start of a run."""
 
 import logging
 
 from engine import comm
+from engine.loop.hook_base import HookBase
 from engine.modeling.summary import FlopCounter, parameter_table
 from engine.parallel import unwrap_model
-from engine.train_loop import HookBase
 
 logger = logging.getLogger(__name__)
 
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 class ModelSummary(HookBase):
     """Logs the model's wrapper and parameters and, with `count_flops`, the first step's FLOPs."""
 
-    # Being last, it counts only the model's work, and within whatever other hooks have entered.
+    # It runs last, so it counts only the model's work, inside any context of other hooks.
     priority = float("inf")
 
     def __init__(self, count_flops: bool = True) -> None:

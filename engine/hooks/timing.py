@@ -1,4 +1,4 @@
-"""How fast training goes, and what it takes."""
+"""Hooks that record step time, throughput and process memory."""
 
 import datetime
 import logging
@@ -9,11 +9,8 @@ from typing import Any
 import psutil
 import torch
 
-from engine.loop.hook_base import Priority
-from engine.train_loop import HookBase
+from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.utils.devices import device_of
-
-from .registry import HOOK_REGISTRY
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +20,7 @@ class IterationTimer(HookBase):
     """Records each step's seconds as `time`, leaving out the first `warmup_iter` of a launch.
 
     On a GPU the host only queues a step's work, so CUDA events time it. The step does not wait for
-    them: they are read once they have passed, or when the storage is read.
+    them: they are read once they have completed, or when the storage is read.
     """
 
     priority = Priority.TIMER
@@ -48,12 +45,12 @@ class IterationTimer(HookBase):
             return
         storage, began, ended = self.trainer.storage, self._step_began, self._now()
         if self._stream is None:
-            return storage.put_scalar("time", self._counted(ended - began))
+            return storage.put_scalar("time", self._add_to_total(ended - began))
 
         def read() -> float:
             if not ended.query():
                 ended.synchronize()
-            return self._counted(began.elapsed_time(ended) / 1000)
+            return self._add_to_total(began.elapsed_time(ended) / 1000)
 
         storage.put_deferred("time", read, is_ready=ended.query)
 
@@ -64,21 +61,21 @@ class IterationTimer(HookBase):
         logger.info("Ran %d iterations in %s%s.", self._steps, total, speed)
 
     def _now(self) -> Any:
-        """The host's clock or, on a GPU, an event behind the work that is queued so far."""
+        """Return the host's clock or, on a GPU, an event recorded after the queued work."""
         if self._stream is None:
             return perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record(self._stream)
         return event
 
-    def _counted(self, seconds: float) -> float:
+    def _add_to_total(self, seconds: float) -> float:
         self._seconds += seconds
         self._timed_steps += 1
         return seconds
 
 
 def _stream_of(trainer: Any) -> "torch.cuda.Stream | None":
-    """The CUDA stream that `trainer` works on, if any: its model's, or else the current GPU's."""
+    """Return the current CUDA stream of the trainer's model, or else of the current GPU."""
     if trainer is None or not torch.cuda.is_initialized():
         return None
     device = device_of(trainer.model) if hasattr(trainer, "model") else torch.device("cuda")
@@ -105,7 +102,7 @@ class RunStatistics(HookBase):
         if done % self._period and not trainer.is_last_step:
             return
         (then, began), self._since = self._since, (done, perf_counter())
-        if self._since[1] - self._rss[0] > 0.25:  # asking the system takes as long as a tiny step
+        if self._since[1] - self._rss[0] > 0.25:  # reading the RSS takes as long as a tiny step
             self._rss = self._since[1], self._process.memory_info().rss / 2**20
         values = {"epoch": trainer.epoch, "memory/rss_mb": self._rss[1]}
         if done > then:

@@ -1,4 +1,4 @@
-"""The training loss, on held-out data."""
+"""The hook that computes the training loss on held-out data."""
 
 import dataclasses
 import logging
@@ -16,18 +16,18 @@ from engine.data.fetching import Fetcher
 from engine.data.loaders import EvaluationLoader
 from engine.evaluation.inference import with_progress
 from engine.events import EventStorage
+from engine.loop.hook_base import HOOK_REGISTRY
 from engine.parallel import unwrap_model
 from engine.utils import InputError, preserved_random_state, to_device
-from engine.utils.tensors import copy_of, tensors_in
+from engine.utils.tensors import detached_copy, tensors_in
 
+from .checks import as_positive_int, require_every_rank
 from .evaluation import EvalHook
-from .frozen_training import frozen_training
-from .registry import HOOK_REGISTRY
-from .requirements import checked_count, require_every_rank
+from .stateless_forward import stateless_forward
 
 logger = logging.getLogger(__name__)
 
-# Fixed, since a loss such as a detector's depends on its batch, and a rank's own size varies.
+# A constant, because a detector's loss depends on its batch, and a rank's batch size varies.
 DEFAULT_BATCH_SIZE = 8
 
 
@@ -36,14 +36,14 @@ class ValidationLoss(EvalHook):
     """Records the model's losses on `dataset` under `validation/`, every `period` and at the end.
 
     The model runs in training mode, with normalization and dropout frozen. Each batch is seeded
-    by its index and goes whole to one rank, so the result is the same on any number of them.
-    Training goes on as if nothing had happened.
+    by its index and runs on one rank, so the result does not depend on the number of ranks.
+    Training is not affected.
 
     Args:
         dataset: a name in `DatasetCatalog`, or a map-style data set.
         period: iterations, or epochs as in `"2 epochs"`.
         batch_size: by default `TEST.IMS_PER_BATCH`, or else 8.
-        prefix: tells two of these hooks apart.
+        prefix: the prefix of the metrics, to tell two of these hooks apart.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class ValidationLoss(EvalHook):
         if isinstance(dataset, list | tuple) and isinstance(dataset[0], str):
             raise InputError(f"ValidationLoss takes one data set's name, not the list {dataset}.")
         self._dataset = dataset
-        self._batch_size = batch_size and checked_count(self, "batch_size", batch_size)
+        self._batch_size = batch_size and as_positive_int(self, "batch_size", batch_size)
         self._prefix = prefix
 
     def before_train(self) -> None:
@@ -74,11 +74,12 @@ class ValidationLoss(EvalHook):
                 "ValidationLoss measures the loss that the model returns, but this one trains by "
                 "objectives. Score it with an evaluator."
             )
-        with preserved_random_state():
+        mesh = trainer.strategy.mesh
+        with preserved_random_state(), mesh.as_current():
             self._loader = self._build_loader()
         use_model_collate(self._loader, trainer.model)
         counts = comm.all_gather(len(self._loader) if hasattr(self._loader, "__len__") else 0)
-        self._first_batch = sum(counts[: comm.get_rank()])
+        self._first_batch = sum(counts[:: mesh.model_size][: mesh.data_rank])
 
     def _build_loader(self) -> Any:
         trainer, dataset = self.trainer, self._dataset
@@ -93,17 +94,18 @@ class ValidationLoss(EvalHook):
         return EvaluationLoader(fetcher, batch_size=self._batch_size or DEFAULT_BATCH_SIZE)
 
     def _evaluate(self) -> None:
-        results = self.trainer.results  # they are the evaluators', and stay so
+        results = self.trainer.results  # keep the evaluators' results
         super()._evaluate()
         self.trainer.results = results
 
     def _measure(self) -> dict[str, dict[str, float]]:
-        """Each loss's mean over the samples. The batches are summed in the data set's order."""
-        # The model may record metrics of its own, which are not those of training.
+        """Return each loss's mean over the samples, summing the batches in the data set's order."""
+        # A temporary storage keeps the model's own metrics out of the training metrics.
         with torch.no_grad(), EventStorage(self.trainer.iter):
             own = list(self._batch_losses())
         own_values = [(size, {k: v.item() for k, v in losses.items()}) for size, losses in own]
-        batches = [batch for part in comm.all_gather(own_values) for batch in part]
+        by_data_rank = comm.all_gather(own_values)[:: self.trainer.strategy.mesh.model_size]
+        batches = [batch for part in by_data_rank for batch in part]
         terms = defaultdict(list)
         for size, losses in batches:
             for name, value in (losses | {"total_loss": sum(losses.values())}).items():
@@ -114,10 +116,10 @@ class ValidationLoss(EvalHook):
         return {self._prefix: means}
 
     def _batch_losses(self) -> Iterator[tuple[int, dict[str, torch.Tensor]]]:
-        """The size and the losses of each of this rank's batches."""
+        """Yield the size and the losses of each of this rank's batches."""
         trainer = self.trainer
         named = dataclasses.replace(trainer.objectives[0], loss=lambda losses: losses).losses
-        waiting: list[tuple[int, Any]] = []  # a strategy may take a batch before it answers
+        waiting: list[tuple[int, Any]] = []  # a strategy may read ahead of its outputs
 
         def inputs(restore: Callable[[], None]) -> Generator[Any, None, None]:
             for index, batch in enumerate(with_progress(self._loader), self._first_batch):
@@ -127,7 +129,7 @@ class ValidationLoss(EvalHook):
                 restore()
 
         with (
-            frozen_training(trainer.model) as restore,
+            stateless_forward(trainer.model) as restore,
             trainer.precision.autocast(),
             closing(inputs(restore)) as batches,
         ):
@@ -137,7 +139,7 @@ class ValidationLoss(EvalHook):
                     output = trainer.loss_fn(
                         output, to_device(target, tensors_in(output)[0].device)
                     )
-                yield size, {name: copy_of(loss) for name, loss in named(output).items()}
+                yield size, {name: detached_copy(loss) for name, loss in named(output).items()}
 
     def _size_of(self, index: int, batch: Any) -> int:
         loader = self._loader

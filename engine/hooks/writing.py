@@ -1,14 +1,11 @@
-"""Running the writers."""
+"""The hook that runs the event writers."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack
 
 from engine.events import EventWriter
-from engine.loop.hook_base import Priority
-from engine.train_loop import HookBase
+from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.utils import InputError
-
-from .registry import HOOK_REGISTRY
 
 
 @HOOK_REGISTRY.register()

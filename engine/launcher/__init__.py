@@ -1,4 +1,4 @@
 """Starting and supervising ranks."""
 
-from .entry import DEFAULT_TIMEOUT as DEFAULT_TIMEOUT
-from .entry import launch as launch
+from .api import DEFAULT_TIMEOUT as DEFAULT_TIMEOUT
+from .api import launch as launch

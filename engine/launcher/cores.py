@@ -1,4 +1,4 @@
-"""How many of a machine's cores are one rank's, for its threads and its loader workers."""
+"""Divides a machine's CPU cores among its ranks, for their threads and loader workers."""
 
 import os
 import socket
@@ -16,7 +16,7 @@ _SHARE_VARIABLE = "HOOKLINE_CORE_SHARE"
 
 
 def share_cores() -> None:
-    """Work out this rank's share, and limit torch's threads to it. All ranks must call this.
+    """Compute this rank's share, and limit torch's threads to it. All ranks must call this.
 
     Each core is divided among the ranks that may run on it, whichever launcher started them.
     """
@@ -30,11 +30,11 @@ def share_cores() -> None:
 
 
 def cores_per_rank() -> int:
-    """This rank's whole cores, which may be 0. It starts no collective."""
+    """Return this rank's number of whole cores, which may be 0. It starts no collective."""
     ranks, step = comm.get_local_size(), slurm.current_step()
     share = int(os.environ.get(_SHARE_VARIABLE, available_cores() // ranks))
     granted = slurm.cores_on_node()
     if granted is None:
         return share
-    # A task that is one rank has its grant to itself, whether or not SLURM binds it to those cores.
+    # With one rank per task, a rank gets all of its task's cores, even if SLURM does not bind it.
     return min(granted // ranks, available_cores() if step and step.has_task_per_gpu else share)

@@ -1,4 +1,4 @@
-"""Which ranks a launcher starts, on which devices, and where it meets the other launchers."""
+"""Decides how many ranks a launcher starts, their devices, and the rendezvous URL."""
 
 import os
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Placement:
         device: the kind of device; empty if the job may use both CUDA and the CPU.
         first_gpu: the GPU of this launcher's first rank.
         machine: equal for the launchers of one machine.
-        url: where the launchers meet; empty if there is only one.
+        url: the rendezvous URL; empty if there is only one launcher.
     """
 
     ranks: int
@@ -45,7 +45,7 @@ class Placement:
         return {"": "cpu:gloo,cuda:nccl", "cuda": "nccl"}.get(self.device, "gloo")
 
     def gpu_of(self, index: int) -> int:
-        """The first GPU of this launcher's `index`-th rank."""
+        """Return the first GPU of this launcher's `index`-th rank."""
         return (self.first_gpu + index * self.devices_per_rank) % torch.cuda.device_count()
 
 
@@ -57,7 +57,7 @@ def plan_placement(
     device: str | None,
     devices_per_rank: int,
 ) -> Placement:
-    """The placement that `launch`'s arguments, and an enclosing `srun`, ask for."""
+    """Return the placement for `launch`'s arguments and the enclosing `srun`, if there is one."""
     named, device = device, _device_kind(device)
     url = "" if url in (None, "auto") else str(url)
     if devices < -1:
@@ -76,21 +76,21 @@ def plan_placement(
     if step:
         # SLURM may show each task only its own GPUs.
         index = 0 if torch.cuda.device_count() == devices else step.local_id
-        where = (step.task, step.tasks, step.node, url or step.url())
+        where = (step.task, sum(step.task_counts), step.node, url or step.url())
     else:
         _check_machines(machines, machine, url)
         index = 0
         where = (machine, machines, machine, url if machines > 1 else "")
-    _check_device_is_shared_out(named, ranks * where[1])
+    _check_device_per_rank(named, ranks * where[1])
     first_gpu = _first_gpu(named, index, devices)
     return Placement(ranks, device, devices_per_rank, first_gpu, *where)
 
 
 def torchrun_placement(device: str | None, devices_per_rank: int) -> Placement | None:
-    """This process's own placement, if torchrun or its like has started it as a rank."""
+    """Return this process's placement if torchrun or a similar tool started it, or else None."""
     if not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         return None
-    _check_device_is_shared_out(device, int(os.environ["WORLD_SIZE"]))
+    _check_device_per_rank(device, int(os.environ["WORLD_SIZE"]))
     rank, local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
     return Placement(
         ranks=1,
@@ -110,7 +110,7 @@ def _device_kind(device: str | None) -> str:
     return "" if torch.cuda.device_count() else "cpu"
 
 
-def _check_device_is_shared_out(device: str | None, world_size: int) -> None:
+def _check_device_per_rank(device: str | None, world_size: int) -> None:
     if world_size > 1 and device == "mps":
         raise InputError("Apple's MPS trains in one process. Use --num-gpus 1 or MODEL.DEVICE cpu.")
     if world_size > 1 and str(device).startswith("cuda:"):
@@ -121,7 +121,7 @@ def _check_device_is_shared_out(device: str | None, world_size: int) -> None:
 
 
 def _first_gpu(device: str | None, index: int, needed: int) -> int:
-    """The first GPU of a machine's `index`-th process, which needs `needed` of them."""
+    """Return the first GPU of a machine's `index`-th process, which needs `needed` of them."""
     present = torch.cuda.device_count()  # asks NVML, and so creates no CUDA context
     if _device_kind(device) not in ("", "cuda"):
         return 0
@@ -135,7 +135,7 @@ def _first_gpu(device: str | None, index: int, needed: int) -> int:
 
 
 def _ranks_share_gpus() -> bool:
-    """Whether there may be more ranks than GPUs, as to try a job of several ranks on one."""
+    """Return whether ranks may share a GPU, as when testing several ranks on one."""
     return os.environ.get(SHARE_GPUS_VARIABLE) == "1"
 
 
@@ -147,6 +147,6 @@ def _check_machines(machines: int, machine: int, url: str) -> None:
         )
     if machines > 1 and not url:
         raise InputError(
-            "Several machines need a place to meet. Give each --dist-url tcp://HOST:PORT, with the "
-            "address of machine 0 and a free port."
+            "A job on several machines needs --dist-url tcp://HOST:PORT, with the address of "
+            "machine 0 and a free port."
         )

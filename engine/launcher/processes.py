@@ -1,4 +1,4 @@
-"""Ranks as child processes: quick to start, and sure to die with their launcher."""
+"""Starts ranks from a fork server, as processes that are killed when their launcher dies."""
 
 import atexit
 import fcntl
@@ -24,16 +24,17 @@ from engine.utils.signals import stop_signals, stop_signals_blocked
 
 # None of these starts a thread pool or touches CUDA, so it is safe to fork afterwards. Every
 # optimizer imports dynamo, which takes nearly as long as torch itself.
-_PRELOADED = ["torch", "torch._dynamo", "engine", "engine.launcher.preloaded"]
+_PRELOADED = ["torch", "torch._dynamo", "engine", "engine.launcher.gc_freeze"]
+_BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 def start_fork_server() -> None:
-    """Start the process that imports torch once, on behalf of all ranks."""
+    """Start the process that imports torch once for all ranks."""
     multiprocessing.set_forkserver_preload(_PRELOADED)
     own_path = os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # the server does not inherit sys.path
     try:
-        # The server must outlast a signal to the whole job, and a rank must not take one before
+        # The server must survive a signal to the whole job, and a rank must not get one before
         # it can handle it. Two blocks, because starting the tracker unblocks the signals.
         with stop_signals_blocked():
             multiprocessing.resource_tracker.ensure_running()
@@ -59,12 +60,12 @@ def _main(function: Callable[..., int], args: tuple[Any, ...], environment: dict
     _die_with_launcher()
     os.environ.clear()
     os.environ.update(environment)
-    # Undo what being forked from a server has changed: a rank should be like any other program.
+    # Do not inherit the fork server's start method or random state.
     multiprocessing.set_start_method(None, force=True)
     seed_all_rng()
     stop_signals.supervised = True
     code = function(*args)
-    _finish_as_a_program_would()
+    _run_exit_handlers()
     if code:
         os._exit(code)  # without waiting for threads, which may be stuck in a collective
 
@@ -73,28 +74,25 @@ def _die_with_launcher() -> None:
     launcher: Any = multiprocessing.parent_process()
     pipe = launcher.sentinel  # the launcher holds its other end
     if hasattr(fcntl, "F_SETSIG"):
-        # The kernel itself then kills us when that end closes, however stuck we are.
+        # The kernel sends SIGKILL when that end closes, even if this process is stuck.
         fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
 
-    def follow() -> None:
+    def kill_when_closed() -> None:
         multiprocessing.connection.wait([pipe])
         os.kill(os.getpid(), signal.SIGKILL)
 
-    threading.Thread(target=follow, daemon=True).start()
+    threading.Thread(target=kill_when_closed, daemon=True).start()
 
 
-def _finish_as_a_program_would() -> None:
-    """A forked process ends without running exit handlers or flushing the files left open."""
+def _run_exit_handlers() -> None:
+    """Run exit handlers and flush open files, which a forked process does not do by itself."""
     atexit._run_exitfuncs()
-    # Newer Pythons make a forked process forget the exit handlers that its server had registered.
+    # Newer Pythons clear the exit handlers that were registered before the fork.
     weakref.finalize._exitfunc()  # type: ignore[attr-defined]
     logging.shutdown()
     files = [each for each in gc.get_objects() if type(each) in _BUFFERED_FILES]
     for file in [*files, sys.stdout, sys.stderr]:
         with suppress(OSError, ValueError):
             file.flush()
-
-
-_BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)

@@ -1,4 +1,4 @@
-"""The life of one rank: joining the job, running the user's function, and ending."""
+"""Runs one rank: joins the process group, calls the user's function and reports a failure."""
 
 import logging
 import os
@@ -19,23 +19,23 @@ from engine.utils.logger import log_to_files_only, release_logs
 from engine.utils.signals import Interrupted, stop_signals
 
 from .cores import share_cores
+from .failure import JobFailure, report_failure, wait_if_peer_failure
 from .placement import Placement
 from .rendezvous import StoreAddress
-from .verdict import Verdict, declare, yield_to_the_cause
 from .watchdog import job_store
 
 
 @dataclass(frozen=True)
 class Job:
-    """What every rank runs, and how long its collectives may wait."""
+    """The function that every rank runs, and the timeout of its collectives."""
 
     main_func: Callable[..., Any]
     args: tuple[Any, ...]
     timeout: timedelta
 
 
-def run_alone(job: Job, placement: Placement) -> None:
-    """Be the job's only rank. An ordinary exception passes through, for a debugger to catch."""
+def run_single_rank(job: Job, placement: Placement) -> None:
+    """Run a one-rank job in this process. Unexpected exceptions propagate, for debuggers."""
     store = dist.HashStore()
     try:
         with stop_signals.handled(), job_store(store):
@@ -44,21 +44,21 @@ def run_alone(job: Job, placement: Placement) -> None:
             job.main_func(*job.args)
         release_logs()
     except (Exception, Interrupted) as error:
-        verdict = Verdict.of_error(error, rank=0)
-        log_to_files_only(logging.ERROR, verdict.message)
+        failure = JobFailure.from_exception(error, rank=0)
+        log_to_files_only(logging.ERROR, failure.message)
         if not isinstance(error, InputError | RunError | Interrupted):
             raise
-        raise SystemExit(declare(store, verdict).code) from None
+        raise SystemExit(report_failure(store, failure).code) from None
 
 
 def run_under_torchrun(job: Job, placement: Placement) -> None:
-    """Be the rank that torchrun started this process as."""
+    """Run the rank that torchrun assigned to this process."""
     store, rank, world_size = next(dist.rendezvous("env://", timeout=job.timeout))
-    # torchrun's store outlives a restart, and with it the addresses of the dead ranks.
+    # torchrun's store outlives a restart, and still has the addresses of the dead ranks.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = dist.PrefixStore(f"hookline/{attempt}", store)
     if StoreAddress(os.environ["MASTER_ADDR"]).is_loopback:
-        stay_on_loopback()
+        bind_collectives_to_loopback()
     if code := run_rank(job, placement, store, rank, world_size, index=0):
         raise SystemExit(code)
 
@@ -80,19 +80,18 @@ def run_rank(
                 if end.code:
                     raise
     except BaseException as error:
-        yield_to_the_cause(error)
-        verdict = Verdict.of_error(error, rank)
-        standing = declare(store, verdict)
-        log_to_files_only(logging.ERROR, standing.message)
-        return standing.code
+        wait_if_peer_failure(error)
+        failure = report_failure(store, JobFailure.from_exception(error, rank))
+        log_to_files_only(logging.ERROR, failure.message)
+        return failure.code
     release_logs()
     if dist.is_initialized():
         dist.destroy_process_group()
     return 0
 
 
-def stay_on_loopback() -> None:
-    """Keep the collectives' own ports off the network, for a job on one machine."""
+def bind_collectives_to_loopback() -> None:
+    """Make gloo and NCCL listen on loopback only, for a job on one machine."""
     interfaces = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interfaces else ():
         os.environ.setdefault(variable, interfaces[0])
@@ -103,7 +102,7 @@ def _join_process_groups(
 ) -> None:
     if rank == 0 and not placement.uses_cuda:
         print(f"Starting {world_size} ranks on the CPU.", file=sys.stdout, flush=True)
-    _forget_nccl_failure(store)
+    _clear_nccl_failure(store)
     dist.init_process_group(
         placement.backend, store=store, rank=rank, world_size=world_size, timeout=job.timeout
     )
@@ -111,7 +110,7 @@ def _join_process_groups(
     comm.group_by_machine(placement.machine)
 
 
-def _forget_nccl_failure(store: dist.Store) -> None:
+def _clear_nccl_failure(store: dist.Store) -> None:
     """A failing NCCL group sets this key outside any prefix, and every later group aborts on it."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from engine.utils import InputError
 
-MEETING_TIMEOUT = timedelta(minutes=30)
+RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class StoreAddress:
 
     @classmethod
     def parse(cls, url: str) -> "StoreAddress":
-        """The address in `url`; for an empty one, a port on loopback that is yet to be chosen."""
+        """Parse `--dist-url`. An empty URL means any free port on loopback."""
         if not url:
             return cls()
         if url.startswith("file://"):
@@ -73,18 +73,18 @@ class StoreAddress:
             self.host,
             port,
             is_master=True,
-            timeout=MEETING_TIMEOUT,
+            timeout=RENDEZVOUS_TIMEOUT,
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
         return store, replace(self, port=port)
 
     def connect(self) -> dist.Store:
-        """Join the store, once it is there."""
+        """Connect to the store, waiting until machine 0 has started it."""
         if self.file:
             return dist.FileStore(self.file)
         wait_until(self._is_listening, f"machine 0 at {self.host}:{self.port}")
-        return dist.TCPStore(self.host, self.port, timeout=MEETING_TIMEOUT)
+        return dist.TCPStore(self.host, self.port, timeout=RENDEZVOUS_TIMEOUT)
 
     def _is_listening(self) -> bool:
         try:
@@ -99,16 +99,16 @@ class StoreAddress:
 
 
 def wait_until(ready: Callable[[], bool], awaited: str) -> None:
-    """Poll `ready`. Unlike torch's own waits, this one lets Ctrl-C through."""
-    if not poll(ready, MEETING_TIMEOUT.total_seconds()):
+    """Poll `ready`. Unlike torch's own waits, this can be interrupted by Ctrl-C."""
+    if not poll(ready, RENDEZVOUS_TIMEOUT.total_seconds()):
         raise InputError(
-            f"Waited {MEETING_TIMEOUT} for {awaited} in vain. Check that every machine was started "
+            f"Waited {RENDEZVOUS_TIMEOUT} for {awaited}. Check that every machine was started "
             "with the same --num-machines and --dist-url."
         )
 
 
 def poll(ready: Callable[[], bool], seconds: float) -> bool:
-    """Whether `ready()` comes true within `seconds`."""
+    """Return whether `ready()` becomes true within `seconds`."""
     deadline = time.monotonic() + seconds
     while not ready():
         if time.monotonic() > deadline:

@@ -1,6 +1,5 @@
-"""Finding one's place in a SLURM job, and requeueing the job at its time limit."""
+"""Reads a task's placement from SLURM, and requeues the job at its time limit."""
 
-import itertools
 import os
 import re
 import signal
@@ -11,33 +10,14 @@ from dataclasses import dataclass
 
 from engine.utils import InputError
 
-_FIRST_PSEUDO_STEP = 0xFFFFFFF0  # the ids of salloc's shell and the like, which are no srun steps
-_PORTS = range(20000, 32000)  # below those that Linux hands out to outgoing connections
+_FIRST_PSEUDO_STEP = 0xFFFFFFF0  # the ids of salloc's shell and the like, which are not srun steps
+_PORTS = range(20000, 32000)  # below Linux's ephemeral ports
 
 
-def expand_node_list(text: str) -> list[str]:
-    """The names in a list such as `gpu[08-10,12],login`, in order."""
-    names = []
-    for pattern in re.findall(r"(?:\[[^\]]*\]|[^,\[])+", text):
-        # Splitting on brackets leaves the plain text at the even places.
-        pieces = re.split(r"\[([^\]]*)\]", pattern)
-        choices = [_numbers(piece) if i % 2 else [piece] for i, piece in enumerate(pieces)]
-        names += ["".join(parts) for parts in itertools.product(*choices)]
-    return names
-
-
-def _numbers(ranges: str) -> list[str]:
-    numbers = []
-    for span in ranges.split(","):
-        first, _, last = span.partition("-")
-        numbers += [str(n).zfill(len(first)) for n in range(int(first), int(last or first) + 1)]
-    return numbers
-
-
-def expand_task_counts(text: str) -> list[int]:
-    """The tasks on each node, from a list such as `2(x3),1`."""
-    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
-    return [int(count) for count, repeats in groups for _ in range(int(repeats or 1))]
+def first_node_name(node_list: str) -> str:
+    """Return the first name in a node list: `gpu08` for `gpu[08-10,12],login`."""
+    # `scontrol show hostnames` does this too, but a job's container may not have scontrol.
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]
 
 
 @dataclass(frozen=True)
@@ -51,15 +31,11 @@ class Step:
     first_node: str
 
     @property
-    def tasks(self) -> int:
-        return sum(self.task_counts)
-
-    @property
     def has_task_per_gpu(self) -> bool:
         return max(self.task_counts) > 1
 
     def url(self) -> str:
-        """Where the tasks meet. Jobs and steps that run at the same time get different ports."""
+        """Return the rendezvous URL. Concurrent jobs and steps get different ports."""
         number = int(os.environ["SLURM_JOB_ID"]) + 1009 * int(os.environ["SLURM_STEP_ID"])
         port = os.environ.get("MASTER_PORT") or _PORTS[number % len(_PORTS)]
         return f"tcp://{os.environ.get('MASTER_ADDR') or self._address()}:{port}"
@@ -67,7 +43,7 @@ class Step:
     def _address(self) -> str:
         if len(self.task_counts) == 1:
             return "127.0.0.1"
-        # SLURM's own address for a node holds where its name does not resolve.
+        # SLURM's NodeAddr works even where the node's name does not resolve.
         known = re.search(r"NodeAddr=(\S+)", _scontrol("show", "node", self.first_node).stdout)
         address = known[1] if known else self.first_node
         try:
@@ -81,7 +57,7 @@ class Step:
 
 
 def current_step() -> Step | None:
-    """The step of several tasks that this process is one of, if there is one.
+    """Return this process's job step if it has several tasks, or else None.
 
     A batch script has `SLURM_PROCID` and `SLURM_NTASKS` too, but is a single process.
     """
@@ -98,12 +74,12 @@ def current_step() -> Step | None:
         node=int(env.get("SLURM_NODEID", 0)),
         local_id=int(env.get("SLURM_LOCALID", 0)),
         task_counts=counts,
-        first_node=expand_node_list(nodes)[0],
+        first_node=first_node_name(nodes),
     )
 
 
 def cores_on_node() -> int | None:
-    """The cores that `--cpus-per-task` grants to this node's tasks together, if it was given."""
+    """Return the cores that `--cpus-per-task` grants to this node's tasks, or None if unset."""
     per_task = os.environ.get("SLURM_CPUS_PER_TASK")
     if not per_task:
         return None
@@ -112,18 +88,17 @@ def cores_on_node() -> int | None:
 
 
 def _task_counts() -> list[int]:
-    env = os.environ
-    return expand_task_counts(
-        env.get("SLURM_STEP_TASKS_PER_NODE")
-        or env.get("SLURM_TASKS_PER_NODE")
-        or env.get("SLURM_NTASKS", "1")
-    )
+    """Return the number of tasks on each node, which SLURM writes like `2(x3),1`."""
+    names = ("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE", "SLURM_NTASKS")
+    text = next(filter(None, map(os.environ.get, names)), "1")
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(count) for count, repeats in groups for _ in range(int(repeats or 1))]
 
 
 def requeue_after_time_limit(exit_code: object) -> None:
-    """Put the job back in the queue if its time limit is what stopped it.
+    """Requeue the job if its time limit stopped it.
 
-    SIGUSR1 is taken for the warning that `--signal=USR1@N` asks for. SIGTERM may as well come
+    SIGUSR1 is assumed to be the warning from `--signal=USR1@N`. SIGTERM can also come
     from `scancel`, so it counts only if SLURM says that the time is up.
     """
     job = os.environ.get("SLURM_JOB_ID")

@@ -1,4 +1,4 @@
-"""The launcher: torch's elastic agent, with our way of stopping and of judging a job."""
+"""The launcher process: torch's elastic agent, with graceful stops and one failure report."""
 
 import logging
 import os
@@ -19,11 +19,11 @@ from engine.utils import InputError
 from engine.utils.errors import EXIT_FAILED
 from engine.utils.signals import STOP_SIGNALS, Interrupted
 
+from .failure import JobFailure, report_failure, reported_failure
 from .placement import Placement
 from .processes import start_fork_server, start_rank_process
-from .rank import Job, run_rank, stay_on_loopback
-from .rendezvous import MEETING_TIMEOUT, StoreAddress, poll, wait_until
-from .verdict import Verdict, declare, standing_verdict
+from .rank import Job, bind_collectives_to_loopback, run_rank
+from .rendezvous import RENDEZVOUS_TIMEOUT, StoreAddress, poll, wait_until
 
 # The seconds that ranks get to close their files once the job is over. A save on a stop signal
 # does not count against this: the job is over only when that is done.
@@ -40,24 +40,24 @@ def supervise(job: Job, placement: Placement, max_restarts: int) -> None:
     try:
         supervisor.run()
     except dist.DistError as error:
-        lost = Verdict(EXIT_FAILED, f"error: Lost the connection to machine 0: {error}")
+        lost = JobFailure(EXIT_FAILED, f"error: Lost the connection to machine 0: {error}")
         lost.show()
         raise SystemExit(lost.code) from None
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-    if supervisor.verdict:
-        raise SystemExit(supervisor.verdict.code)
+    if supervisor.failure:
+        raise SystemExit(supervisor.failure.code)
 
 
-class _Meeting(StaticTCPRendezvous):
-    """The launchers meet anew for each attempt, under keys that no earlier attempt has used."""
+class _Rendezvous(StaticTCPRendezvous):
+    """Joins the launchers at each attempt, under a key prefix that is new for that attempt."""
 
     def __init__(self, placement: Placement) -> None:
         self.address = StoreAddress.parse(placement.url)
         self.attempt = -1
         self._root: dist.Store | None = None
-        seconds = int(MEETING_TIMEOUT.total_seconds())
+        seconds = int(RENDEZVOUS_TIMEOUT.total_seconds())
         super().__init__("", 0, placement.launcher, placement.launchers, "hookline", seconds)
 
     def next_rendezvous(self) -> RendezvousInfo:
@@ -72,8 +72,8 @@ class _Meeting(StaticTCPRendezvous):
                 f"--machine-rank {self.rank} has already joined this job. Give each machine its "
                 "own; with a file:// address, delete the file that an earlier job left."
             )
-        store.add("met", 1)
-        wait_until(lambda: store.add("met", 0) >= self.world_size, "the other machines")
+        store.add("joined", 1)
+        wait_until(lambda: store.add("joined", 0) >= self.world_size, "the other machines")
         where = RendezvousStoreInfo(self.address.host, self.address.port)
         return RendezvousInfo(store, self.rank, self.world_size, where)
 
@@ -86,26 +86,29 @@ def _rank_main(
     job: Job, placement: Placement, address: StoreAddress, attempt: int, *place: int
 ) -> int:
     if address.is_loopback:
-        stay_on_loopback()
+        bind_collectives_to_loopback()
     return run_rank(job, placement, _attempt_store(address.connect(), attempt), *place)
 
 
 class _Supervisor(elastic.SimpleElasticAgent):
-    """The agent numbers the ranks and restarts them; the methods here are its extension points."""
+    """Starts, monitors and stops ranks for the elastic agent, which numbers and restarts them.
+
+    The agent's documented extension points have private names, such as `_start_workers`.
+    """
 
     def __init__(self, job: Job, placement: Placement, max_restarts: int) -> None:
         self._job = job
         self._placement = placement
-        self._meeting = _Meeting(placement)
+        self._rdzv_handler = _Rendezvous(placement)
         self._processes: dict[int, BaseProcess] = {}
         self._job_id = uuid.uuid4().hex
         self._signal = 0
         self._finished = False
-        self.verdict: Verdict | None = None
+        self.failure: JobFailure | None = None
         spec = elastic.WorkerSpec(
             role="rank",
             local_world_size=placement.ranks,
-            rdzv_handler=self._meeting,
+            rdzv_handler=self._rdzv_handler,
             entrypoint=_rank_main,
             max_restarts=max_restarts,
             monitor_interval=0.05 if placement.launchers == 1 else 0.25,
@@ -118,24 +121,24 @@ class _Supervisor(elastic.SimpleElasticAgent):
         self._signal = self._signal or number
         if repeated or not self._processes:
             raise Interrupted(number)
-        self._send(number)
+        self._signal_ranks(number)
 
     def _start_workers(self, worker_group: elastic.WorkerGroup) -> dict[int, Any]:
-        meeting = self._meeting
-        if meeting.attempt:
+        rendezvous = self._rdzv_handler
+        if rendezvous.attempt:
             allowed = worker_group.spec.max_restarts
-            print(f"Restarting ({meeting.attempt} of {allowed}).", file=sys.stderr, flush=True)
-        self.verdict, self._finished = None, False
+            print(f"Restarting ({rendezvous.attempt} of {allowed}).", file=sys.stderr, flush=True)
+        self.failure, self._finished = None, False
         for worker in worker_group.workers:
             place = (worker.global_rank, worker.world_size, worker.local_rank)
             self._processes[worker.global_rank] = start_rank_process(
                 _rank_main,
-                (self._job, self._placement, meeting.address, meeting.attempt, *place),
+                (self._job, self._placement, rendezvous.address, rendezvous.attempt, *place),
                 {
                     "RANK": str(worker.global_rank),
                     "WORLD_SIZE": str(worker.world_size),
                     "LOCAL_RANK": str(worker.local_rank),
-                    "HOOKLINE_RESTART_COUNT": str(meeting.attempt),
+                    "HOOKLINE_RESTART_COUNT": str(rendezvous.attempt),
                     "HOOKLINE_JOB_ID": self._job_id,
                 },
             )
@@ -143,39 +146,36 @@ class _Supervisor(elastic.SimpleElasticAgent):
 
     def _monitor_workers(self, worker_group: elastic.WorkerGroup) -> elastic.RunResult:
         store: Any = worker_group.store
-        self.verdict = self._judge(store)
-        if self.verdict:
-            self._wind_down(store, self.verdict)
-            if self._signal or not self.verdict.is_worth_a_restart:
-                raise SystemExit(self.verdict.code)
+        self.failure = self._find_failure(store)
+        if self.failure:
+            self._wait_for_exit(store, self.failure)
+            if self._signal or not self.failure.is_restartable:
+                raise SystemExit(self.failure.code)
             return elastic.RunResult(elastic.WorkerState.FAILED)
-        if not self._finished and self._all_ended():
+        if not self._finished and all(each.exitcode == 0 for each in self._processes.values()):
             self._finished = True
             store.add("finished", 1)
         if self._finished and store.add("finished", 0) == self._placement.launchers:
             return elastic.RunResult(elastic.WorkerState.SUCCEEDED, dict.fromkeys(self._processes))
         return elastic.RunResult(elastic.WorkerState.HEALTHY)
 
-    def _judge(self, store: dist.Store) -> Verdict | None:
-        """The verdict that a rank has declared or, for a rank that died without a word, ours."""
+    def _find_failure(self, store: dist.Store) -> JobFailure | None:
+        """Return the reported failure. If a rank died without reporting one, report its exit."""
         for rank, process in self._processes.items():
             if code := process.exitcode:
-                return standing_verdict(store) or declare(store, _sudden_death(rank, code))
-        return standing_verdict(store)
+                return reported_failure(store) or report_failure(store, _exit_failure(rank, code))
+        return reported_failure(store)
 
-    def _all_ended(self) -> bool:
-        return all(process.exitcode == 0 for process in self._processes.values())
-
-    def _wind_down(self, store: dist.Store, verdict: Verdict) -> None:
-        store.add("informed", 1)
-        if verdict.is_interruption:
-            self._send(verdict.code - 128)
-        grace = _GRACE_AFTER_SIGNAL if verdict.is_interruption else _GRACE_AFTER_FAILURE
+    def _wait_for_exit(self, store: dist.Store, failure: JobFailure) -> None:
+        store.add("saw_failure", 1)
+        if failure.is_interruption:
+            self._signal_ranks(failure.code - 128)
+        grace = _GRACE_AFTER_SIGNAL if failure.is_interruption else _GRACE_AFTER_FAILURE
         poll(lambda: not any(process.is_alive() for process in self._processes.values()), grace)
         if self._placement.launcher == 0:  # the store ends with this process
-            poll(lambda: store.add("informed", 0) == self._placement.launchers, 5)
+            poll(lambda: store.add("saw_failure", 0) == self._placement.launchers, 5)
 
-    def _send(self, number: int) -> None:
+    def _signal_ranks(self, number: int) -> None:
         for process in self._processes.values():
             if process.pid and process.is_alive():
                 with suppress(ProcessLookupError):
@@ -185,7 +185,7 @@ class _Supervisor(elastic.SimpleElasticAgent):
         self._shutdown()
 
     def _shutdown(self, *_: Any, **__: Any) -> None:
-        self._send(signal.SIGKILL)
+        self._signal_ranks(signal.SIGKILL)
         for process in self._processes.values():
             process.join()
         self._processes = {}
@@ -194,9 +194,9 @@ class _Supervisor(elastic.SimpleElasticAgent):
         return Event(state, source)  # torch's version asks DNS for the host's name every time
 
 
-def _sudden_death(rank: int, code: int) -> Verdict:
+def _exit_failure(rank: int, code: int) -> JobFailure:
     if code > 0:
-        return Verdict(EXIT_FAILED, f"error: Rank {rank} exited with code {code}.")
-    hint = " If no one did that, it may have run out of memory." if -code == signal.SIGKILL else ""
+        return JobFailure(EXIT_FAILED, f"error: Rank {rank} exited with code {code}.")
+    hint = " It may have run out of memory." if -code == signal.SIGKILL else ""
     name = signal.Signals(-code).name
-    return Verdict(EXIT_FAILED, f"error: Rank {rank} was killed by {name}.{hint}")
+    return JobFailure(EXIT_FAILED, f"error: Rank {rank} was killed by {name}.{hint}")

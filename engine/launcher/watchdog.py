@@ -1,4 +1,4 @@
-"""Noticing that no rank makes progress any more, and saying which one is stuck where."""
+"""Ends a job in which no rank makes progress, and reports where each rank is stuck."""
 
 import faulthandler
 import json
@@ -18,8 +18,8 @@ from engine.utils.errors import EXIT_FAILED
 from engine.utils.logger import log_to_files_only
 from engine.utils.progress import progress_count
 
+from .failure import JobFailure, report_failure
 from .rendezvous import poll
-from .verdict import Verdict, declare
 
 # A rank whose innermost frame is in one of these is only waiting for the others.
 _WAITING_PLACES = (
@@ -30,16 +30,17 @@ _WAITING_PLACES = (
     "engine/comm.py",
     "engine/parallel/shared_",
     "engine/events/step_losses.py",
-    "engine/launcher/stop_agreement.py",
+    "engine/loop/stop.py",
 )
 _STUCK = "stuck"
 _SECONDS_FOR_GPU_TO_FINISH = 0.5
+# Global because `launch` passes nothing to `main_func` but the user's arguments.
 _stores: list[dist.Store] = []
 
 
 @contextmanager
 def job_store(store: dist.Store) -> Iterator[None]:
-    """Within the block, the ranks' watchdogs talk through `store`."""
+    """Set the store through which watchdogs started in the block communicate."""
     _stores.append(store)
     try:
         yield
@@ -51,7 +52,7 @@ def job_store(store: dist.Store) -> Iterator[None]:
 def watchdog(timeout: float) -> Iterator[None]:
     """End the job if, within the block, no rank reports progress for `timeout` seconds.
 
-    It does nothing outside `launch`, where the process is not ours to end.
+    It does nothing outside `launch`, where the process belongs to the caller.
     """
     if not timeout or not _stores:
         yield
@@ -82,7 +83,7 @@ class _Watchdog(threading.Thread):
         idle = 0.0  # summed rather than read from a clock, so that a suspended job has not hung
         with suppress(dist.DistError):  # the launcher reports a lost store
             while idle < self._timeout:
-                # This shows the stack even if native code hangs while it holds the interpreter.
+                # This shows the stack even if native code hangs while it holds the GIL.
                 faulthandler.dump_traceback_later(self._timeout + 3, file=2)
                 if self.finished.wait(self._period):
                     return
@@ -90,9 +91,9 @@ class _Watchdog(threading.Thread):
                 total, before = self._store.add("progress", int(own != before)), total
                 idle = idle + self._period if total == before else 0.0
             faulthandler.cancel_dump_traceback_later()
-            verdict = declare(self._store, Verdict(EXIT_FAILED, self._report()))
-            log_to_files_only(logging.ERROR, verdict.message)
-            os._exit(verdict.code)
+            failure = report_failure(self._store, JobFailure(EXIT_FAILED, self._report()))
+            log_to_files_only(logging.ERROR, failure.message)
+            os._exit(failure.code)
 
     def _report(self) -> str:
         frames = traceback.extract_stack(sys._current_frames()[self._watched])
@@ -109,32 +110,32 @@ class _Watchdog(threading.Thread):
             for rank, key in enumerate(keys)
         }
         head = f"error: The job hangs: no progress for {self._timeout:g} s (WATCHDOG.TIMEOUT)."
-        return "\n".join([head, *_blame(stacks)])
+        return "\n".join([head, *_describe_stacks(stacks)])
 
 
 def _is_blocked(gpu: int) -> bool:
-    """Whether `gpu` has work that does not finish, such as a collective that a rank never joined.
+    """Return whether `gpu` is blocked, for example on a collective that a rank never joined.
 
     NCCL's collectives return at once, so a rank that waits for the others blocks at any later line
     that needs its GPU. Its stack alone would make it look stuck.
     """
 
     def wait() -> None:
-        with suppress(RuntimeError):  # a GPU that has failed waits for nothing
+        with suppress(RuntimeError):  # a GPU that has failed is not blocked
             torch.cuda.synchronize(gpu)
 
-    # Unlike a query, which may block in the driver too, this releases the interpreter lock.
+    # Unlike a query, which may block in the driver too, this releases the GIL.
     thread = threading.Thread(target=wait, daemon=True)
     thread.start()
     thread.join(_SECONDS_FOR_GPU_TO_FINISH)
     return thread.is_alive()
 
 
-def _blame(stacks: dict[int, tuple[str, str] | None]) -> list[str]:
-    """Name the ranks that are not merely waiting or, if all are, show where each one waits."""
-    culprits = {rank: each for rank, each in stacks.items() if each is None or each[0] == _STUCK}
+def _describe_stacks(stacks: dict[int, tuple[str, str] | None]) -> list[str]:
+    """Describe the ranks that are stuck or silent. If all are waiting, describe them all."""
+    stuck = {rank: each for rank, each in stacks.items() if each is None or each[0] == _STUCK}
     groups: dict[str, list[int]] = {}
-    for rank, stack in (culprits or stacks).items():
+    for rank, stack in (stuck or stacks).items():
         if stack is None:
             finding = "no answer; stopped, or stuck in native code."
         else:

@@ -1,1 +1,1 @@
-"""The machinery behind `train_loop.py`: hooks in order, stopping together, each rank's state."""
+"""The parts of a trainer: its state, its hook dispatch and its stop controller."""

@@ -1,10 +1,18 @@
-"""What a hook is."""
+"""The base class of hooks, and their registry."""
 
+import difflib
+import logging
 from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
 from typing import Any
 
 from torch import nn
+
+from engine.utils import InputError, Registry
+
+logger = logging.getLogger(__name__)
+
+HOOK_REGISTRY = Registry("hook")
 
 EVENTS = (
     "before_train",
@@ -16,6 +24,17 @@ EVENTS = (
     "after_train",
     "on_exception",
 )
+
+# The names of the events in other frameworks.
+_FOREIGN_NAMES = {
+    "before_train": ("before_run", "on_train_start", "on_train_begin", "on_fit_start"),
+    "before_epoch": ("before_train_epoch", "on_epoch_start", "on_train_epoch_start"),
+    "before_step": ("before_iter", "before_train_iter", "on_train_batch_start"),
+    "after_backward": ("on_after_backward",),
+    "after_step": ("after_iter", "after_train_iter", "on_step_end", "on_train_batch_end"),
+    "after_epoch": ("after_train_epoch", "on_epoch_end", "on_train_epoch_end"),
+    "after_train": ("after_run", "on_train_end", "on_fit_end"),
+}
 
 
 class Priority(IntEnum):
@@ -38,23 +57,27 @@ class HookBase:
 
         before_train
         for each iteration:
-            before_epoch        if the step opens an epoch
+            before_epoch        if the step starts an epoch
             before_step
             (forward, backward) after_backward (clip, update)
             after_step
-            after_epoch         if the step closed an epoch
+            after_epoch         if the step finished an epoch
         on_exception            if anything raised
         after_train             always
 
     Attributes:
         trainer: the trainer, from registration on.
         priority: any number; see `Priority`.
-        same_on_all_ranks: promises that `state_dict` is, so that only rank 0's copy is looked at.
-        loss_period: the hook wants the losses averaged over the ranks at this period.
+        runs_on_all_ranks: True declares that every rank registers this hook, which is checked.
+            False declares that it must never be matched with another rank's. By default, hooks are
+            matched by class and settings. `trainer.on_all_ranks` gives the result.
+        same_on_all_ranks: `state_dict` is equal on all ranks, so only rank 0's is saved.
+        loss_period: the losses are averaged over the ranks at least this often.
     """
 
     trainer: Any = None
     priority: float = Priority.USER
+    runs_on_all_ranks: bool | None = None
     same_on_all_ranks = False
     loss_period = 0
 
@@ -77,25 +100,50 @@ class HookBase:
         """Right after this hook's `after_step`, if the step used the last of `trainer.epoch`."""
 
     def after_train(self) -> None:
-        """At the end, also of a run that failed; `trainer.error` then says why."""
+        """At the end, even after a failure. `trainer.error` is then the exception."""
 
     def on_exception(self, error: BaseException) -> None:
-        """Training has failed or was interrupted. Start no collective: the others may be gone."""
+        """Training has failed or was interrupted.
+
+        Other ranks may be gone, so start a collective only if `error` has `agreed` set to True.
+        """
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint should hold for this hook. Each rank's is saved."""
+        """Return the state to save in checkpoints. Each rank's is saved."""
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Load what `state_dict` returned."""
         raise NotImplementedError(f"{type(self).__name__} has state_dict but no load_state_dict.")
 
     def secure_progress(self) -> None:
-        """For checkpoint hooks: something that may fail comes next, so save now."""
+        """Save a checkpoint now, because something that may fail comes next."""
 
     def around_evaluation(self) -> AbstractContextManager[Any]:
-        """A context for each evaluation and each save of the best model, as to swap weights in."""
+        """Return a context for each evaluation and best-model save, such as to swap weights."""
         return nullcontext()
 
     def before_eval_only(self, model: nn.Module, state: dict[str, Any] | None) -> None:
-        """`--eval-only` has loaded `model`, and `state` is this hook's in that checkpoint."""
+        """After `--eval-only` has loaded `model`. `state` is this hook's state in that file."""
+
+
+def check_hook(hook: object) -> None:
+    """Raise if `hook` is not a hook, and warn about methods that look like misspelled events."""
+    if not isinstance(hook, HookBase):
+        wanted = "an instance of it" if isinstance(hook, type) else "a subclass of HookBase"
+        raise InputError(f"{hook!r} is not a hook. Register {wanted}.")
+    kind = type(hook)
+    for name in dir(kind):
+        if name[0] == "_" or hasattr(HookBase, name) or not callable(getattr(kind, name, None)):
+            continue
+        near = [event for event, names in _FOREIGN_NAMES.items() if name in names]
+        near += difflib.get_close_matches(name.lower(), [*EVENTS, "state_dict"], 1, cutoff=0.85)
+        if near:
+            logger.warning("%s.%s is never called. Did you mean %s?", kind.__name__, name, near[0])
+    if overrides(hook, "state_dict") and not overrides(hook, "load_state_dict"):
+        raise InputError(f"{kind.__name__} has state_dict, so it needs load_state_dict too.")
+
+
+def overrides(hook: HookBase, name: str) -> bool:
+    """Return whether the hook's class, or the hook itself, replaces the method `name`."""
+    return getattr(getattr(hook, name), "__func__", None) is not getattr(HookBase, name)

@@ -9,14 +9,14 @@ from engine.utils import InputError
 
 @dataclass(frozen=True)
 class Period:
-    """Every `count` iterations or epochs; never, if `count` is 0."""
+    """Every `count` iterations or epochs, or never if `count` is 0."""
 
     count: int
     in_epochs: bool = False
 
     @classmethod
     def of(cls, value: "int | str | Period") -> "Period":
-        """The period that `100`, `"epoch"` or `"2 epochs"` means."""
+        """Parse a value such as `100`, `"epoch"` or `"2 epochs"`."""
         if isinstance(value, Period):
             return value
         if isinstance(value, str):
@@ -27,7 +27,7 @@ class Period:
         raise InputError(f"A period is a number of iterations, or like '2 epochs'; not {value!r}.")
 
     def is_due(self, trainer: Any) -> bool:
-        """Whether a period ends with the trainer's current step. Ask in `after_step`."""
+        """In `after_step`, return whether a period ends with the current step."""
         if not self.count:
             return False
         if self.in_epochs and not trainer.ranks_share_epochs:

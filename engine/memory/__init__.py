@@ -1,4 +1,4 @@
-"""Where the memory goes."""
+"""Tracks tensor memory by category."""
 
 from .tracker import MemoryTracker
 from .usage import MemoryUsage

@@ -1,4 +1,4 @@
-"""What can be told about memory once it has run out, with nothing recorded beforehand."""
+"""Analyzes memory after an out-of-memory error, without any tracking beforehand."""
 
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .holdings import holdings, module_names, storages_of
-from .operators import saved_for_backward, tensors_among
+from .storages import module_names, storages_by_category, storages_of
+from .torch_internals import flatten_tensors, saved_for_backward
 
 # Only CUDA's caching allocator has an exception type. The others raise a plain RuntimeError.
-_SIGNS = (
+_OUT_OF_MEMORY_MESSAGES = (
     "DefaultCPUAllocator",
     "out of memory",
     "std::bad_alloc",
@@ -27,7 +27,7 @@ class PostMortem:
     """A device's memory at the moment of an error.
 
     Attributes:
-        held: bytes by category. On CUDA `other` is the allocator's remainder; elsewhere unknown.
+        held: bytes by category. `other`, the rest of the allocated memory, is known only on CUDA.
         module: the innermost module that was running, if any.
     """
 
@@ -37,10 +37,10 @@ class PostMortem:
 
 
 def allocator_error(error: BaseException) -> BaseException | None:
-    """An allocator's refusal that is `error`, or its cause, as a pipeline stage reports it."""
+    """The out-of-memory error that is `error` or its cause; pipeline stages wrap their errors."""
     for each in (error.__cause__, error):
         if isinstance(each, torch.OutOfMemoryError | MemoryError) or (
-            isinstance(each, RuntimeError) and any(sign in str(each) for sign in _SIGNS)
+            isinstance(each, RuntimeError) and any(m in str(each) for m in _OUT_OF_MEMORY_MESSAGES)
         ):
             return each
     return None
@@ -49,10 +49,10 @@ def allocator_error(error: BaseException) -> BaseException | None:
 def post_mortem(
     error: BaseException, owners: Sequence[nn.Module | Optimizer], device: torch.device
 ) -> PostMortem:
-    """Count what `owners` hold on `device`, and the activations that `error`'s frames still do."""
+    """Count what `owners` hold on `device`, and the activations in `error`'s stack frames."""
     errors = filter(None, (error, error.__cause__))
     frames = [frame for each in errors for frame, _ in traceback.walk_tb(each.__traceback__)]
-    found = holdings(owners) | {"activations": list(storages_of(_activations(frames)))}
+    found = storages_by_category(owners) | {"activations": list(storages_of(_activations(frames)))}
     counted: set[int] = set()
     held = dict.fromkeys(found, 0)
     for category, storages in found.items():
@@ -78,10 +78,10 @@ def _phase(frames: list[FrameType], selves: list[object]) -> str:
 
 
 def _activations(frames: Iterable[FrameType]) -> Iterator[torch.Tensor]:
-    """The results in the frames' variables, and all that autograd has saved on the way to them."""
+    """The frames' local tensors that have a `grad_fn`, and all that their graphs have saved."""
     variables = [value for frame in frames for value in frame.f_locals.values()]
     shallow = [v for v in variables if isinstance(v, torch.Tensor | tuple)]  # a list may be huge
-    results = [tensor for tensor in tensors_among(*shallow) if tensor.grad_fn]
+    results = [tensor for tensor in flatten_tensors(*shallow) if tensor.grad_fn]
     yield from results
     pending = [tensor.grad_fn for tensor in results]
     seen = set()

@@ -1,7 +1,7 @@
-"""`MemoryTracker`: every tensor's memory, by what it is for."""
+"""`MemoryTracker`, which records the memory of every tensor by category."""
 
 import threading
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -12,19 +12,20 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.module_tracker import ModuleTracker
 
-from . import operators
-from .holdings import holdings, module_names, storages_of
-from .ledger import Block, Ledger
-from .operators import OperatorMode, tensors_among
+from . import torch_internals
+from .allocation_log import Allocation, AllocationLog
+from .storages import module_names, storages_by_category, storages_of
+from .torch_internals import OperatorMode, flatten_tensors, replace_attribute, writes_in_place
 from .usage import MemoryUsage
 
 _NO_MODULE = "(the loss)"
-_FROM_PYTHON = torch.ops.aten.lift_fresh.default  # how the result of `torch.tensor` arrives
+_FROM_PYTHON = torch.ops.aten.lift_fresh.default  # the operator behind `torch.tensor`
 
 
 class MemoryTracker:
-    """A context that follows the tensors of `owners`, and all that are made within it.
+    """A context that tracks the tensors of `owners` and all tensors that are created within it.
 
     ::
 
@@ -34,8 +35,8 @@ class MemoryTracker:
         for device, usage in tracker.peaks.items():
             print(device, usage.peak_bytes, usage.at_peak, usage.phase)
 
-    It changes no result. It does slow each operator down, and keeps a record of each allocation,
-    so track a few steps rather than a run, or `reset` between them.
+    Tracking changes no result, but it slows down each operator and stores each allocation. Track
+    a few steps rather than a whole run, or call `reset` between steps.
 
     Args:
         owners: models, wrapped or not, and optimizers.
@@ -44,10 +45,11 @@ class MemoryTracker:
     def __init__(self, *owners: nn.Module | Optimizer) -> None:
         self._owners: list[nn.Module | Optimizer] = []
         self._names: dict[int, str] = {}
-        self._ledger = Ledger()
+        self._log = AllocationLog()
         self._thread = _ThreadState()
         self._open_steps = 0
-        self._undo: ExitStack | None = None
+        self._autograd = ModuleTracker()  # never entered; only its `is_bw` is used
+        self._exit_stack: ExitStack | None = None
         self.watch(*owners)
 
     def watch(self, *owners: nn.Module | Optimizer) -> None:
@@ -62,58 +64,60 @@ class MemoryTracker:
     @property
     def peaks(self) -> dict[torch.device, MemoryUsage]:
         """Each device's usage since the start, or since `reset`."""
-        self._survey()
-        return self._ledger.usage()
+        self._label_owners()
+        return self._log.usage()
 
     def reset(self) -> None:
         """Forget the peaks so far."""
-        self._survey()
-        self._ledger.restart()
+        self._label_owners()
+        self._log.restart()
 
     def __enter__(self) -> "MemoryTracker":
-        if self._undo is not None:
+        if self._exit_stack is not None:
             raise RuntimeError("This MemoryTracker is already tracking. Make another to nest them.")
-        self._ledger, self._thread, self._open_steps = Ledger(), _ThreadState(), 0
+        self._log, self._thread, self._open_steps = AllocationLog(), _ThreadState(), 0
         self._thread.is_first = True
-        self._undo = undo = ExitStack()
-        self._survey()
-        undo.enter_context(register_module_forward_pre_hook(self._enter_module))
-        undo.enter_context(register_module_forward_hook(self._leave_module, always_call=True))
-        undo.enter_context(register_optimizer_step_pre_hook(lambda *_: self._count_step(+1)))
-        undo.enter_context(register_optimizer_step_post_hook(lambda *_: self._count_step(-1)))
-        self._follow_resizes(undo)
-        # Otherwise torch 2.11 would never again compile a function that it had met in here.
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
-        undo.enter_context(_Observer(self))
+        self._exit_stack = stack = ExitStack()
+        self._label_owners()
+        stack.enter_context(register_module_forward_pre_hook(self._enter_module))
+        stack.enter_context(register_module_forward_hook(self._leave_module, always_call=True))
+        stack.enter_context(register_optimizer_step_pre_hook(lambda *_: self._count_step(+1)))
+        stack.enter_context(register_optimizer_step_post_hook(lambda *_: self._count_step(-1)))
+        stack.enter_context(self._track_resizes())
+        # Otherwise torch 2.11 never again compiles a function that has run in this context.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_Observer(self))
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._undo is not None:
-            self._undo.close()
-            self._survey()
-            self._undo = None
-            self._ledger.close()
+        if self._exit_stack is not None:
+            self._exit_stack.close()
+            self._label_owners()
+            self._exit_stack = None
+            self._log.close()
 
-    def _survey(self) -> None:
-        """Label what the owners hold now."""
-        if self._undo is None:
+    def _label_owners(self) -> None:
+        """Label the storages that the models and optimizers hold now."""
+        if self._exit_stack is None:
             return
-        with operators.unobserved():
-            held = holdings(self._owners)
+        with torch_internals.without_dispatch_modes():
+            held = storages_by_category(self._owners)
         for category, storages in held.items():
             for storage, device in storages:
-                known = self._ledger.find(storage)
-                (known or self._ledger.add(storage, Block(device), existed=True)).relabel(category)
+                self._allocation(storage, device).relabel(category)
+
+    def _allocation(self, storage: torch.UntypedStorage, device: torch.device) -> Allocation:
+        return self._log.find(storage) or self._log.add(storage, Allocation(device), existed=True)
 
     def _count_step(self, change: int) -> None:
         self._open_steps += change
-        self._survey()
+        self._label_owners()
 
     def _enter_module(self, module: nn.Module, _: object) -> None:
         thread = self._thread
-        if not thread.modules and not thread.is_first and not operators.in_backward():
+        if not thread.modules and not thread.is_first and not self._autograd.is_bw:
             # Autograd's threads inherit the observer, but those of DataParallel do not.
-            thread.undo.enter_context(_Observer(self))
+            thread.exit_stack.enter_context(_Observer(self))
         kind = type(module).__name__
         unnamed = _NO_MODULE if kind.startswith("_") else f"({kind})"
         thread.modules.append(self._names.get(id(module), unnamed))
@@ -121,45 +125,43 @@ class MemoryTracker:
     def _leave_module(self, *_: object) -> None:
         del self._thread.modules[-1:]
         if not self._thread.modules:
-            self._thread.undo.close()
+            self._thread.exit_stack.close()
 
-    def _follow_resizes(self, undo: ExitStack) -> None:
-        """FSDP gathers and drops weights by resizing their storage, which is no operator."""
+    def _track_resizes(self) -> AbstractContextManager[None]:
+        """FSDP gathers and frees weights by resizing their storage, which is not an operator."""
         resize = torch.UntypedStorage.resize_
 
-        def followed(storage: torch.UntypedStorage, size: int) -> Any:
-            block = self._ledger.find(storage)
-            block = block or self._ledger.add(storage, Block(storage.device), existed=True)
+        def tracked_resize(storage: torch.UntypedStorage, size: int) -> Any:
+            block = self._allocation(storage, storage.device)
             result = resize(storage, size)
             block.relabel("communication")
-            self._ledger.resize(block, size)
+            self._log.resize(block, size)
             return result
 
-        torch.UntypedStorage.resize_ = followed  # type: ignore[method-assign, assignment]
-        undo.callback(setattr, torch.UntypedStorage, "resize_", resize)
+        return replace_attribute(torch.UntypedStorage, "resize_", tracked_resize)
 
     def _record(self, operator: Any, inputs: list[torch.Tensor], result: Any) -> None:
-        modules, backward = self._thread.modules, operators.in_backward()
+        modules, backward = self._thread.modules, self._autograd.is_bw
         updating = self._open_steps > 0
         differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        forward = bool(modules) or (differentiable and not updating)  # a loss may be no module
-        ledger = self._ledger
-        ledger.phase = _phase(forward, backward, updating)
-        for storage, device in storages_of(tensors_among(result)):
-            if block := ledger.find(storage):
-                ledger.resize(block, storage.nbytes())
-            elif _is_ours(storage, operator, inputs):
+        forward = bool(modules) or (differentiable and not updating)  # such as a functional loss
+        log = self._log
+        log.phase = _phase(forward, backward, updating)
+        for storage, device in storages_of(flatten_tensors(result)):
+            if block := log.find(storage):
+                log.resize(block, storage.nbytes())
+            elif _should_track(storage, operator, inputs):
                 label = "activations" if forward else "other"
-                ledger.add(storage, Block(device, label, modules[-1] if modules else _NO_MODULE))
-        if "c10d" in getattr(operator, "namespace", ""):
-            if not operator.__name__.startswith("send"):  # a stage's output stays its activation
-                self._relabel(inputs + tensors_among(result), "communication")
-        elif backward and operators.accumulating_gradient():
+                log.add(storage, Allocation(device, label, modules[-1] if modules else _NO_MODULE))
+        if "c10d" in operator.namespace:
+            if not operator.__name__.startswith("send"):  # a sent stage output is an activation
+                self._relabel(inputs + flatten_tensors(result), "communication")
+        elif backward and torch_internals.accumulating_gradient():
             self._relabel(inputs, "partial gradients")
 
     def _relabel(self, tensors: list[torch.Tensor], label: str) -> None:
         for storage, _ in storages_of(tensors):
-            if block := self._ledger.find(storage):
+            if block := self._log.find(storage):
                 block.relabel(label)
 
 
@@ -167,7 +169,7 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.is_first = False  # whether this thread entered the tracker
         self.modules: list[str] = []  # those whose forward pass is running, innermost last
-        self.undo = ExitStack()
+        self.exit_stack = ExitStack()
 
 
 class _Observer(OperatorMode):
@@ -177,7 +179,7 @@ class _Observer(OperatorMode):
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
-        self._tracker._record(operator, tensors_among(*args, *kwargs.values()), result)
+        self._tracker._record(operator, flatten_tensors(*args, *kwargs.values()), result)
         return result
 
 
@@ -187,11 +189,11 @@ def _phase(forward: bool, backward: bool, updating: bool) -> str:
     return "optimizer" if updating else "outside"
 
 
-def _is_ours(storage: torch.UntypedStorage, operator: Any, inputs: list[torch.Tensor]) -> bool:
-    """Whether to count an operator's unknown result: it is new, or an older one being written.
+def _should_track(storage: torch.UntypedStorage, operator: Any, inputs: list[torch.Tensor]) -> bool:
+    """Whether to track an operator's untracked result: a new storage, or one written in place.
 
-    A view of a data set is neither. Nor is memory that torch only borrows, as from another rank.
+    This excludes views of a data set, and memory that torch does not own, such as shared memory.
     """
     if all(storage is not other for other, _ in storages_of(inputs)):
         return True
-    return storage.resizable() and (operator is _FROM_PYTHON or operators.writes_in_place(operator))
+    return storage.resizable() and (operator is _FROM_PYTHON or writes_in_place(operator))

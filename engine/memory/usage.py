@@ -1,4 +1,4 @@
-"""What a device held, and how to write amounts of memory."""
+"""The memory usage of a device, and the formatting and parsing of sizes."""
 
 import re
 from collections.abc import Mapping
@@ -21,8 +21,8 @@ CATEGORIES = (
 _PREFIXES = "KMGT"
 
 
-class Moment(NamedTuple):
-    """The bytes in each of `CATEGORIES`, just after a tensor was made or freed."""
+class TimelinePoint(NamedTuple):
+    """The bytes in each of `CATEGORIES`, just after an allocation or a free."""
 
     phase: str
     held: tuple[int, ...]
@@ -30,13 +30,13 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryUsage:
-    """One device's tensor memory over a stretch of time, in bytes.
+    """One device's tensor memory during tracking, in bytes.
 
     Attributes:
-        at_peak: what the peak consists of, by category.
-        phase: where the peak falls: `forward`, `backward`, `optimizer`, or `outside` of these.
-        highest: each category's own maximum, whenever that was.
-        activations_by_module: who made the activations held at their maximum, largest first.
+        at_peak: the size of each category at the peak.
+        phase: the phase of the peak: `forward`, `backward`, `optimizer`, or `outside` of these.
+        highest: the maximum of each category, which need not fall on the peak.
+        activations_by_module: the activations at their maximum, by module, largest first.
         timeline: every change, in order.
     """
 
@@ -44,7 +44,7 @@ class MemoryUsage:
     phase: str
     highest: dict[str, int]
     activations_by_module: dict[str, int]
-    timeline: list[Moment] = field(repr=False)
+    timeline: list[TimelinePoint] = field(repr=False)
 
     @property
     def peak_bytes(self) -> int:
@@ -60,13 +60,13 @@ class MemoryUsage:
         return f"{format_bytes(self.peak_bytes)} ({self.phase}): {', '.join(parts)}"
 
 
-def fullest(peaks: Mapping[torch.device, MemoryUsage]) -> torch.device:
-    """The device that decides whether a rank fits: its fullest accelerator, or else the CPU."""
+def fullest_device(peaks: Mapping[torch.device, MemoryUsage]) -> torch.device:
+    """The accelerator with the highest peak, or the CPU if there is no accelerator."""
     return max(peaks, key=lambda device: (device.type != "cpu", peaks[device].peak_bytes))
 
 
 def unit_for(size: float) -> tuple[str, int]:
-    """The largest binary unit that `size` fills, and its bytes."""
+    """The largest binary unit that is at most `size`, as its name and its bytes."""
     power = max((n for n in range(len(_PREFIXES) + 1) if size >= 1024**n), default=0)
     return (f"{_PREFIXES[power - 1]}iB" if power else "B"), 1024**power
 
@@ -82,7 +82,7 @@ def parse_bytes(text: str) -> int:
         return int(text)
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(I?B?)|B)\s*", text.upper())
     if not match or not float(match[1]):
-        raise InputError(f"{text!r} is no amount of memory. Write it with a unit, as in 24GiB.")
+        raise InputError(f"{text!r} is not a memory size. Write it with a unit, as in 24GiB.")
     number, prefix, ending = match.groups()
     power = _PREFIXES.index(prefix) + 1 if prefix else 0
     return round(float(number) * (1000 if ending == "B" else 1024) ** power)

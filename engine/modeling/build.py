@@ -1,4 +1,4 @@
-"""The `MODEL` section of a config, turned into a model."""
+"""Builds a model from the `MODEL` section of a config."""
 
 import functools
 from collections.abc import Callable
@@ -11,15 +11,14 @@ from torch import nn
 from engine.config import CfgNode
 from engine.config.imports import import_user_modules
 from engine.utils import InputError, Registry, map_tensors
-from engine.utils.devices import resolve_device
-from engine.utils.placement import is_built_on_host
+from engine.utils.devices import is_device_placement_deferred, resolve_device
 
 META_ARCH_REGISTRY = Registry("model")
 _MODES_WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 
 
 def model_class(cfg: CfgNode) -> Any:
-    """What `MODEL.META_ARCHITECTURE` names; None if it is empty."""
+    """Return the class or function that `MODEL.META_ARCHITECTURE` names, or None if it is empty."""
     import_user_modules(cfg.IMPORTS)
     name = cfg.MODEL.META_ARCHITECTURE
     return META_ARCH_REGISTRY.get(name) if name else None
@@ -38,8 +37,9 @@ def build_model(cfg: CfgNode) -> nn.Module:
             "--config-file, for example quickstart/digits.yaml."
         )
     model = factory(cfg)
-    places = {parameter.device for parameter in model.parameters() if not parameter.is_cpu}
-    if len(places) <= 1 and torch.device("meta") not in places and not is_built_on_host():
+    devices = {parameter.device for parameter in model.parameters() if not parameter.is_cpu}
+    stays = len(devices) > 1 or torch.device("meta") in devices
+    if not stays and not is_device_placement_deferred():
         model.to(device)
     if cfg.MODEL.CHANNELS_LAST:
         for parameter in model.parameters():
@@ -57,7 +57,7 @@ def _make_channels_last(weight: nn.Parameter) -> None:
 
 
 def compile_model(cfg: CfgNode, model: nn.Module) -> None:
-    """Compile `model` in place if `MODEL.COMPILE` says so, which leaves its names as they are."""
+    """Compile `model` in place if `MODEL.COMPILE` is enabled. Its parameter names do not change."""
     settings = cfg.MODEL.COMPILE
     if settings.ENABLED:
         mode = None if settings.MODE == "default" else settings.MODE
@@ -68,7 +68,7 @@ def compile_model(cfg: CfgNode, model: nn.Module) -> None:
 
 
 def _with_copied_outputs(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """The next replay of a CUDA graph overwrites its outputs, which an evaluator may have kept."""
+    """Copy the outputs: an evaluator may keep them, and a CUDA graph's replay overwrites them."""
 
     @functools.wraps(forward)
     def copying(*args: Any, **kwargs: Any) -> Any:

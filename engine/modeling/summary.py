@@ -1,4 +1,4 @@
-"""What a model consists of, and what a step through it costs."""
+"""Counts a model's parameters, and the FLOPs of a step."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _MAX_ROWS = 12
 
 
 def parameter_table(model: nn.Module) -> str:
-    """The parameter counts of `model` and, if they are few, of its parts."""
+    """Return a table of the parameter counts of `model` and, if they are few, of its children."""
     parts = [(name, part) for name, part in model.named_children() if any(_counts(part))]
     rows = [*parts[: _MAX_ROWS if len(parts) <= _MAX_ROWS else 0], ("total", model)]
     return tabulate(
@@ -31,11 +31,11 @@ def _counts(module: nn.Module) -> tuple[int, int]:
 class FlopCounter(TorchDispatchMode):
     """Counts the FLOPs of the matrix products, convolutions and attention that run within it.
 
-    It only watches a real step. torch's and fvcore's counters would need a pass of their own,
+    It observes a real step. torch's and fvcore's counters would need a pass of their own,
     since they decompose or trace the model.
     """
 
-    supports_higher_order_operators = True  # such as torch.cond, whose insides go uncounted
+    supports_higher_order_operators = True  # such as torch.cond; their bodies are not counted
 
     def __init__(self) -> None:
         from torch.utils.flop_counter import flop_registry

@@ -1,10 +1,10 @@
-"""How a model is spread over devices."""
+"""Parallelism strategies."""
 
 from .build import build_strategy
 from .ddp import create_ddp_model as create_ddp_model
+from .lookup import strategy_of as strategy_of
 from .objective import Objective
 from .strategy import Strategy
-from .strategy import strategy_of as strategy_of
 from .wrappers import unwrap_model
 
 __all__ = [

@@ -8,24 +8,21 @@ from torch import nn
 from engine.utils import InputError, did_you_mean
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_UNCALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_NOT_CALLABLE = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def find_blocks(model: nn.Module, patterns: Sequence[str] = ()) -> list[nn.Module]:
-    """The modules whose class name or dotted name fits a pattern; by default, the repeated layers.
+    """Return the modules whose class name or dotted name matches one of `patterns`.
 
-    Those are the members of the outermost containers that hold several layers with parameters.
+    With no patterns, return the repeated layers: the members of the outermost containers that hold
+    several layers with parameters.
     """
-    found = (
-        [module for pattern in patterns for module in _matches(model, pattern)]
-        if patterns
-        else _repeated_layers(model)
-    )
-    return list(dict.fromkeys(found))
+    found = [module for pattern in patterns for module in _matches(model, pattern)]
+    return list(dict.fromkeys(found if patterns else _repeated_layers(model)))
 
 
 def _matches(model: nn.Module, pattern: str) -> list[nn.Module]:
-    modules = {n: m for n, m in model.named_modules() if n and not isinstance(m, _UNCALLED)}
+    modules = {n: m for n, m in model.named_modules() if n and not isinstance(m, _NOT_CALLABLE)}
     matches = [
         module
         for name, module in modules.items()
@@ -45,7 +42,7 @@ def _repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
     members = [child for child in module.children() if any(True for _ in child.parameters())]
     repeated = isinstance(module, _CONTAINERS) and len(members) > 1
     for member in members:
-        if repeated and not isinstance(member, _UNCALLED):
+        if repeated and not isinstance(member, _NOT_CALLABLE):
             yield member
         else:
             yield from _repeated_layers(member)

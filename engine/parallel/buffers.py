@@ -1,4 +1,4 @@
-"""Changing a model's buffers for a while only."""
+"""Contexts that change a model's buffers temporarily."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from engine import comm
 
 @contextmanager
 def preserved_buffers(model: nn.Module) -> Iterator[list[torch.Tensor]]:
-    """Give the buffers that this rank holds, and put their values back afterwards."""
+    """Yield this rank's buffers, and restore their values on exit."""
     own = [(buffer, buffer.clone()) for buffer in model.buffers() if not buffer.is_meta]
     try:
         yield [buffer for buffer, _ in own]
@@ -25,9 +25,9 @@ def preserved_buffers(model: nn.Module) -> Iterator[list[torch.Tensor]]:
 def shared_buffers(
     model: nn.Module, source: int = 0, group: dist.ProcessGroup | None = None
 ) -> Iterator[None]:
-    """Within this, the ranks of `group` hold the buffers of rank `source`.
+    """Give the ranks of `group` the buffers of rank `source` for the block.
 
-    Each rank has BatchNorm statistics of its own, but a checkpoint's are those of the first.
+    Each rank has its own BatchNorm statistics, but a checkpoint holds only the first rank's.
     """
     with preserved_buffers(model) as buffers:
         for buffer in buffers if comm.get_world_size() > 1 else ():

@@ -1,4 +1,4 @@
-"""Choosing a strategy. Those that need a slow import of torch's are imported on use."""
+"""Builds the strategy that a config names. Those that are slow to import are loaded on use."""
 
 import functools
 import logging
@@ -15,11 +15,10 @@ from engine.config import CfgNode
 from engine.utils import InputError
 from engine.utils.devices import select_device
 
-from .ddp import Replicated
-from .dp import Threaded
+from .ddp import DDPStrategy
+from .dp import DataParallelStrategy
 from .half_weights import keep_weights_in
 from .recomputing import recompute_activations
-from .shards import is_dtensor
 from .strategy import Strategy
 from .sync_batch_norm import synchronize_batch_norm
 
@@ -27,10 +26,10 @@ logger = logging.getLogger(__name__)
 
 
 def build_strategy(cfg: CfgNode) -> Strategy:
-    """The strategy that `PARALLEL` describes, with the changes that `MODEL` asks for."""
+    """Return the strategy that `PARALLEL` describes, with the model changes set in `MODEL`."""
     strategy = _choose(cfg)
     strategy.device = select_device(cfg.MODEL.DEVICE)
-    strategy.changes = _changes(cfg)
+    strategy.changes = _model_changes(cfg)
     return strategy
 
 
@@ -39,29 +38,33 @@ def _choose(cfg: CfgNode) -> Strategy:
     if name == "dp":
         if cfg.MODEL.SYNC_BN or cfg.MODEL.COMPILE.ENABLED:
             raise InputError(
-                "dp copies the model for each step, which neither MODEL.SYNC_BN nor MODEL.COMPILE "
-                "can follow. Set PARALLEL.STRATEGY ddp."
+                "dp copies the model for each step, so it supports neither MODEL.SYNC_BN nor "
+                "MODEL.COMPILE. Set PARALLEL.STRATEGY ddp."
             )
         dp = cfg.PARALLEL.DP
-        return Threaded(dp.DEVICES, cfg.PARALLEL.DEVICES_PER_RANK, dp.BATCH_DIM, **_ddp(cfg))
+        return DataParallelStrategy(
+            dp.DEVICES, cfg.PARALLEL.DEVICES_PER_RANK, dp.BATCH_DIM, **_ddp_options(cfg)
+        )
     if name in ("zero", "fsdp", "pipeline") and comm.get_world_size() == 1:
         logger.info("PARALLEL.STRATEGY is %s, but one rank holds the whole model.", name)
     elif name == "zero":
-        from .zero import ZeRO
+        from .zero import ZeROStrategy
 
-        return ZeRO(**_ddp(cfg))
+        return ZeROStrategy(**_ddp_options(cfg))
     elif name == "fsdp":
-        from .fsdp import FullySharded
+        from .fsdp import FSDPStrategy
 
-        return FullySharded(cfg.MODEL.BLOCKS)
+        return FSDPStrategy(cfg.MODEL.BLOCKS)
     elif name == "pipeline" and (pipeline.STAGES or len(pipeline.BALANCE)) != 1:
-        from .pipeline import Pipelined
+        from .pipeline import PipelineStrategy
 
-        return Pipelined(pipeline.STAGES, pipeline.CHUNKS, pipeline.SCHEDULE, pipeline.BALANCE)
-    return Replicated(**_ddp(cfg))
+        return PipelineStrategy(
+            pipeline.STAGES, pipeline.CHUNKS, pipeline.SCHEDULE, pipeline.BALANCE
+        )
+    return DDPStrategy(**_ddp_options(cfg))
 
 
-def _ddp(cfg: CfgNode) -> dict[str, Any]:
+def _ddp_options(cfg: CfgNode) -> dict[str, Any]:
     ddp = cfg.PARALLEL.DDP
     wrapper = pydoc.locate(ddp.WRAPPER) if ddp.WRAPPER else DistributedDataParallel
     if not (isinstance(wrapper, type) and issubclass(wrapper, nn.Module)):
@@ -80,7 +83,7 @@ def _ddp(cfg: CfgNode) -> dict[str, Any]:
     }
 
 
-def _changes(cfg: CfgNode) -> list[Callable[[nn.Module], None]]:
+def _model_changes(cfg: CfgNode) -> list[Callable[[nn.Module], None]]:
     model, amp = cfg.MODEL, cfg.SOLVER.AMP
     changes: list[Callable[[nn.Module], None]] = []
     if model.DTYPE != "float32":
@@ -96,14 +99,3 @@ def _changes(cfg: CfgNode) -> list[Callable[[nn.Module], None]]:
     if model.ACTIVATION_CHECKPOINTING:
         changes.append(functools.partial(recompute_activations, patterns=model.BLOCKS))
     return changes
-
-
-def recognise_strategy(model: nn.Module) -> Strategy:
-    """The strategy for a model that its user has already wrapped, or left bare."""
-    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
-        return Replicated()
-    if any(map(is_dtensor, model.parameters())):
-        from .fsdp import FullySharded
-
-        return FullySharded()
-    return Strategy()

@@ -1,4 +1,4 @@
-"""One process that drives several GPUs, by torch's DataParallel."""
+"""Data parallelism over several GPUs in one process, with torch's DataParallel."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ from engine import comm
 from engine.utils import InputError, map_tensors, to_device
 from engine.utils.devices import device_of
 
-from .ddp import Replicated
+from .ddp import DDPStrategy
 from .wrappers import Transparent
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class DataParallel(Transparent, nn.DataParallel):
         return tuple(zip(*placed, strict=True))
 
     def parallel_apply(self, replicas: Any, inputs: Any, kwargs: Any) -> Any:
-        """torch tells its threads whether to autocast, but not to which type."""
+        """Pass the autocast dtype to the threads. torch passes only whether it is enabled."""
         dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
 
         def run(replica: nn.Module, *args: Any, **named: Any) -> Any:
@@ -57,12 +57,12 @@ class DataParallel(Transparent, nn.DataParallel):
         return join_outputs(to_device(list(outputs), device), self.share_sizes, self.batch_dim)
 
 
-class Threaded(Replicated):
+class DataParallelStrategy(DDPStrategy):
     """DataParallel over each rank's GPUs, with DDP between the ranks if there are several.
 
     Args:
         devices: the GPUs to use, in a job of one rank; by default the rank's own.
-        devices_per_rank: how many GPUs that is.
+        devices_per_rank: the number of GPUs that each rank has.
         batch_dim: the dimension along which tensors are split.
     """
 
@@ -105,16 +105,16 @@ class Threaded(Replicated):
         self, model: Callable[[Any], Any], batches: Iterable[Any]
     ) -> Iterator[tuple[Any, Any]]:
         modules = model.modules() if isinstance(model, nn.Module) else ()
-        if (threaded := next((m for m in modules if isinstance(m, DataParallel)), None)) is None:
+        if (wrapper := next((m for m in modules if isinstance(m, DataParallel)), None)) is None:
             yield from super().infer(model, batches)
             return
         for batch in batches:
             batch = to_device(batch, device_of(model))
-            yield batch, threaded(batch)
+            yield batch, wrapper(batch)
 
 
 def _holds_samples(value: Any, outermost: bool) -> bool:
-    """Whether `value` lists samples, rather than the fields of a batch as in `[inputs, labels]`."""
+    """Return whether `value` lists samples, and not fields as in `[inputs, labels]`."""
     if type(value) not in (list, tuple) or not value:
         return False
     if outermost or isinstance(value, tuple):
@@ -123,7 +123,7 @@ def _holds_samples(value: Any, outermost: bool) -> bool:
 
 
 def _map_fields(function: Callable[[Any], Any], batch: Any, outermost: bool = True) -> Any:
-    """A copy of `batch` with `function` applied to each batched tensor and list of samples."""
+    """Return a copy of `batch` with `function` applied to each tensor and list of samples."""
     if isinstance(batch, PackedSequence):
         raise InputError(
             "dp cannot split a PackedSequence. Pad the sequences and pack them in the model, or "
@@ -143,7 +143,7 @@ def _dimension(tensor: torch.Tensor, batch_dim: int) -> int:
 
 
 def count_samples(batch: Any, batch_dim: int = 0) -> int:
-    """The number of samples in `batch`, on which all of its fields must agree."""
+    """Return the number of samples in `batch`. Raise if its fields differ in size."""
     sizes: set[int] = set()
 
     def measure(field: Any) -> None:
@@ -160,7 +160,7 @@ def count_samples(batch: Any, batch_dim: int = 0) -> int:
 
 
 def split_batch(batch: Any, parts: int, batch_dim: int = 0) -> list[Any]:
-    """`batch` as at most `parts` batches, none of them empty."""
+    """Split `batch` into at most `parts` batches, none of them empty."""
     size = count_samples(batch, batch_dim)
     parts = max(min(parts, size), 1)
 
@@ -179,7 +179,7 @@ def split_batch(batch: Any, parts: int, batch_dim: int = 0) -> list[Any]:
 
 
 def join_outputs(outputs: Sequence[Any], sizes: Sequence[int], batch_dim: int = 0) -> Any:
-    """One output from those of batches of these `sizes`. Scalars, such as losses, are averaged."""
+    """Concatenate the outputs for batches of these `sizes`, and average scalars such as losses."""
     first = outputs[0]
     if isinstance(first, torch.Tensor):
         if first.ndim:

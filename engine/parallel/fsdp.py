@@ -1,4 +1,4 @@
-"""Parameters, gradients and optimizer state sharded over all ranks, by torch's FSDP2."""
+"""Sharding of parameters, gradients and optimizer state over all ranks, with torch's FSDP2."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,28 +8,25 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.optim import Adafactor, Adam, Optimizer
 
 from engine import comm
 from engine.utils import InputError, to_device
-from engine.utils.devices import device_of
-from engine.utils.placement import built_on_host
+from engine.utils.devices import defer_device_placement, device_of
 
 from .blocks import find_blocks
 from .buffers import shared_buffers
-from .materialising import Holders, finished_pieces, from_rank_0, own_tensors
-from .norms import join_norms
+from .materialize import TensorOwners, broadcast_from_rank_0, direct_tensors, initialized_modules
 from .objective import Losses, Objective
 from .optimizer_state import export_state, import_state, parameters_of, refuse_lbfgs
-from .shards import as_shard, is_dtensor, local_part
+from .shards import all_reduce_norms, as_shard, is_dtensor, local_part
 from .strategy import StepPrecision, Strategy
 from .wrappers import unwrap_model
 
 
-class FullySharded(Strategy):
-    """Each block's parameters are gathered only while it runs.
+class FSDPStrategy(Strategy):
+    """Shards the model, and gathers each block's parameters only while the block runs.
 
     Args:
         blocks: patterns for `find_blocks`.
@@ -44,32 +41,37 @@ class FullySharded(Strategy):
         self._scalars: list[nn.Parameter] = []  # FSDP cannot shard these, so each rank has them
 
     def building(self) -> AbstractContextManager[Any]:
-        return built_on_host()
+        return defer_device_placement()
 
     def materialise(self, model: nn.Module) -> None:
-        """`spread` does this, a block at a time."""
+        """Do nothing: `spread` initializes one block at a time."""
 
     def spread(self, model: nn.Module) -> nn.Module:
         if isinstance(unwrap_model(model), FSDPModule):
             return model
-        mesh = init_device_mesh(self.device.type, (comm.get_world_size(),))
+        mesh = self.mesh.device_mesh(self.device.type)["data"]
         bare = unwrap_model(model)
-        holders = Holders(bare)
-        units = {bare, *(b for b in find_blocks(bare, self._patterns) if _is_closed(b, holders))}
-        for module in finished_pieces(bare, holders):
+        owners = TensorOwners(bare)
+        units = {
+            bare,
+            *(b for b in find_blocks(bare, self._patterns) if _is_self_contained(b, owners)),
+        }
+        for module in initialized_modules(bare, owners):
             if module in units:
-                scalars = self._bring_in(module, holders)
-                # Left to itself the root would stay whole after a pass that has no backward.
+                scalars = self._broadcast_unit(module, owners)
+                # By default the root stays unsharded after a pass that has no backward.
                 fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
         self._scalars = [p for p in bare.parameters() if not is_dtensor(p)]
         return model
 
-    def _bring_in(self, unit: nn.Module, holders: Holders) -> set[nn.Parameter]:
-        """Put rank 0's values of what is not yet sharded on the device. Returns the scalars."""
+    def _broadcast_unit(self, unit: nn.Module, owners: TensorOwners) -> set[nn.Parameter]:
+        """Put rank 0's values of the unsharded tensors on the device, and return the scalars."""
         for module in unit.modules():
-            for name, tensor in own_tensors(module).items():
+            for name, tensor in direct_tensors(module).items():
                 if not is_dtensor(tensor):
-                    holders.replace(module, name, from_rank_0(tensor, self.device).contiguous())
+                    owners.replace(
+                        module, name, broadcast_from_rank_0(tensor, self.device).contiguous()
+                    )
         return {parameter for parameter in unit.parameters() if parameter.ndim == 0}
 
     def distribute_optimizer(self, optimizer: Optimizer) -> Optimizer:
@@ -88,32 +90,34 @@ class FullySharded(Strategy):
             vars(optimizer).pop("_step_supports_amp_scaling", None)
         return optimizer
 
+    def state_advice(self) -> list[str]:
+        return ["More ranks would each hold less of the model."]
+
     def forward_backward(
         self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
     ) -> Losses:
         if precision.scaler and self._scalars:
             raise InputError(
-                "Under fsdp, float16's loss scaling cannot serve a model with scalar parameters. "
+                "Under fsdp, float16's loss scaling does not support scalar parameters. "
                 "Set SOLVER.AMP.DTYPE bfloat16."
             )
-        # Gradients are reduced after every micro-batch, since holding them back would need them
-        # whole.
+        # Gradients are reduced after every micro-batch, since deferring that keeps them unsharded.
         losses = super().forward_backward(objective, micro_batches, precision)
         for scalar in self._scalars:
-            if scalar.requires_grad:  # also one that only other ranks have used
+            if scalar.requires_grad:  # even if only other ranks have used it
                 scalar.grad = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
                 dist.all_reduce(scalar.grad.div_(comm.get_world_size()))
         return losses
 
     def tensor_norms(self, tensors: Sequence[torch.Tensor], p: float) -> list[torch.Tensor]:
         norms = [_norm(local_part(tensor), p) for tensor in tensors]
-        spread: dict[int, Any] = {i: each for i, each in enumerate(tensors) if is_dtensor(each)}
-        if spread:
-            example, whole = next(iter(spread.values())), torch.stack([norms[i] for i in spread])
+        sharded: dict[int, Any] = {i: each for i, each in enumerate(tensors) if is_dtensor(each)}
+        if sharded:
+            example, whole = next(iter(sharded.values())), torch.stack([norms[i] for i in sharded])
             for dimension, placement in enumerate(example.placements):
                 if placement.is_shard():
-                    whole = join_norms(whole, p, example.device_mesh.get_group(dimension))
-            for index, norm in zip(spread, whole, strict=True):
+                    whole = all_reduce_norms(whole, p, example.device_mesh.get_group(dimension))
+            for index, norm in zip(sharded, whole, strict=True):
                 norms[index] = norm
         return norms
 
@@ -126,7 +130,7 @@ class FullySharded(Strategy):
     def infer(
         self, model: Callable[[Any], Any], batches: Iterable[Any]
     ) -> Iterator[tuple[Any, Any]]:
-        """Every rank must make every forward pass, so one that has run out repeats a batch."""
+        """All ranks must join each forward pass, so a rank with no batches left repeats one."""
         device, batch = device_of(model), None
         for fresh in itertools.chain(batches, itertools.repeat(None)):
             busy = comm.all_gather((fresh is not None, batch is not None))
@@ -134,8 +138,8 @@ class FullySharded(Strategy):
                 break
             batch = batch if fresh is None else fresh
             if (False, False) in busy:
-                lent = comm.broadcast(to_device(fresh, "cpu"), busy.index((True, False)))
-                batch = lent if batch is None else batch
+                filler = comm.broadcast(to_device(fresh, "cpu"), busy.index((True, False)))
+                batch = filler if batch is None else batch
             batch = to_device(batch, device)
             output = model(batch)
             _reshard(model)
@@ -152,19 +156,19 @@ class FullySharded(Strategy):
         import_state(optimizer, state)
 
 
-def _is_closed(block: nn.Module, holders: Holders) -> bool:
-    """Whether no parameter of `block` is tied to one outside it. Such ones go to the root."""
+def _is_self_contained(block: nn.Module, owners: TensorOwners) -> bool:
+    """Return False if a parameter of `block` is tied to one outside. The root then shards it."""
     inside = set(block.modules())
     return all(
-        holder in inside
+        owner in inside
         for module in inside
         for name, _ in module.named_parameters(recurse=False)
-        for holder, _ in holders.of(module, name)
+        for owner, _ in owners.of(module, name)
     )
 
 
 def _norm(values: torch.Tensor, p: float) -> torch.Tensor:
-    """A rank's shard may be empty, and the maximum norm of nothing is an error."""
+    """Return the norm of a shard. It may be empty, and torch's infinity norm then raises."""
     dtype = torch.promote_types(values.dtype, torch.float32)
     if not values.numel():
         return values.new_zeros((), dtype=dtype)
@@ -172,6 +176,6 @@ def _norm(values: torch.Tensor, p: float) -> torch.Tensor:
 
 
 def _reshard(model: Any) -> None:
-    """A root that its user sharded stays whole after a forward pass."""
+    """Reshard the root, which stays unsharded after a forward pass if the user sharded it."""
     if isinstance(root := unwrap_model(model), FSDPModule):
         root.reshard()

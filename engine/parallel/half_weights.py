@@ -1,4 +1,4 @@
-"""Keeping the weights, and so the gradients and the optimizer's state, in half precision."""
+"""Half-precision weights, which also give half-precision gradients and optimizer state."""
 
 import functools
 from typing import Any

@@ -1,5 +1,6 @@
-"""What a step minimises."""
+"""The losses that a step minimizes."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,7 @@ class Objective:
 
     Attributes:
         loss: takes a micro-batch and returns a loss or a dict of losses, which are summed.
-        name: the key of the optimizer in checkpoints, and of a lone loss in the metrics.
+        name: the key of the optimizer in checkpoints, and of an unnamed loss in the metrics.
         period: the objective runs at every `period`-th iteration.
     """
 
@@ -37,7 +38,7 @@ class Objective:
         optimizer: torch.optim.Optimizer,
         loss_fn: Callable[[Any, Any], Any] | None = None,
     ) -> "Objective":
-        """The model's own loss or, on `(input, target)` batches, `loss_fn` of its output."""
+        """Use the model's own loss or, on `(input, target)` batches, `loss_fn` of its output."""
         if loss_fn is None and type(model) is nn.DataParallel:  # it returns each GPU's loss
             return cls(lambda batch: map_tensors(torch.mean, model(batch)), optimizer, [model])
         if loss_fn is None:
@@ -54,12 +55,40 @@ class Objective:
         return cls(loss, optimizer, [model])
 
     def losses(self, batch: Any) -> Losses:
-        """The named scalar losses of one micro-batch."""
+        """Return the named scalar losses of one micro-batch."""
         return named_losses(self.loss(batch), self.name)
 
 
+class LossNames:
+    """Keeps apart the losses of objectives that use the same name, as `<loss>/<objective>`."""
+
+    def __init__(self) -> None:
+        # Objectives with different periods run on different steps, so this is remembered.
+        self._users: dict[str, list[str]] = {}
+
+    def merge(self, by_objective: Mapping[str, Losses]) -> Losses:
+        """Return one dict with the losses of all objectives that ran in a step."""
+        if len(by_objective) == 1 and "" in by_objective:  # ordinary training
+            return by_objective[""]
+        for objective, losses in by_objective.items():
+            for name in losses:
+                if objective not in (users := self._users.setdefault(name, [])):
+                    users.append(objective)
+        return {
+            f"{name}/{objective}" if objective and len(self._users[name]) > 1 else name: loss
+            for objective, losses in by_objective.items()
+            for name, loss in losses.items()
+        }
+
+    def state_dict(self) -> dict[str, list[str]]:
+        return copy.deepcopy(self._users)
+
+    def load_state_dict(self, state: dict[str, list[str]]) -> None:
+        self._users = copy.deepcopy(state)
+
+
 def named_losses(losses: Any, objective: str = "") -> Losses:
-    """What a model returned in training, as a dict of scalars."""
+    """Convert what a model returned in training to a dict of scalars."""
     if not isinstance(losses, Mapping):
         losses = {f"loss_{objective}" if objective else "total_loss": losses}
     for name, loss in losses.items() or [("the loss", losses)]:

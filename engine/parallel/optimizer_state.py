@@ -1,4 +1,4 @@
-"""The state of an optimizer that is spread over ranks, in the form of an ordinary one's.
+"""Saves and loads the state of a sharded optimizer in the format of an ordinary one.
 
 Under every strategy an optimizer lists all of the model's parameters in the same order, whether or
 not the rank holds them. So the shards join into the state that a single process would have, and a
@@ -12,21 +12,21 @@ from torch.optim import LBFGS, Optimizer
 
 from engine.utils import InputError
 
-from .shards import as_shard, own_part, saved_shape
+from .shards import as_shard, read_local_part, saved_shape
 
 
 def local_optimizer(optimizer: Optimizer) -> Optimizer:
-    """The optimizer that holds this rank's state: ZeRO wraps one."""
+    """Return the optimizer that holds this rank's state. ZeRO wraps it in another."""
     return getattr(optimizer, "optim", optimizer)
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    """The parameters of all groups, in the order by which a state dict numbers them."""
+    """Return the parameters of all groups, in the order in which a state dict numbers them."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def refuse_lbfgs(optimizer: Optimizer, strategy: str) -> None:
-    """L-BFGS treats all gradients as one vector, which a sharded strategy never has."""
+    """Raise for L-BFGS, which needs all gradients as one vector on each rank."""
     if isinstance(optimizer, LBFGS):
         raise InputError(
             f"L-BFGS needs the whole model on each rank, and {strategy} splits it. Set "
@@ -35,7 +35,7 @@ def refuse_lbfgs(optimizer: Optimizer, strategy: str) -> None:
 
 
 def export_state(optimizer: Optimizer) -> dict[str, Any]:
-    """A state dict that has shards for the parameters whose state this rank holds."""
+    """Return a state dict with shards for the parameters whose state this rank holds."""
     held = local_optimizer(optimizer).state
     numbers = {parameter: number for number, parameter in enumerate(parameters_of(optimizer))}
     return {
@@ -52,7 +52,7 @@ def export_state(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def import_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """Take this rank's part of a state dict."""
+    """Load this rank's part of the state dict `saved`."""
     groups, local = saved["param_groups"], local_optimizer(optimizer)
     sizes = [[len(g["params"]) for g in each] for each in (groups, optimizer.param_groups)]
     if sizes[0] != sizes[1]:
@@ -60,7 +60,9 @@ def import_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     numbers = {parameter: number for number, parameter in enumerate(parameters_of(optimizer))}
     state = {
         numbers[parameter]: {
-            key: own_part(value, parameter if saved_shape(value) == parameter.shape else None)
+            key: read_local_part(
+                value, parameter if saved_shape(value) == parameter.shape else None
+            )
             for key, value in saved["state"].get(numbers[parameter], {}).items()
         }
         for parameter in parameters_of(local)

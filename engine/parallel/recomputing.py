@@ -1,4 +1,4 @@
-"""Activation checkpointing: keeping only a block's input, and running it again for backward."""
+"""Activation checkpointing: a block keeps only its input, and runs again in the backward pass."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ from .wrappers import mix_in
 
 logger = logging.getLogger(__name__)
 
-_PASSING_ON = (nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout)
+_PASS_THROUGH = (nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout)
 
 
 class Recomputed(nn.Module):
@@ -31,26 +31,27 @@ class Recomputed(nn.Module):
 
 
 class RecomputedInRuns(nn.Sequential):
-    """A mix-in for a sequence of single layers, each of which would keep its input in any case.
+    """A mix-in that checkpoints a sequence of single layers in segments.
 
-    Runs of about the square root of its length keep the least.
+    Checkpointing each layer would save nothing, since it keeps its input. Segments of about the
+    square root of the length use the least memory.
     """
 
     def forward(self, input: Any) -> Any:
         layers, length = list(self), math.isqrt(len(self))
-        # A layer that works in place would spoil the input from which its run starts again.
+        # An in-place layer would overwrite the input from which its segment is recomputed.
         starts = [0]
         for index, layer in enumerate(layers):
             if index - starts[-1] >= length and not may_work_in_place(layer):
                 starts.append(index)
         for start, stop in itertools.pairwise([*starts, len(layers)]):
-            run = nn.Sequential(*layers[start:stop])
-            input = run(input) if may_work_in_place(run[0]) else _recomputed(run, run, input)
+            part = nn.Sequential(*layers[start:stop])
+            input = part(input) if may_work_in_place(part[0]) else _recomputed(part, part, input)
         return input
 
 
 def recompute_activations(model: nn.Module, patterns: Sequence[str] = ()) -> None:
-    """Have the blocks of `model` recompute their activations. Names and results do not change."""
+    """Make the blocks of `model` recompute their activations. Names and results do not change."""
     blocks = [
         b for b in find_blocks(model, patterns) if patterns or any(True for _ in b.children())
     ]
@@ -70,29 +71,30 @@ def _recomputed(forward: Callable[..., Any], block: nn.Module, /, *args: Any, **
     states: list[_StateBeforeForward] = []
 
     def run(*inputs: Any) -> Any:
-        # Asked in here, since a graph break in the block makes all of `checkpoint` run eagerly.
+        # Checked in here, since a graph break in the block makes all of `checkpoint` run eagerly.
         if torch.compiler.is_compiling():  # the compiler takes care of buffers and random state
             return forward(*inputs, **kwargs)
         is_first_pass = not states
         if is_first_pass:
             states.append(_StateBeforeForward(block, tensors_in((inputs, kwargs))))
-        with states[0].watching() if is_first_pass else states[0]:
+        with states[0].recording() if is_first_pass else states[0]:
             return forward(*inputs, **kwargs)
 
     return checkpoint(run, *args, use_reentrant=False)
 
 
 def may_work_in_place(layer: nn.Module) -> bool:
-    """Whether `layer` overwrites its input, or passes it on to a layer that might."""
-    return getattr(layer, "inplace", False) or isinstance(layer, _PASSING_ON)
+    """Return whether `layer` overwrites its input, or passes it to a layer that might."""
+    return getattr(layer, "inplace", False) or isinstance(layer, _PASS_THROUGH)
 
 
 class _StateBeforeForward:
-    """Within this, `block` has the buffers and the random state that its forward pass began with.
+    """A context that gives `block` the buffers and random state from before its forward pass.
 
-    So dropout draws the same mask, BatchNorm's statistics are updated once, and spectral norm finds
-    the same vectors again. It is entered anew for each backward pass, as with a gradient penalty.
-    torch itself restores only the CPU's generator and those of the positional tensors' devices.
+    Dropout then draws the same mask, BatchNorm's statistics are updated once, and spectral norm
+    finds the same vectors. It is entered once for each backward pass, and a gradient penalty has
+    several. torch itself restores only the generators of the CPU and of the positional tensors'
+    devices.
     """
 
     def __init__(self, block: nn.Module, inputs: Sequence[torch.Tensor]) -> None:
@@ -108,8 +110,8 @@ class _StateBeforeForward:
         return {(m, name): b for m in modules for name, b in m.named_buffers(recurse=False)}
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Keep the old values of those buffers that the block changes; a mask may be large."""
+    def recording(self) -> Iterator[None]:
+        """Record the old values of only the buffers that change, since a mask may be large."""
         noted = {place: (b, b._version, b.clone()) for place, b in self._buffers().items()}
         self._rewind_generators = self._snapshot_generators()
         yield

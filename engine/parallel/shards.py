@@ -1,90 +1,117 @@
-"""State that is spread over ranks, on its way into a checkpoint and back.
+"""Values that are sharded over the ranks: saving them, loading them and taking their norms.
 
 A rank saves its part of a value as a shard: a plain dict that says where the part belongs. The
-checkpointer joins the shards that the ranks put under the same keys. What comes back is the whole
-value, or a `Stored` stand-in from which each rank reads only its own part.
+checkpointer joins the shards that the ranks put under the same keys. Loading gives either the whole
+value, or a `StoredTensor` from which each rank reads only its own part.
 """
 
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
 import torch
+import torch.distributed as dist
 
 
 class Shard(TypedDict):
-    """`values` lies at `offsets` in a tensor of `whole_shape`, which is None for a non-tensor."""
+    """`values` starts at `offsets` in a tensor of `whole_shape`, which is None for a non-tensor."""
 
     values: Any
     whole_shape: tuple[int, ...] | None
     offsets: tuple[int, ...]
 
 
-class Stored(ABC):
+class StoredTensor(ABC):
     """A whole tensor that is still on disk."""
 
     shape: torch.Size
 
     @abstractmethod
     def read(self, offsets: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
-        """The part of these `sizes` that starts at `offsets`."""
+        """Read the part of these `sizes` that starts at `offsets`."""
 
 
 def is_dtensor(value: object) -> bool:
-    """Whether `value` is one of FSDP's tensors. Other strategies never pay for importing them."""
+    """Return whether `value` is a `DTensor`, without importing that slow module."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 
 def is_shard(value: object) -> bool:
-    """Whether `value` is a `Shard`."""
+    """Return whether `value` is a `Shard`."""
     return isinstance(value, dict) and value.keys() == Shard.__annotations__.keys()
 
 
+def contains_shards(state: object) -> bool:
+    """Return whether nested dicts and lists hold anything of which each rank has only a part."""
+    if is_shard(state) or is_dtensor(state):
+        return True
+    items = state.values() if isinstance(state, dict) else state if isinstance(state, list) else ()
+    return any(map(contains_shards, items))
+
+
 def local_part(tensor: Any) -> torch.Tensor:
-    """The values of `tensor` that this rank holds. Changing them in place changes `tensor`."""
+    """Return the values of `tensor` that this rank holds. They share memory with `tensor`."""
     return tensor.detach().to_local() if is_dtensor(tensor) else tensor
 
 
 def as_shard(value: Any) -> Shard:
-    """This rank's part of `value`, which is all of it unless FSDP has sharded it."""
+    """Return this rank's part of `value`, which is all of it unless it is a `DTensor`."""
     if not isinstance(value, torch.Tensor):
         return Shard(values=value, whole_shape=None, offsets=())
     shape = tuple(value.shape)
     if not is_dtensor(value):
         return Shard(values=value.detach(), whole_shape=shape, offsets=(0,) * len(shape))
-    spread: Any = value
-    if any(placement.is_partial() for placement in spread.placements):
-        return as_shard(spread.full_tensor())
+    dtensor: Any = value
+    if any(placement.is_partial() for placement in dtensor.placements):
+        return as_shard(dtensor.full_tensor())
     return Shard(values=local_part(value), whole_shape=shape, offsets=_offsets(value))
 
 
-def own_part(saved: Any, like: Any = None) -> Any:
-    """A `saved` value, sharded as the tensor `like` is; without one, whole."""
+def read_local_part(saved: Any, like: Any = None) -> Any:
+    """Return `saved`, sharded like the tensor `like`. It is whole unless `like` is a `DTensor`."""
     if not is_dtensor(like):
-        if isinstance(saved, Stored):
+        if isinstance(saved, StoredTensor):
             return saved.read([0] * len(saved.shape), saved.shape)
         return saved["values"] if is_shard(saved) else saved
     local = local_part(like)
-    if isinstance(saved, Stored):
+    if isinstance(saved, StoredTensor):
         part = saved.read(_offsets(like), local.shape)
-    elif is_shard(saved):  # it has not been through a checkpoint, and is still this rank's
+    elif is_shard(saved):  # exported by this rank, and never saved
         part = saved["values"]
     else:
-        ranges = zip(_offsets(like), local.shape, strict=True)
-        part = saved[tuple(slice(start, start + size) for start, size in ranges)]
+        part = view_of(saved, _offsets(like), local.shape)
     part = part.to(local.device, copy=True, memory_format=torch.contiguous_format)
     return type(like).from_local(
         part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
     )
 
 
+def view_of(whole: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
+    """Return a view of the part of `whole` that has these `sizes` and starts at `offsets`."""
+    return whole[tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))]
+
+
 def saved_shape(saved: Any) -> tuple[int, ...] | None:
-    """The whole shape of a saved tensor; None for any other value."""
+    """Return the whole shape of a saved tensor, or None for any other value."""
     if is_shard(saved):
         return saved["whole_shape"]
-    return tuple(saved.shape) if isinstance(saved, torch.Tensor | Stored) else None
+    return tuple(saved.shape) if isinstance(saved, torch.Tensor | StoredTensor) else None
+
+
+def all_reduce_norms(own: torch.Tensor, p: float, group: dist.ProcessGroup) -> torch.Tensor:
+    """Combine each rank's p-norms `own` of its shards into the norms of the whole tensors."""
+    if p == math.inf:
+        # Not every backend's maximum keeps a NaN.
+        joined = own.nan_to_num(math.inf, math.inf)
+        dist.all_reduce(joined, dist.ReduceOp.MAX, group)
+        return joined
+    power = p or 1  # the 0-norm is a count
+    joined = own.double().pow(power)
+    dist.all_reduce(joined, group=group)
+    return joined.pow(1 / power).to(own.dtype)
 
 
 def _offsets(tensor: Any) -> tuple[int, ...]:

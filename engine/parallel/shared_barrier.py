@@ -1,4 +1,4 @@
-"""A barrier for the ranks of one machine that costs microseconds, where gloo's costs hundreds."""
+"""A barrier for the ranks of one machine. It takes microseconds, where gloo's takes hundreds."""
 
 import contextlib
 import ctypes
@@ -14,24 +14,24 @@ from engine import comm
 from engine.utils.shared_memory import shared_memory
 
 _SEMAPHORE_BYTES = 128  # room for any libc's sem_t, on a cache line of its own
-_POLL_SECONDS = 0.002  # for so long, a rank with a core of its own asks before it sleeps
-_NAP_SECONDS = 0.2  # so often, a sleeping rank looks whether the one it waits for still lives
+_POLL_SECONDS = 0.002  # how long a rank that has its own core spins before it sleeps
+_LIVENESS_SECONDS = 0.2  # how often a sleeping rank checks that its peer is alive
 
 
 class _Timespec(ctypes.Structure):
     _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
 
 
-class SharedBarrier:
-    """What a rank wrote before `wait`, every rank can read after it.
+class SharedMemoryBarrier:
+    """A barrier after which every rank can read what the others wrote before it.
 
     Each ordered pair of ranks has a POSIX semaphore in shared memory. Plain flags would do on
     x86, but semaphores order memory on every processor, and a rank can sleep on them.
     """
 
     @classmethod
-    def create(cls, group: dist.ProcessGroup) -> "SharedBarrier | None":
-        """A barrier for `group`, or None if its ranks share no memory. All must call this."""
+    def create(cls, group: dist.ProcessGroup) -> "SharedMemoryBarrier | None":
+        """Return a barrier for `group`, or None if it shares no memory. It is a collective."""
         memory = shared_memory(group.size() ** 2 * _SEMAPHORE_BYTES, group)
         return None if memory is None else cls(memory, group)
 
@@ -59,7 +59,7 @@ class SharedBarrier:
         """Return once every rank has called this.
 
         Raises:
-            DistError: a rank has died, or did not come within the process group's time-out.
+            DistError: a rank has died, or did not arrive within the process group's timeout.
         """
         for semaphore in self._outgoing:
             self._libc.sem_post(semaphore)
@@ -77,16 +77,16 @@ class SharedBarrier:
 
     def _sleep(self, semaphore: ctypes.c_void_p, rank: int, process: psutil.Process) -> None:
         deadline = time.monotonic() + self._timeout
-        while not self._nap(semaphore):
+        while not self._timed_wait(semaphore):
             if not _is_alive(process):
-                if self._poll(semaphore):  # it posted at the last moment, and ended in good order
+                if self._poll(semaphore):  # it posted just before it exited normally
                     return
                 raise dist.DistError(f"Rank {rank} ended while this rank was waiting for it.")
             if time.monotonic() > deadline:
-                raise dist.DistError(f"Rank {rank} did not come within {self._timeout:.0f} s.")
+                raise dist.DistError(f"Rank {rank} did not arrive within {self._timeout:.0f} s.")
 
-    def _nap(self, semaphore: ctypes.c_void_p) -> bool:
-        wake = _Timespec(*divmod(time.time_ns() + int(_NAP_SECONDS * 1e9), 10**9))
+    def _timed_wait(self, semaphore: ctypes.c_void_p) -> bool:
+        wake = _Timespec(*divmod(time.time_ns() + int(_LIVENESS_SECONDS * 1e9), 10**9))
         return self._libc.sem_timedwait(semaphore, ctypes.byref(wake)) == 0
 
 
@@ -97,5 +97,5 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _timeout_of(group: dist.ProcessGroup) -> float:
-    """The time-out of the group's collectives in seconds, for which torch has no public getter."""
+    """Return the timeout of the group's collectives in seconds. torch has no public getter."""
     return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()

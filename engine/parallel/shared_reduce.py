@@ -1,9 +1,9 @@
-"""DDP's gradient averaging for CPU ranks of one machine, through shared memory.
+"""DDP's gradient averaging for the CPU ranks of one machine, through shared memory.
 
-DDP's buckets themselves are moved into the shared memory, so no gradient is copied on its way in
-or out, and the job needs no more memory than with gloo. After the last bucket the ranks meet once;
-each then averages its share of every bucket and writes the result over everyone's gradients.
-Starting earlier would gain nothing: the cores that would add are busy with the backward pass.
+DDP's buckets are moved into the shared memory, so no gradient is copied in or out, and the job
+needs no more memory than with gloo. After the last bucket the ranks wait at one barrier. Each then
+averages its share of every bucket and writes the result to all ranks' gradients. Starting earlier
+would gain nothing, because the backward pass keeps the cores busy.
 """
 
 import mmap
@@ -16,14 +16,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from engine.utils.shared_memory import shared_memory
 
-from .shared_barrier import SharedBarrier
+from .shared_barrier import SharedMemoryBarrier
 
 _ALIGNMENT = 64  # a cache line, as torch aligns its own tensors
 _CHUNK_BYTES = 256 * 1024  # for each thread: a sum stays in its core's cache until it is written
 
 
 def use_shared_memory(ddp: DistributedDataParallel) -> bool:
-    """Let `ddp` average its gradients in shared memory if it can, and say whether it will.
+    """Make `ddp` average its gradients in shared memory if possible, and return whether it will.
 
     Every rank of its process group must call this, and all get the same answer. False leaves `ddp`
     as it was: it is not on CPU, spans machines or has sparse gradients, or memory is short. All the
@@ -32,20 +32,20 @@ def use_shared_memory(ddp: DistributedDataParallel) -> bool:
     Each element is summed in rank order, so the bits do not depend on how DDP forms its buckets.
     The backward pass raises `torch.distributed.DistError` if another rank has died.
     """
-    if not _can_serve(ddp):
+    if not _is_supported(ddp):
         return False
     group = ddp.process_group
     # However DDP groups the parameters, there are at most as many buckets as parameters.
-    room = sum(_aligned(p.nbytes) for p in ddp.parameters() if p.requires_grad)
-    memory = shared_memory(room * group.size(), group)
-    barrier = None if memory is None else SharedBarrier.create(group)
+    region_size = sum(_aligned(p.nbytes) for p in ddp.parameters() if p.requires_grad)
+    memory = shared_memory(region_size * group.size(), group)
+    barrier = None if memory is None else SharedMemoryBarrier.create(group)
     if memory is None or barrier is None:
         return False
     ddp.register_comm_hook(_Reducer(memory, barrier, group), _Reducer.average_in_shared_memory)
     return True
 
 
-def _can_serve(ddp: DistributedDataParallel) -> bool:
+def _is_supported(ddp: DistributedDataParallel) -> bool:
     return (
         ddp.device_type == "cpu"
         and ddp.process_group.size() > 1
@@ -64,7 +64,7 @@ def _aligned(size: int) -> int:
 
 
 class _Bucket:
-    """One of DDP's buckets, given every rank's copy of it."""
+    """One of DDP's buckets, with every rank's copy of it."""
 
     def __init__(self, copies: list[torch.Tensor], rank: int) -> None:
         self.own = copies[rank]
@@ -92,7 +92,9 @@ class _Bucket:
 class _Reducer:
     """The state of one DDP module's hook. Each rank owns an equal region of `memory`."""
 
-    def __init__(self, memory: mmap.mmap, barrier: SharedBarrier, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, memory: mmap.mmap, barrier: SharedMemoryBarrier, group: dist.ProcessGroup
+    ) -> None:
         self._memory = memory
         self._barrier = barrier
         self._rank = group.rank()
@@ -108,8 +110,8 @@ class _Reducer:
     ) -> torch.futures.Future[torch.Tensor]:
         """DDP's communication hook, which gets the buckets in order."""
         index, gradients = bucket.index(), bucket.buffer()
-        if not self._is_home(index, gradients):
-            self._move_in(index, gradients)
+        if not self._is_in_shared_memory(index, gradients):
+            self._move_to_shared_memory(index, gradients)
         if bucket.is_last():
             del self._buckets[index + 1 :]
             self._barrier.wait()
@@ -118,12 +120,12 @@ class _Reducer:
             self._barrier.wait()
         return self._buckets[index].result
 
-    def _is_home(self, index: int, gradients: torch.Tensor) -> bool:
-        """False in the first step, and again after DDP has regrouped its buckets."""
+    def _is_in_shared_memory(self, index: int, gradients: torch.Tensor) -> bool:
+        """This is False in the first step, and again after DDP has regrouped its buckets."""
         buckets = self._buckets
         return index < len(buckets) and buckets[index].own.data_ptr() == gradients.data_ptr()
 
-    def _move_in(self, index: int, gradients: torch.Tensor) -> None:
+    def _move_to_shared_memory(self, index: int, gradients: torch.Tensor) -> None:
         del self._buckets[index:]
         offset = sum(_aligned(bucket.own.nbytes) for bucket in self._buckets)
         starts = [region + offset for region in self._regions]
@@ -138,9 +140,9 @@ class _Reducer:
 
 
 def _swap_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Exchange the memory under two tensors, and so under all their views, if torch can.
+    """Swap the memory of two tensors and all their views. Return False if torch cannot.
 
-    No public call does this. Without it, each step copies the gradients in and out again.
+    There is no public API for this. Without it, each step copies the gradients in and out.
     """
     swap = getattr(first.untyped_storage(), "_swap_data_ptr_", None)
     if swap is not None:

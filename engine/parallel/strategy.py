@@ -1,4 +1,4 @@
-"""The interface between the training step and the ways to spread a model."""
+"""The base class of the parallelism strategies."""
 
 import functools
 import operator
@@ -6,26 +6,28 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from engine import comm
+from engine.mesh import Mesh
+from engine.protocols import HasObjectives, implements
 from engine.utils import InputError, map_tensors, to_device
 from engine.utils.devices import device_of
-from engine.utils.tensors import copy_of
+from engine.utils.random_state import get_random_state, set_random_state
+from engine.utils.tensors import detached_copy
 
-from .materialising import is_on_meta, materialise
+from .materialize import is_on_meta, materialize
 from .objective import Losses, Objective
 from .optimizer_state import parameters_of
-from .shards import Stored, is_dtensor, own_part
+from .shards import StoredTensor, is_dtensor, read_local_part
 from .wrappers import plain_name, unwrap_model
 
 
 class StepPrecision(Protocol):
-    """What a strategy needs of `engine.solver.Precision`."""
+    """The part of `engine.solver.Precision` that a strategy uses."""
 
     scaler: Any
 
@@ -35,21 +37,24 @@ class StepPrecision(Protocol):
 
 
 class Strategy:
-    """The whole model in one process. Subclasses spread it, and override what that changes.
-
-    Under a `sharded` strategy no rank has the whole model, so every rank must make each call.
+    """How a model is distributed over the ranks. This base class keeps it whole, in one process.
 
     Attributes:
-        device: where `prepare` puts a model that is not there yet.
-        changes: what `prepare` first does to the model, in place.
-        example_batch: returns a training batch, or None, for a strategy that measures the model.
+        sharded: no rank has the whole model or its whole state, so all ranks must make each call.
+        runs_whole_model: calling the model on one rank runs all of its layers.
+        serves_objectives: the model may have several networks and optimizers.
+        mesh: which ranks get different samples.
+        device: where `prepare` puts the model.
+        changes: functions that `prepare` first applies to the model, in place.
+        example_batch: during `spread`, returns a training batch. It is None if there is none.
     """
 
     name = "single"
     sharded = False
-    runs_whole_model = True  # whether calling the model on a rank runs all of its layers
-    serves_objectives = True  # whether the model may have several networks and optimizers
+    runs_whole_model = True
+    serves_objectives = True
 
+    mesh = Mesh()
     device = torch.device("cpu")
     changes: Sequence[Callable[[nn.Module], None]] = ()
     example_batch: Callable[[], Any] | None = None
@@ -57,25 +62,29 @@ class Strategy:
     # Setting up
 
     def building(self) -> AbstractContextManager[Any]:
-        """The context in which to construct the model."""
+        """Return the context in which to construct the model."""
         return nullcontext()
 
     def prepare(
         self, model: nn.Module, example_batch: Callable[[], Any] | None = None
     ) -> nn.Module:
-        """Spread `model`, and return what to train. Build the optimizer afterwards."""
+        """Distribute `model`, and return the module to train. Build the optimizer afterwards."""
         bare = unwrap_model(model)
-        several = hasattr(bare, "objectives")
-        if several and not self.serves_objectives:
+        has_objectives = implements(bare, HasObjectives)
+        if has_objectives and not self.serves_objectives:
             raise InputError(
                 f"{type(bare).__name__} trains several networks, which {self.name} cannot do. Set "
                 "PARALLEL.STRATEGY to ddp or zero."
             )
+        if self.mesh.model_size > 1:  # ranks with the same samples need the same dropout masks
+            first_rank = comm.get_rank() - self.mesh.model_rank
+            set_random_state(comm.all_gather(get_random_state())[first_rank])
         for change in self.changes:
             change(bare)
         self.materialise(bare)
-        # Each network gets an optimizer of its own, which must find the strategy.
-        _STRATEGIES.update(dict.fromkeys(bare.modules() if several else [bare], self))
+        # With objectives, `build_optimizer` is called on the model's networks.
+        for module in bare.modules() if has_objectives else [bare]:
+            vars(module)["_prepared_by"] = _PreparedBy(self)
         self.example_batch = example_batch
         try:
             return self.spread(model)
@@ -83,52 +92,64 @@ class Strategy:
             self.example_batch = None
 
     def materialise(self, model: nn.Module) -> None:
-        """Give values to a model that was built on `meta`."""
+        """Initialize a model that was built on the `meta` device."""
         if is_on_meta(model):
-            materialise(model, self.device)
+            materialize(model, self.device)
 
     def spread(self, model: nn.Module) -> nn.Module:
         """Wrap, shard or split `model`."""
         return model
 
     def distribute_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        """The optimizer to use in place of `optimizer`. Its own result comes back unchanged."""
+        """Return the optimizer to use in place of `optimizer`. A second call changes nothing."""
         return optimizer
 
     def checked(self, objectives: Iterable[Objective]) -> list[Objective]:
-        """`objectives`, unless one would let the ranks' weights drift apart."""
+        """Return `objectives` as a list. Raise if the gradients of one would not be averaged."""
         objectives = list(objectives)
-        if apart := [objective.name for objective in objectives if not self.averages(objective)]:
+        if local := [objective.name for objective in objectives if not self.averages(objective)]:
             raise InputError(
-                f"The gradients of {apart[0]!r} would not be averaged over the ranks. "
+                f"The gradients of {local[0]!r} would not be averaged over the ranks. "
                 "Its modules must hold all of its optimizer's parameters, and be either wrapped by "
                 "create_ddp_model or part of a model that has an objectives method."
             )
         return objectives
 
     def averages(self, objective: Objective) -> bool:
-        """Whether the gradients of all that `objective` updates are averaged over the ranks."""
+        """Return whether all gradients that `objective` uses are averaged over the ranks."""
         return self.sharded or comm.get_world_size() == 1
 
     def warm_up(self, model: nn.Module) -> None:
-        """Do whatever would make the first step differ from later ones. All ranks call this."""
+        """Do the setup that would make the first step differ from later ones, on all ranks."""
+
+    def activation_advice(self) -> list[str]:
+        """Return the strategy's settings that would reduce the memory of the activations."""
+        return []
+
+    def state_advice(self) -> list[str]:
+        """Return the settings that would reduce the memory of weights and optimizer state."""
+        size = comm.get_world_size()
+        ranks = f"the {size} ranks" if size > 1 else "several ranks (--num-gpus)"
+        zero = f"PARALLEL.STRATEGY zero divides the optimizer's state among {ranks}."
+        fsdp = f"PARALLEL.STRATEGY fsdp divides parameters, gradients and that state among {ranks}."
+        return [fsdp] if self.sharded else [zero, fsdp]
 
     # The step
 
     def forward_backward(
         self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
     ) -> Losses:
-        """Leave in `.grad` the mean gradient over all micro-batches of all ranks.
+        """Compute, into `.grad`, the mean gradient over all micro-batches of all ranks.
 
         Returns this rank's mean losses, detached and still on the device.
         """
         count = len(micro_batches)
-        # One of several objectives may pass through the others' networks, but updates its own.
+        # An objective's loss may call other objectives' networks, which must get no gradients.
         trained = parameters_of(objective.optimizer) if objective.name else ()
         only = [parameter for parameter in trained if parameter.requires_grad] or None
         means: Losses = {}
         for number, batch in enumerate(micro_batches, 1):
-            with self._keeping_gradients(objective) if number < count else nullcontext():
+            with self._accumulating_safely(objective) if number < count else nullcontext():
                 with precision.autocast():
                     losses = objective.losses(batch)
                 if count > 1:
@@ -136,15 +157,15 @@ class Strategy:
                 total = functools.reduce(operator.add, losses.values())
                 precision.scale(total).backward(inputs=only)
             for name, loss in losses.items():
-                means[name] = means[name] + loss.detach() if name in means else copy_of(loss)
+                means[name] = means[name] + loss.detach() if name in means else _kept(loss)
         return means
 
     @contextmanager
-    def _keeping_gradients(self, objective: Objective) -> Iterator[None]:
-        """`accumulating`, after which the gradients are safe from the next micro-batch's passes.
+    def _accumulating_safely(self, objective: Objective) -> Iterator[None]:
+        """Enter `accumulating`, and afterwards copy the gradients that are new.
 
         Autograd keeps a parameter's first gradient without copying it, and that of a CUDA graph
-        lies in memory that the next replay overwrites.
+        is in memory that the next replay overwrites.
         """
         first = [p for p in parameters_of(objective.optimizer) if p.grad is None and p.is_cuda]
         with self.accumulating(objective):
@@ -154,21 +175,21 @@ class Strategy:
                 parameter.grad = parameter.grad.clone()
 
     def accumulating(self, objective: Objective) -> AbstractContextManager[Any]:
-        """A context for the forward and backward passes whose gradients stay on this rank."""
+        """Return a context in which gradients accumulate without being averaged."""
         return nullcontext()
 
     def tensor_norms(self, tensors: Sequence[torch.Tensor], p: float) -> list[torch.Tensor]:
-        """The p-norm of each gradient, whole, even where this rank holds only a part of it."""
+        """Return the p-norm of each whole gradient, even if this rank holds only a shard."""
         return [torch.linalg.vector_norm(_values(tensor), p) for tensor in tensors]
 
     def total_norm(self, tensors: Sequence[torch.Tensor], p: float) -> torch.Tensor:
-        """The p-norm of all the model's gradients, given those that this rank holds."""
+        """Return the p-norm of all the model's gradients, given those on this rank."""
         return nn.utils.get_total_norm([_values(tensor) for tensor in tensors], p)
 
     # Evaluation
 
     def evaluation(self, model: nn.Module) -> AbstractContextManager[None]:
-        """Within this, all ranks hold the model that a checkpoint would. All ranks call it."""
+        """Return a context in which all ranks use the buffers that a checkpoint would hold."""
         return nullcontext()
 
     def infer(
@@ -187,10 +208,10 @@ class Strategy:
     # State
 
     def export(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """Tensors that lie on the ranks as the parameters do, in the form that checkpoints join.
+        """Convert tensors that are distributed like the parameters into a checkpoint's shards.
 
-        A hook that returns this from `state_dict` must be `same_on_all_ranks`. It gets the joined
-        values back, under any strategy, and passes them to `restore`.
+        A hook that returns the result from `state_dict` must be `same_on_all_ranks`. On a resume,
+        under any strategy, it passes what it gets back to `restore`.
         """
         return dict(state)
 
@@ -198,10 +219,10 @@ class Strategy:
         """Copy into `tensors` this rank's part of what was exported under the same names."""
         for name, tensor in tensors.items():
             if not tensor.is_meta:
-                tensor.detach().copy_(own_part(saved[name], tensor))
+                tensor.detach().copy_(read_local_part(saved[name], tensor))
 
     def model_state(self, model: nn.Module) -> dict[str, Any]:
-        """The weights under the names that they have in the bare model, as `export` gives them."""
+        """Return the exported weights, under their names in the unwrapped model."""
         model = unwrap_model(model)
         state = model.state_dict()
         plain = OrderedDict(self.export({plain_name(model, k): v for k, v in state.items()}))
@@ -210,7 +231,7 @@ class Strategy:
         return plain
 
     def model_shapes(self, model: nn.Module) -> dict[str, tuple[int, ...] | None]:
-        """The whole shape of each entry of `model_state`; None where any value will do."""
+        """Return the whole shape of each entry of `model_state`, or None if it has none."""
         model = unwrap_model(model)
         return {
             plain_name(model, key): tuple(value.shape) if _has_shape(value) else None
@@ -223,7 +244,7 @@ class Strategy:
         present = model.state_dict(keep_vars=True)
         names = {plain_name(model, key): key for key in present}
         renamed = OrderedDict(
-            (key, own_part(state[name], present[key]))
+            (key, read_local_part(state[name], present[key]))
             for name, key in names.items()
             if name in state and not getattr(present[key], "is_meta", False)
         )
@@ -235,21 +256,30 @@ class Strategy:
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         def read(value: Any) -> Any:
-            return own_part(value) if isinstance(value, Stored) else value
+            return read_local_part(value) if isinstance(value, StoredTensor) else value
 
         optimizer.load_state_dict(map_tensors(lambda tensor: tensor, state, read))
 
 
-_STRATEGIES: "WeakKeyDictionary[nn.Module, Strategy]" = WeakKeyDictionary()
+class _PreparedBy:
+    """Records on a module which strategy prepared it. Copies and pickles do not keep it."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self.strategy = strategy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ()  # it is false, and `torch.load(weights_only=True)` allows it
 
 
-def strategy_of(model: object) -> Strategy:
-    """The strategy that prepared `model`, or the one that suits the way its user wrapped it."""
-    from .build import recognise_strategy
+def prepared_by(model: nn.Module) -> Strategy | None:
+    """Return the strategy whose `prepare` was called on `model`, if any."""
+    record = vars(unwrap_model(model)).get("_prepared_by")
+    return record.strategy if record else None
 
-    if not isinstance(model, nn.Module):
-        return Strategy()
-    return _STRATEGIES.get(unwrap_model(model)) or recognise_strategy(model)
+
+def _kept(loss: torch.Tensor) -> torch.Tensor:
+    """Nothing overwrites a loss that was just computed on the CPU, so it needs no copy."""
+    return loss.detach() if loss.is_cpu and loss.grad_fn else detached_copy(loss)
 
 
 def _values(gradient: torch.Tensor) -> torch.Tensor:

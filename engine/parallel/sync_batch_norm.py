@@ -1,4 +1,4 @@
-"""BatchNorm over the batches of all ranks, on any device. torch's own refuses CPU tensors."""
+"""BatchNorm over the batches of all ranks, on any device. torch's rejects CPU tensors."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from .wrappers import mix_in
 class Synchronized(nn.Module):
     """A mix-in for BatchNorm layers. It replaces only their call of `batch_norm`.
 
-    So a subclass keeps whatever else its `forward` does, such as the activation in timm's.
+    A subclass keeps the rest of its `forward`, such as the activation in timm's.
 
     Attributes:
         process_group: the ranks that share statistics; None for all.
@@ -26,18 +26,18 @@ class Synchronized(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self.training or comm.get_world_size() == 1:
             return super().forward(*args, **kwargs)
-        with _OverAllRanks(self.process_group):
+        with _SyncBatchNormMode(self.process_group):
             return super().forward(*args, **kwargs)
 
 
 def synchronize_batch_norm(model: nn.Module) -> None:
-    """Have each BatchNorm layer of `model` take its statistics over all ranks in training."""
+    """Make each BatchNorm layer of `model` compute its training statistics over all ranks."""
     for module in model.modules():
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
             mix_in(module, Synchronized)
 
 
-class _OverAllRanks(TorchFunctionMode):
+class _SyncBatchNormMode(TorchFunctionMode):
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         super().__init__()
         self._group = group
@@ -87,12 +87,12 @@ def _batch_norm(
 
 
 def _moments(values: torch.Tensor, group: dist.ProcessGroup | None) -> tuple[torch.Tensor, ...]:
-    """Each channel's count, mean and variance over ranks whose batches may differ in size."""
+    """Return each channel's count, mean and variance over ranks, whose batch sizes may differ."""
     dimensions = [0, *range(2, values.ndim)]
     if count := values.numel() // values.shape[1]:
         variance, mean = torch.var_mean(values, dimensions, correction=0)
     else:
-        variance = mean = values.sum(dimensions)  # zeros, through which backward still passes
+        variance = mean = values.sum(dimensions)  # zeros that are still part of the graph
     # Doubles keep the variance exact where the mean is far from zero.
     variance, mean = variance.double(), mean.double()
     own = count * torch.stack([torch.ones_like(mean), mean, variance + mean.square()])

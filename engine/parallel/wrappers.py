@@ -1,4 +1,4 @@
-"""Keeping DDP, DataParallel and `torch.compile` out of sight."""
+"""Unwrapping DDP, DataParallel and `torch.compile`, and adding mix-ins to modules."""
 
 import functools
 from typing import Any
@@ -8,21 +8,21 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 
 def wrapped_name(module: object) -> str | None:
-    """The name under which `module` holds the model that it wraps; None if it wraps none."""
+    """Return the attribute in which `module` holds the model that it wraps, or None."""
     if isinstance(module, DistributedDataParallel | DataParallel | Transparent):
         return "module"
     return "_orig_mod" if "_orig_mod" in getattr(module, "_modules", ()) else None
 
 
 def unwrap_model(model: nn.Module) -> nn.Module:
-    """The model inside any stack of DDP, DataParallel and `torch.compile` wrappers."""
+    """Return the model inside any stack of DDP, DataParallel and `torch.compile` wrappers."""
     while name := wrapped_name(model):
         model = getattr(model, name)
     return model
 
 
 def plain_name(model: nn.Module, name: str) -> str:
-    """The dotted `name` of something in `model`, as it would be without any wrappers."""
+    """Return a dotted `name` in `model` without the parts that wrappers add."""
     kept = []
     module: nn.Module | None = model
     for part in name.split("."):
@@ -42,7 +42,7 @@ class Transparent(nn.Module):
         self.__dict__["_transparent"] = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # DDP makes some of its own attributes anew, and they must not land on the model.
+        # DDP recreates some of its attributes here, and they must not be set on the model.
         super().__setstate__({key: value for key, value in state.items() if key != "_transparent"})
         self.become_transparent()
 
@@ -56,7 +56,7 @@ class Transparent(nn.Module):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # torch gives its wrappers private attributes late; only the model's own go through.
+        # torch sets private attributes on wrappers late, so forward only those that the model has.
         if self._forwards(name) and (name[0] != "_" or hasattr(self._modules["module"], name)):
             setattr(self._modules["module"], name, value)
         else:
@@ -69,23 +69,24 @@ class Transparent(nn.Module):
             super().__delattr__(name)
 
 
-def mix_in(module: nn.Module, behaviour: type) -> None:
-    """Put `behaviour` before `module`'s class. Unlike a wrapper, this changes no name."""
-    if not isinstance(module, behaviour):
+def mix_in(module: nn.Module, mixin: type) -> None:
+    """Add `mixin` in front of `module`'s class. Unlike a wrapper, this changes no name."""
+    if not isinstance(module, mixin):
         base: type = type(module)
-        module.__class__ = mixed_class(behaviour, base)
+        module.__class__ = mixed_class(mixin, base)
 
 
 @functools.cache
-def mixed_class(behaviour: type, base: type) -> Any:
-    """A subclass of `base`, under the same name, in which the methods of `behaviour` come first."""
+def mixed_class(mixin: type, base: type) -> Any:
+    """Return a subclass of `mixin` and `base`, in that order, with the name of `base`."""
 
     def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank, (behaviour, base), module.__getstate__()  # pickle cannot find it by name
+        return _blank, (mixin, base), module.__getstate__()  # pickle cannot find it by name
 
     members = {"__module__": base.__module__, "__reduce_ex__": reduce}
-    return type(base.__name__, (behaviour, base), members)
+    return type(base.__name__, (mixin, base), members)
 
 
-def _blank(behaviour: type, base: type) -> Any:
-    return object.__new__(mixed_class(behaviour, base))
+def _blank(mixin: type, base: type) -> Any:
+    """Create an empty instance for unpickling. Saved models refer to this function by name."""
+    return object.__new__(mixed_class(mixin, base))

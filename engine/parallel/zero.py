@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from .ddp import Replicated
+from .ddp import DDPStrategy
 from .optimizer_state import export_state, import_state, parameters_of, refuse_lbfgs
 
 with warnings.catch_warnings():
@@ -13,8 +13,8 @@ with warnings.catch_warnings():
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
 
-class ZeRO(Replicated):
-    """Each rank updates its share of the parameters, and sends the result to the others."""
+class ZeROStrategy(DDPStrategy):
+    """Each rank updates its share of the parameters, and broadcasts them to the others."""
 
     name = "zero"
     sharded = True
@@ -24,14 +24,14 @@ class ZeRO(Replicated):
             return optimizer
         refuse_lbfgs(optimizer, self.name)
 
-        def narrowed(own_groups: list[dict[str, Any]], **_: Any) -> Optimizer:
-            """In place of a new optimizer, the one that we were given, with its hooks."""
+        def reuse_optimizer(own_groups: list[dict[str, Any]], **_: Any) -> Optimizer:
+            """Restrict `optimizer` to this rank's groups. A new one would lack its hooks."""
             optimizer.param_groups = own_groups
             for parameter in optimizer.state.keys() - set(parameters_of(optimizer)):
                 del optimizer.state[parameter]
             return optimizer
 
-        factory: Any = narrowed
+        factory: Any = reuse_optimizer
         zero = ZeroRedundancyOptimizer(optimizer.param_groups, factory, **optimizer.defaults)
         zero.state = optimizer.state
         return zero

@@ -1,7 +1,7 @@
-"""Choosing each metric's section, and thinning its values to what a page can hold."""
+"""Sorts metrics into sections, and downsamples their curves to fit the page."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,8 +45,8 @@ def result_values(run: Run) -> dict[str, float]:
 def sections_of(run: Run) -> dict[str, str]:
     """The section of each of the run's metrics.
 
-    A file does not say which of its `task/metric` keys are evaluation results. They are those
-    in `results.json`, and those that are logged far less often than the steps' own metrics.
+    `metrics.json` does not mark evaluation results. A `task/metric` key counts as one if it is in
+    `results.json`, or if it is logged at most half as often as the most frequent key.
     """
     results = result_values(run)
     series = run.history.series
@@ -64,29 +64,38 @@ def sections_of(run: Run) -> dict[str, str]:
     return {name: section(name) for name in series}
 
 
-def build_charts(runs: Sequence[Run]) -> dict[str, list[dict[str, Any]]]:
-    """The charts of each section: one for each metric, with a curve for each run that has it."""
-    limit = _points_per_curve([s for run in runs for s in run.history.series.values()])
+def logged_once(runs: Sequence[Run]) -> set[str]:
+    """The metrics of which no run has more than one value."""
+    series = [pair for run in runs for pair in run.history.series.items()]
+    return {name for name, _ in series} - {name for name, each in series if len(each.values) > 1}
+
+
+def build_charts(runs: Sequence[Run], without: Container[str]) -> dict[str, list[dict[str, Any]]]:
+    """The charts of each section: one per metric, with a curve for each run that has it.
+
+    Metrics in `without`, and those that were logged only once, get no chart.
+    """
     sections = {name: section for run in runs[::-1] for name, section in sections_of(run).items()}
+    series = {
+        name: {i: found for i, run in enumerate(runs) if (found := run.history.series.get(name))}
+        for name in sorted(sections.keys() - logged_once(runs), key=reading_order)
+        if name not in without
+    }
+    limit = _points_per_curve([each for by_run in series.values() for each in by_run.values()])
     charts = defaultdict(list)
-    for name in sorted(sections, key=reading_order):
-        curves = [
-            {"run": index, **_curve(run.history.series[name], limit)}
-            for index, run in enumerate(runs)
-            if name in run.history.series
-        ]
+    for name, by_run in series.items():
+        curves = [{"run": index, **_curve(each, limit)} for index, each in by_run.items()]
         charts[sections[name]].append({"name": name, "curves": curves})
     return {section: charts[section] for section in SECTIONS if section in charts}
 
 
-def reading_order(name: str) -> tuple[int, bool, str]:
-    """Headline figures first, and per-class ones (`bbox/AP-person`) last."""
-    rank = _HEADLINES.index(name) if name in _HEADLINES else len(_HEADLINES)
-    return rank, "-" in name.rpartition("/")[2], name
+def reading_order(name: str) -> tuple[int, str]:
+    """A sort key that puts the headline metrics first."""
+    return _HEADLINES.index(name) if name in _HEADLINES else len(_HEADLINES), name
 
 
 def _points_per_curve(series: list[Series]) -> int:
-    """The highest limit at which all curves together fit the page; short ones leave room."""
+    """The highest number of points per curve at which all curves together fit the page."""
     lengths = np.array([(s.abandoned.sum(), (~s.abandoned).sum()) for s in series])
     limit = POINTS_PER_CURVE
     while limit > 2 and np.minimum(lengths, limit).sum() > POINTS_PER_PAGE:
@@ -96,7 +105,7 @@ def _points_per_curve(series: list[Series]) -> int:
 
 def _curve(series: Series, limit: int) -> dict[str, Any]:
     kept = ~series.abandoned
-    curve = thin(series.iterations[kept], series.values[kept], limit)
+    curve = downsample(series.iterations[kept], series.values[kept], limit)
     non_finite = series.iterations[~np.isfinite(series.values)]
     if len(non_finite):
         curve["non_finite"] = _evenly_chosen(non_finite, min(limit, NON_FINITE_MARKS))
@@ -106,19 +115,19 @@ def _curve(series: Series, limit: int) -> dict[str, Any]:
 
 
 def _abandoned_stretches(series: Series, limit: int) -> list[dict[str, Any]]:
-    """Each launch's abandoned values; of the newest launches, if there are too many to draw."""
+    """Each launch's abandoned values. If there are too many launches, the newest are kept."""
     positions = np.flatnonzero(series.abandoned)
     ends = np.flatnonzero(np.diff(series.launches[positions])) + 1
     stretches = np.split(positions, ends)[-max(1, limit // 4) :]
     share = limit // len(stretches)
-    return [thin(series.iterations[each], series.values[each], share) for each in stretches]
+    return [downsample(series.iterations[each], series.values[each], share) for each in stretches]
 
 
-def thin(iterations: np.ndarray, values: np.ndarray, limit: int) -> dict[str, Any]:
+def downsample(iterations: np.ndarray, values: np.ndarray, limit: int) -> dict[str, Any]:
     """At most `limit` points as `x` and `y`, with None for a value that is not finite.
 
-    If there are more, each point is the mean of a stretch of values and stands at its end, and
-    `low` and `high` give the stretch's range, so that no spike is lost.
+    If there are more, each point is the mean of a bin of values, placed at the bin's end. `low`
+    and `high` then give the bin's range, so that spikes stay visible.
     """
     finite = np.isfinite(values)
     if len(values) <= limit:

@@ -1,7 +1,5 @@
-"""Reading `metrics.json`, whatever restarts, crashes and editors have done to it."""
+"""Reads `metrics.json`, including files that restarts, crashes or editors have changed."""
 
-import codecs
-import io
 import json
 from array import array
 from collections import defaultdict
@@ -12,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..utils import PathManager
+from ..utils import read_text
 
-_MAX_KEY_SETS = 32  # a file whose lines all differ must still be read in linear time
+_MAX_KEY_SETS = 32  # keeps reading linear in time when all lines have different keys
 
 
 @dataclass
@@ -22,8 +20,8 @@ class Series:
     """One metric's values, in the order of the file.
 
     Attributes:
-        launches: for each value, how often the iterations had gone backwards before it.
-        abandoned: marks the values whose iterations a later launch went through again.
+        launches: for each value, the number of rewinds before it.
+        abandoned: marks the values whose iterations a later launch repeated.
     """
 
     iterations: np.ndarray
@@ -32,18 +30,18 @@ class Series:
     abandoned: np.ndarray
 
     def last(self) -> tuple[int, float] | None:
-        """The iteration and value of the newest point that still counts."""
+        """The iteration and value of the newest point that is not abandoned."""
         kept = np.flatnonzero(~self.abandoned)
         return (int(self.iterations[kept[-1]]), float(self.values[kept[-1]])) if len(kept) else None
 
 
 @dataclass
 class History:
-    """What a `metrics.json` holds.
+    """The contents of a `metrics.json`.
 
     Attributes:
         rewinds: the iterations to which the file goes back.
-        damaged_lines: the numbers of the lines that could not be read whole.
+        damaged_lines: the numbers of the lines that could not be read completely.
     """
 
     series: dict[str, Series] = field(default_factory=dict)
@@ -79,22 +77,19 @@ def read_history(path: str) -> History:
 
 def json_lines(path: str, damaged_lines: list[int]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object in the file, with its line number. Other lines are added to `damaged_lines`."""
-    with PathManager.open(path, "rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        file.seek(0)
-        lines = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", errors="replace")
-        for number, line in enumerate(lines, 1):
-            record = _parse(line)
-            if record is None and line.strip():
-                damaged_lines.append(number)
-                # A restart appends its first line to the one that the crash cut short.
-                record = _parse(line[line.rfind('{"') :])
-            if record is not None:
-                yield number, record
+    # A crash can cut a line in the middle of a character.
+    for number, line in enumerate(read_text(path, errors="replace").split("\n"), 1):
+        record = _parse(line)
+        if record is None and line.strip():
+            damaged_lines.append(number)
+            # A restart appends its first record to the line that the crash truncated.
+            record = _parse(line[line.rfind('{"') :])
+        if record is not None:
+            yield number, record
 
 
 def numbers_in(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    """The numbers in nested dicts, quoted ones too, named by their keys joined with slashes."""
+    """The numbers and numeric strings in nested dicts, named by their keys joined with slashes."""
     for key, value in tree.items():
         if isinstance(value, Mapping):
             yield from numbers_in(value, f"{prefix}{key}/")
@@ -104,7 +99,7 @@ def numbers_in(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def is_iteration(value: object) -> bool:
-    """Whether `value` is a whole number, also if a data frame has turned it into a float."""
+    """Whether `value` is a whole number. A data frame may have converted it to a float."""
     return isinstance(value, int) or (isinstance(value, float) and value.is_integer())
 
 
@@ -117,9 +112,9 @@ def _parse(line: str) -> dict[str, Any] | None:
 
 
 def _goes_back(newest: dict[tuple[str, ...], float], record: dict[str, Any]) -> bool:
-    """Whether one of the record's metrics has already been at its iteration or beyond.
+    """Whether one of the record's metrics was already logged at its iteration or later.
 
-    An earlier iteration alone says nothing: Detectron2 writes an evaluation after newer losses.
+    An earlier iteration alone is no rewind: Detectron2 writes an evaluation after newer losses.
     """
     iteration = record["iteration"]
     if max(newest.values(), default=-np.inf) < iteration:

@@ -31,7 +31,7 @@ function curveTraces(curve) {
   return traces;
 }
 
-// Marks stand on a hidden axis from 0 to 1, so that they leave the metric's own range alone.
+// Marks use a hidden axis from 0 to 1, so that they do not change the metric's range.
 function markTraces(curve) {
   const { name, colour, restarts } = runs[curve.run];
   const mark = { yaxis: "y2", name: asText(name), hoverinfo: "name+text" };

@@ -1,4 +1,4 @@
-"""Putting the charts, the tables and plotly.js into one file."""
+"""Renders the charts, the tables and plotly.js into one HTML file."""
 
 import colorsys
 import os
@@ -18,10 +18,14 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6
 
 
 def write_report(runs: Sequence[str], output: str = "report.html") -> list[str]:
-    """Write a page about the run folders `runs`, which it leaves as they are, to `output`.
+    """Write a self-contained HTML report on one or more runs.
+
+    Args:
+        runs: run folders or metrics files. They are only read.
+        output: the path of the page.
 
     Returns:
-        Notes on whatever could not be read, which the page shows as well.
+        Notes on whatever could not be read. The page shows them too.
     """
     output = os.fspath(output)
     _check_output(output)
@@ -54,7 +58,7 @@ def _render(runs: list[Run], notes: list[str], plotly_js: str) -> str:
         undefined=jinja2.StrictUndefined,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    sections = build_charts(runs)
+    sections = build_charts(runs, without=tables.per_class_scores(runs))
     legend = [
         {"name": run.name, "colour": _colour(index), "restarts": run.restarts}
         for index, run in enumerate(runs)
@@ -65,6 +69,8 @@ def _render(runs: list[Run], notes: list[str], plotly_js: str) -> str:
         notes=notes,
         overview=tables.overview_table(runs),
         results=tables.results_table(runs),
+        per_class=tables.per_class_table(runs),
+        logged_once=tables.logged_once_table(runs),
         configs=sum(bool(run.config) for run in runs),
         config=tables.config_table(runs) if len(runs) > 1 else tables.settings_table(runs[0]),
         sections=sections,

@@ -1,4 +1,4 @@
-"""Reading a run folder, Hookline's or Detectron2's. Any of its files may be missing or damaged."""
+"""Reads a run folder of Hookline or Detectron2. Any of its files may be missing or damaged."""
 
 import json
 import os
@@ -16,10 +16,10 @@ from .history import History, is_iteration, json_lines, read_history
 
 @dataclass
 class Run:
-    """What a run folder says.
+    """The contents of a run folder.
 
     Attributes:
-        restarts: the iteration from which each restart went on, and a description.
+        restarts: the iteration from which each restart continued, and a description.
         config: the settings by dotted key.
         notes: what could not be read.
     """
@@ -50,7 +50,7 @@ def _absolute(path: str) -> str:
 
 
 def _short_names(paths: list[str]) -> list[str]:
-    """The shortest ending of each path that tells it from the others."""
+    """The shortest suffix of each path that distinguishes it from the others."""
     parts = [path.removesuffix("/metrics.json").split("/") for path in paths]
 
     def shortest(own: list[str]) -> list[str]:
@@ -79,8 +79,8 @@ def _find_files(path: str) -> dict[str, str]:
         raise InputError(f"There is no folder {path}. Name a run's OUTPUT_DIR.")
     inside = [os.path.join(path, name) for name in list_folder(path)]
     runs = [folder for folder in inside if _files_in(folder)]
-    cure = f"Name the runs inside it: {' '.join(runs)}" if runs else "Name a run's OUTPUT_DIR."
-    raise InputError(f"{path} is not a run folder: it has none of {', '.join(READERS)}. {cure}")
+    advice = f"Name the runs inside it: {' '.join(runs)}" if runs else "Name a run's OUTPUT_DIR."
+    raise InputError(f"{path} is not a run folder: it has none of {', '.join(READERS)}. {advice}")
 
 
 def _read_files(run: Run, files: dict[str, str]) -> None:
@@ -95,19 +95,18 @@ def _read_files(run: Run, files: dict[str, str]) -> None:
 
 
 def _note_damage(run: Run, name: str, lines: list[int]) -> None:
-    if len(lines) == 1:
-        run.notes.append(f"{name}: line {lines[0]} is cut short or is no record, and was skipped.")
-    elif lines:
+    if lines:
+        others = f" and {len(set(lines)) - 1} more" if len(set(lines)) > 1 else ""
         run.notes.append(
-            f"{name}: {len(lines)} lines are cut short or are no records, and were skipped; "
-            f"the first is line {lines[0]}. Each line must be a JSON object with an iteration."
+            f"{name}: skipped line {min(lines)}{others}. Each line must be a complete JSON object "
+            "with an iteration."
         )
 
 
 def _read_metrics(run: Run, path: str) -> None:
     run.history = read_history(path)
-    run.restarts += [(iteration, "the log goes back to here") for iteration in run.history.rewinds]
-    _note_damage(run, "metrics.json", sorted(set(run.history.damaged_lines)))
+    run.restarts += [(iteration, "restarted from here") for iteration in run.history.rewinds]
+    _note_damage(run, "metrics.json", run.history.damaged_lines)
     if not run.history.series and not run.history.damaged_lines:
         run.notes.append("metrics.json has no values yet.")
 
@@ -121,14 +120,14 @@ def _read_launches(run: Run, path: str) -> None:
             details = [f"{key} {launch[key]}" for key in ("time", "world_size") if key in launch]
             description = ", ".join(["resumed", *details]).replace("_", " ")
             run.restarts.append((int(launch["iteration"]), description))
-    _note_damage(run, "launches.json", sorted(set(damaged)))
+    _note_damage(run, "launches.json", damaged)
 
 
 def _read_results(run: Run, path: str) -> None:
     run.results = _mapping(json.loads(read_text(path)))
 
 
-class _InertLoader(yaml.SafeLoader):
+class _PlainDataLoader(yaml.SafeLoader):
     """Reads a tagged value, such as `!!python/object`, as the plain data that follows the tag."""
 
     def construct_plain(self, node: Any) -> Any:
@@ -139,16 +138,16 @@ class _InertLoader(yaml.SafeLoader):
         return node.value or node.tag.rpartition(":")[2]
 
 
-_InertLoader.add_multi_constructor("", lambda loader, _, node: loader.construct_plain(node))
+_PlainDataLoader.add_multi_constructor("", lambda loader, _, node: loader.construct_plain(node))
 
 
 def _read_config(run: Run, path: str) -> None:
-    run.config = flatten(_mapping(yaml.load(read_text(path), _InertLoader)))
+    run.config = flatten(_mapping(yaml.load(read_text(path), _PlainDataLoader)))
 
 
 def _mapping(content: object) -> dict[str, Any]:
     if not isinstance(content, Mapping):
-        raise ValueError("it holds no keys and values.")
+        raise ValueError("it is not a mapping of keys to values.")
     return dict(content)
 
 

@@ -1,13 +1,14 @@
-"""The page's tables. Each row is a label and one cell of text for each run."""
+"""The page's tables. Each maps the label of a row to its cells, one for each run."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..config.differences import differences
-from .charts import EVALUATION, reading_order, result_values, sections_of
+from .charts import EVALUATION, logged_once, reading_order, result_values, sections_of
 from .run_folder import Run
 
 Table = dict[str, list[str]]
@@ -15,7 +16,7 @@ MISSING = "\N{EN DASH}"
 
 
 def overview_table(runs: Sequence[Run]) -> Table:
-    """How far each run has come, and how fast. Rows that no run can fill are left out."""
+    """Each run's progress, speed and memory. Rows that no run can fill are left out."""
     rows: dict[str, Callable[[Run], str]] = {
         "Path": lambda run: run.path,
         "Test sets": _test_sets,
@@ -33,17 +34,54 @@ def overview_table(runs: Sequence[Run]) -> Table:
 
 
 def results_table(runs: Sequence[Run]) -> Table:
-    """Each run's latest evaluation: `results.json`, or else the last one in `metrics.json`."""
-    columns = [result_values(run) or _last_evaluation(run) for run in runs]
-    names = sorted({name for column in columns for name in column}, key=reading_order)
+    """Each run's latest evaluation, without the per-class scores."""
+    columns = [_results(run) for run in runs]
+    names = {name for column in columns for name in column} - per_class_scores(runs).keys()
+    return {name: _cells(name, columns) for name in sorted(names, key=reading_order)}
+
+
+def per_class_scores(runs: Sequence[Run]) -> dict[str, tuple[str, str]]:
+    """The metric and the class of each result with a name like `bbox/AP-person`.
+
+    Names of classes and test sets may contain hyphens too, so the metric's mean over the classes
+    must also be a result: `bbox/AP`, or `sem_seg/mIoU` for `sem_seg/IoU-road`.
+    """
+    names = dict.fromkeys(name for run in runs for name in _results(run))
+    means = {*names, *(re.sub(r"/m(?=[^/]+$)", "/", name) for name in names)}
     return {
-        name: [_number(column[name]) if name in column else MISSING for column in columns]
+        name: (name[:at], name[at + 1 :])
         for name in names
+        for at in reversed(range(len(name)))
+        if name[at] == "-" and name[:at] in means
+    }
+
+
+def per_class_table(runs: Sequence[Run]) -> tuple[list[str], Table]:
+    """The metrics that have per-class scores, and for each class a cell per metric and run."""
+    columns, scores = [_results(run) for run in runs], per_class_scores(runs).values()
+    metrics = sorted({metric for metric, _ in scores})
+    return metrics, {
+        label: [cell for metric in metrics for cell in _cells(f"{metric}-{label}", columns)]
+        for _, label in scores
+    }
+
+
+def logged_once_table(runs: Sequence[Run]) -> Table:
+    """The metrics that have a single value, and so no chart, unless the results show it."""
+    once, results = logged_once(runs), [_results(run) for run in runs]
+    columns = [{n: s.values[0] for n, s in run.history.series.items() if n in once} for run in runs]
+    return {
+        name: _cells(name, columns)
+        for name in sorted(once, key=reading_order)
+        if any(
+            cell not in (MISSING, result)
+            for cell, result in zip(_cells(name, columns), _cells(name, results), strict=True)
+        )
     }
 
 
 def config_table(runs: Sequence[Run]) -> Table:
-    """The settings on which the runs differ. A run without a config differs from none."""
+    """The settings on which the runs differ. Runs without a config are not compared."""
     configs = [run.config for run in runs if run.config]
     keys = {key for other in configs[1:] for key, _, _ in differences(configs[0], other)}
     return {key: [_setting(run.config, key) for run in runs] for key in sorted(keys)}
@@ -52,6 +90,10 @@ def config_table(runs: Sequence[Run]) -> Table:
 def settings_table(run: Run) -> Table:
     """All of one run's settings."""
     return {key: [_setting(run.config, key)] for key in sorted(run.config)}
+
+
+def _cells(name: str, columns: list[dict[str, float]]) -> list[str]:
+    return [_number(column[name]) if name in column else MISSING for column in columns]
 
 
 def _setting(config: dict[str, Any], key: str) -> str:
@@ -90,6 +132,9 @@ def _progress(run: Run) -> str:
     return f"{done:,} of {planned:,}"
 
 
-def _last_evaluation(run: Run) -> dict[str, float]:
+def _results(run: Run) -> dict[str, float]:
+    """The values of `results.json`, or else those of the last evaluation in `metrics.json`."""
+    if values := result_values(run):
+        return values
     names = [name for name, section in sections_of(run).items() if section == EVALUATION]
     return {name: last[1] for name in names if (last := run.history.series[name].last())}

@@ -1,9 +1,8 @@
-"""The `SOLVER` section of a config, turned into objects."""
+"""Builds the optimizer, scheduler and precision from the `SOLVER` section of a config."""
 
 import logging
 import math
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from fvcore.common import param_scheduler
@@ -13,6 +12,7 @@ from torch.optim import Optimizer
 from engine import comm
 from engine.config import CfgNode
 from engine.parallel import strategy_of, unwrap_model
+from engine.protocols import HasEpochSize, implements
 from engine.utils import InputError
 
 from . import optimizers
@@ -22,11 +22,9 @@ from .schedules import LRMultiplier, WarmupParamScheduler
 
 logger = logging.getLogger(__name__)
 
-_clipping: "WeakSet[Optimizer]" = WeakSet()
-
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
-    """The configured optimizer over `model`'s trainable parameters. Its `step` also clips."""
+    """Build the optimizer of `model`'s trainable parameters. Its `step` clips, if configured."""
     solver = cfg.SOLVER
     kind = optimizers.optimizer_class(solver.OPTIMIZER)
     extra = dict(solver.OPTIMIZER_ARGS)
@@ -37,7 +35,7 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
         "weight_decay": solver.WEIGHT_DECAY,
         "fused": True if optimizers.can_fuse(model) and "foreach" not in extra else None,
     }
-    # Groups are told apart by their role, so that editing a rate never regroups the parameters.
+    # Parameters are grouped by role, so that editing a rate never regroups them.
     norm = {"weight_decay": solver.WEIGHT_DECAY_NORM}
     bias = {
         "weight_decay": solver.WEIGHT_DECAY_BIAS,
@@ -53,17 +51,17 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
 
 
 def complete_optimizer(cfg: CfgNode, model: nn.Module, optimizer: Optimizer) -> Optimizer:
-    """`optimizer`, spread as `model` is and clipping as `cfg` says; at most once, either."""
+    """Distribute `optimizer` like `model`, and attach clipping. A second call changes nothing."""
     optimizer = strategy_of(model).distribute_optimizer(optimizer)
     clip = cfg.SOLVER.CLIP_GRADIENTS
-    if clip.ENABLED and optimizer not in _clipping:
-        _clipping.add(optimizer)
+    if clip.ENABLED and not vars(optimizer).get("_clips_from_config"):
+        vars(optimizer)["_clips_from_config"] = True
         GradientClipper(clip.CLIP_TYPE, clip.CLIP_VALUE, clip.NORM_TYPE).attach(optimizer, model)
     return optimizer
 
 
 def build_lr_scheduler(cfg: CfgNode, optimizer: Optimizer) -> LRMultiplier:
-    """The configured schedule, with its warm-up. Step it once after each update."""
+    """Build the learning rate scheduler, with its warm-up. Step it once after each update."""
     solver = cfg.SOLVER
     if solver.MAX_EPOCHS:
         raise InputError(
@@ -102,18 +100,18 @@ def _decay(solver: CfgNode, length: int) -> param_scheduler.ParamScheduler:
 
 
 def build_precision(cfg: CfgNode) -> Precision:
-    """The precision that `SOLVER.AMP` asks for."""
+    """Build the `Precision` that `SOLVER.AMP` describes."""
     amp = cfg.SOLVER.AMP
     dtype = getattr(torch, amp.DTYPE, None) if amp.ENABLED else torch.float32
     return Precision(dtype, torch.device(cfg.MODEL.DEVICE).type)
 
 
 def resolve_epochs(cfg: CfgNode, data_loader: Any) -> CfgNode:
-    """`cfg`, or a copy in which `SOLVER.MAX_EPOCHS` has become `SOLVER.MAX_ITER`."""
+    """Return `cfg`, or a copy with `SOLVER.MAX_EPOCHS` converted to `SOLVER.MAX_ITER`."""
     solver = cfg.SOLVER
     if not solver.MAX_EPOCHS:
         return cfg
-    if hasattr(data_loader, "epoch_size"):
+    if implements(data_loader, HasEpochSize):
         steps_per_epoch = data_loader.epoch_size / solver.IMS_PER_BATCH
     else:
         try:
@@ -128,10 +126,10 @@ def resolve_epochs(cfg: CfgNode, data_loader: Any) -> CfgNode:
 
 
 def auto_scale_workers(cfg: CfgNode, num_workers: int) -> CfgNode:
-    """`cfg`, or a copy scaled from `SOLVER.REFERENCE_WORLD_SIZE` to `num_workers` ranks.
+    """Return `cfg`, or a copy scaled from `SOLVER.REFERENCE_WORLD_SIZE` to `num_workers` ranks.
 
-    Each rank keeps its batch. The rate grows with the total batch, and lengths that are counted
-    in iterations shrink with it.
+    The batch size of each rank stays the same. The learning rate is proportional to the total
+    batch size, and lengths in iterations are inversely proportional to it.
     """
     solver = cfg.SOLVER
     if solver.REFERENCE_WORLD_SIZE in (0, num_workers):
@@ -144,20 +142,20 @@ def auto_scale_workers(cfg: CfgNode, num_workers: int) -> CfgNode:
             "SOLVER.REFERENCE_WORLD_SIZE."
         )
 
-    def shrunk(iterations: int) -> int:
+    def scaled(iterations: int) -> int:
         return max(round(iterations / scale), 1) if iterations else 0
 
     values = {
         "SOLVER.REFERENCE_WORLD_SIZE": num_workers,
         "SOLVER.IMS_PER_BATCH": round(solver.IMS_PER_BATCH * scale),
         "SOLVER.BASE_LR": solver.BASE_LR * scale,
-        "SOLVER.WARMUP_ITERS": shrunk(solver.WARMUP_ITERS),
-        "SOLVER.STEPS": tuple(map(shrunk, solver.STEPS)),
-        "SOLVER.CHECKPOINT_PERIOD": shrunk(solver.CHECKPOINT_PERIOD),
-        "TEST.EVAL_PERIOD": shrunk(cfg.TEST.EVAL_PERIOD),
+        "SOLVER.WARMUP_ITERS": scaled(solver.WARMUP_ITERS),
+        "SOLVER.STEPS": tuple(map(scaled, solver.STEPS)),
+        "SOLVER.CHECKPOINT_PERIOD": scaled(solver.CHECKPOINT_PERIOD),
+        "TEST.EVAL_PERIOD": scaled(cfg.TEST.EVAL_PERIOD),
     }
     if not solver.MAX_EPOCHS:
-        values["SOLVER.MAX_ITER"] = shrunk(solver.MAX_ITER)
+        values["SOLVER.MAX_ITER"] = scaled(solver.MAX_ITER)
     logger.info("Scaled the config: %s", ", ".join(f"{k} {v}" for k, v in values.items()))
     return _edited(cfg, values)
 

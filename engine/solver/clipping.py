@@ -7,13 +7,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from engine.parallel import Strategy, strategy_of
+from engine.parallel.optimizer_state import parameters_of
 from engine.parallel.shards import local_part
 from engine.utils import InputError
 
 
 @dataclass(frozen=True)
 class GradientClipper:
-    """Limits gradients to `limit`.
+    """Clips gradients to `limit`.
 
     Attributes:
         kind: `value` for each element, `norm` for each tensor, `full_model` for all as one.
@@ -32,15 +33,14 @@ class GradientClipper:
     def attach(self, optimizer: Optimizer, model: nn.Module | None = None) -> None:
         """Clip at the start of each `optimizer.step()`, whoever calls it.
 
-        Pass the `model` if it is spread over ranks in any other way than DDP.
+        Pass the `model` if it is distributed by any strategy other than DDP.
         """
         strategy = strategy_of(model)
         optimizer.register_step_pre_hook(lambda stepping, *_: self._clip(stepping, strategy))
 
     @torch.no_grad()
     def _clip(self, optimizer: Optimizer, strategy: Strategy) -> None:
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        gradients = [p.grad for p in parameters if p.grad is not None]
+        gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
         own = list(map(local_part, gradients)) if strategy.sharded else gradients
         _finish_unscaling(optimizer, own)
         if self.kind == "value":
@@ -49,18 +49,19 @@ class GradientClipper:
         elif self.kind == "norm":
             norms = strategy.tensor_norms(gradients, self.norm_type)
             for gradient, norm in zip(own, norms, strict=True):
-                gradient.mul_(self._shrinkage(norm))
+                gradient.mul_(self._clip_factor(norm))
         else:
-            factor = self._shrinkage(strategy.total_norm(gradients, self.norm_type))
+            factor = self._clip_factor(strategy.total_norm(gradients, self.norm_type))
+            # The public `clip_grads_with_norm_` takes parameters, but these may be local shards.
             for device in {gradient.device for gradient in own}:
                 torch._foreach_mul_([g for g in own if g.device == device], factor.to(device))
 
-    def _shrinkage(self, norm: torch.Tensor) -> torch.Tensor:
+    def _clip_factor(self, norm: torch.Tensor) -> torch.Tensor:
         return (self.limit / (norm + 1e-6)).clamp(max=1.0)
 
 
 def _finish_unscaling(optimizer: Optimizer, gradients: list[torch.Tensor]) -> None:
-    """`GradScaler.step` leaves a fused optimizer to unscale inside its kernel: too late to clip."""
+    """Unscale now. Under `GradScaler`, a fused optimizer would do so only after clipping."""
     scale = vars(optimizer).get("grad_scale")
     if scale is not None:
         for gradient in gradients:

@@ -1,19 +1,20 @@
-"""Making any `torch.optim` optimizer by name, on its fastest implementation."""
+"""Builds any `torch.optim` optimizer by name, with its fastest implementation."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from engine import comm
 from engine.utils import InputError, did_you_mean
 
 from .lean import LEAN_VERSIONS
 
 _NORM_LAYERS = (
-    nn.modules.batchnorm._NormBase,
+    nn.modules.batchnorm._NormBase,  # BatchNorm and InstanceNorm have no public base class
     nn.GroupNorm,
     nn.LayerNorm,
     nn.LocalResponseNorm,
@@ -22,7 +23,7 @@ _NORM_LAYERS = (
 
 
 def optimizer_class(name: str) -> type[Optimizer]:
-    """The optimizer of `torch.optim` that is called `name`, in any case."""
+    """Return the `torch.optim` class called `name`, ignoring case."""
     classes = {
         found: value
         for found, value in vars(torch.optim).items()
@@ -40,7 +41,7 @@ def optimizer_class(name: str) -> type[Optimizer]:
 def parameter_groups(
     model: nn.Module, norm: Mapping[str, float], bias: Mapping[str, float]
 ) -> list[dict[str, Any]]:
-    """Group the trainable parameters by their settings, of which `bias` overrides `norm`."""
+    """Group the trainable parameters by their settings. `bias` takes precedence over `norm`."""
     groups: dict[tuple[Any, ...], dict[str, Any]] = {}
     seen = set()
     for module in model.modules():
@@ -58,15 +59,13 @@ def parameter_groups(
 
 
 def accepted(kind: type[Optimizer], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `settings` that are set and that the optimizer takes."""
+    """Return the `settings` that are not None and that the optimizer takes."""
     parameters = inspect.signature(kind).parameters
-    return {
-        key: value for key, value in settings.items() if key in parameters and value is not None
-    }
+    return {k: v for k, v in settings.items() if k in parameters and v is not None}
 
 
 def can_fuse(model: nn.Module) -> bool:
-    """Whether torch's fused optimizer kernels serve all of `model`'s parameters."""
+    """Return whether torch's fused optimizer kernels support all of `model`'s parameters."""
     if any(getattr(module, "sparse", False) is True for module in model.modules()):
         return False
     return all(
@@ -79,7 +78,7 @@ def can_fuse(model: nn.Module) -> bool:
 def make_optimizer(
     kind: type[Optimizer], groups: list[dict[str, Any]], settings: Mapping[str, Any]
 ) -> Optimizer:
-    """Construct the optimizer; what it refuses is bad input."""
+    """Construct the optimizer. Raises `InputError` if it rejects the settings."""
     try:
         if kind.__name__ == "Muon":
             return _muon_with_adamw(kind, groups, settings)
@@ -89,7 +88,10 @@ def make_optimizer(
 
 
 class _SideBySide(Optimizer):
-    """Several kinds of optimizer as one. Each group names its kind by index, under `member`."""
+    """Several optimizers as one. A group's `member` is the index of the one that updates it.
+
+    Checkpoints record the name of this class, so renaming it would keep them from resuming.
+    """
 
     def __init__(self, members: list[Optimizer]) -> None:
         self._members = members
@@ -108,7 +110,7 @@ class _SideBySide(Optimizer):
 def _muon_with_adamw(
     muon: type[Optimizer], groups: list[dict[str, Any]], settings: Mapping[str, Any]
 ) -> Optimizer:
-    """Muon updates only matrices, and its documentation hands the other parameters to AdamW."""
+    """Muon supports only matrices, so AdamW updates the other parameters."""
     members = []
     rest = {key: settings[key] for key in ("lr", "weight_decay")}
     for kind, arguments, matrices in ((muon, settings, True), (torch.optim.AdamW, rest, False)):
@@ -118,3 +120,20 @@ def _muon_with_adamw(
         if own := [group for group in own if group["params"]]:
             members.append(kind(own, **arguments))
     return _SideBySide(members)
+
+
+def step_with_closure(
+    optimizer: torch.optim.Optimizer,
+    losses: Mapping[str, torch.Tensor],
+    recompute: Callable[[], Mapping[str, torch.Tensor]],
+) -> None:
+    """Step L-BFGS. The gradients of `losses` are already computed; `recompute` gives new ones."""
+    ready = [losses]
+
+    def closure() -> float:
+        current = ready.pop() if ready else recompute()
+        # The line search branches on the loss, so every rank must see the same one.
+        everywhere = comm.all_gather(sum(map(float, current.values())))
+        return sum(everywhere) / len(everywhere)
+
+    optimizer.step(closure)

@@ -36,17 +36,17 @@ class Precision:
         self.scaler = scaler
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """The context for a forward pass."""
+        """Return the context for a forward pass."""
         if self.dtype == torch.float32:
             return _NO_AUTOCAST
         return torch.autocast(self.device_type, self.dtype)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        """The tensor to call `backward` on."""
+        """Return the tensor to call `backward` on."""
         return self.scaler.scale(loss) if self.scaler else loss
 
     def unscale(self, optimizer: Optimizer) -> None:
-        """Give the gradients their true size."""
+        """Divide the gradients by the loss scale."""
         if self.scaler:
             self.scaler.unscale_(optimizer)
 
@@ -59,6 +59,16 @@ class Precision:
                 get_event_storage().put_scalar("[metric]grad_scaler", self.scaler.get_scale())
         else:
             optimizer.step()
+
+    def step_and_check(self, optimizer: Optimizer) -> bool | torch.Tensor:
+        """Call `step`, and return whether it updated the weights. This reads no device value."""
+        if not self.scaler:
+            self.step(optimizer)
+            return True
+        one = torch.ones((), device=self.device_type)
+        before = self.scaler.scale(one)
+        self.step(optimizer)
+        return self.scaler.scale(one) >= before  # a scaler lowers its scale when it skips a step
 
     def state_dict(self) -> dict[str, Any]:
         return self.scaler.state_dict() if self.scaler else {}

@@ -1,4 +1,4 @@
-"""Learning-rate schedules, on fvcore's parameter schedulers."""
+"""Learning-rate schedules, built on fvcore's parameter schedulers."""
 
 from typing import Any
 
@@ -13,13 +13,13 @@ _END = 1 - 1e-12  # fvcore's schedulers are defined on [0, 1)
 
 
 class WarmupParamScheduler(ParamScheduler):
-    """`scheduler` with a warm-up over its beginning.
+    """Adds a warm-up to the start of `scheduler`.
 
     Args:
-        warmup_factor: the warm-up starts at this share of the scheduler's first value.
-        warmup_length: the share of training that it lasts.
+        warmup_factor: the warm-up starts at this fraction of the scheduler's first value.
+        warmup_length: the fraction of training that it lasts.
         warmup_method: `linear` rises to meet the scheduler; `constant` stays low, then jumps.
-        rescale_interval: run all of `scheduler` after the warm-up, rather than only its rest.
+        rescale_interval: run all of `scheduler` after the warm-up, instead of skipping its start.
     """
 
     def __init__(
@@ -33,8 +33,8 @@ class WarmupParamScheduler(ParamScheduler):
         if warmup_method not in ("linear", "constant"):
             raise InputError(f"The warm-up method is {warmup_method!r}. Use linear or constant.")
         start = warmup_factor * scheduler(0.0)
-        meeting = scheduler(0.0 if rescale_interval else min(warmup_length, _END))
-        end = meeting if warmup_method == "linear" else start
+        target = scheduler(0.0 if rescale_interval else min(warmup_length, _END))
+        end = target if warmup_method == "linear" else start
         self._warmup = param_scheduler.LinearParamScheduler(start, end)
         self._scheduler = scheduler
         self._length = warmup_length
@@ -67,7 +67,7 @@ class LRMultiplier(LRScheduler):
 
     def step(self, epoch: int | None = None) -> None:
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
-        self._last_lr = self.get_lr()
+        self._last_lr = self.get_lr()  # torch's `get_last_lr` returns this
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             group["lr"] = rate
 
@@ -80,7 +80,7 @@ class LRMultiplier(LRScheduler):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go to the saved iteration. Rates or a schedule that were edited since take effect."""
+        """Restore the iteration. Later changes to the rates or the schedule take effect."""
         self.last_epoch = state_dict["last_epoch"]
         if state_dict.get("first_lrs") == self._first_lrs:
             self.base_lrs = list(state_dict["base_lrs"])  # a hook may have changed them

@@ -1,7 +1,3 @@
-"""Ready-made workloads, built on the public API alone. Importing this registers all of them."""
+"""Built-in models and data sets, which use only the public API. Importing this registers them."""
 
-import importlib
-import pkgutil
-
-for _task in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_task.name}")
+from . import classification, detection, gan, language, synthetic  # noqa: F401

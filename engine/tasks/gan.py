@@ -20,31 +20,31 @@ from engine.utils import InputError
 
 # fmt: off
 define_key("MODEL.GAN.SHAPE", (1, 8, 8), "GAN: an image's channels, height and width.", items=int)
-define_key("MODEL.GAN.NOISE", 16, "GAN: the random numbers behind each image.", minimum=1)
+define_key("MODEL.GAN.NOISE", 16, "GAN: the size of the generator's noise vector.", minimum=1)
 define_key("MODEL.GAN.WIDTH", 128, "GAN: the width of both networks.", minimum=1)
-define_key("MODEL.GAN.GENERATOR_PERIOD", 1, "GAN: the discriminator's updates for each of the "
-           "generator's.", minimum=1)
+define_key("MODEL.GAN.GENERATOR_PERIOD", 1, "GAN: discriminator steps per generator step.",
+           minimum=1)
 define_key("MODEL.GAN.IMAGE_PERIOD", 500, "GAN: iterations between logged samples; 0 for none.",
            minimum=0)
 # fmt: on
 
-Batch = Sequence[torch.Tensor]  # images with values from 0 to 1, and labels that go unused
+Batch = Sequence[torch.Tensor]  # images with values from 0 to 1, and unused labels
 
 
 @META_ARCH_REGISTRY.register()
 class GAN(nn.Module):
-    """Two perceptrons, trained on the non-saturating loss."""
+    """A generator and a discriminator, both MLPs, trained with the non-saturating loss."""
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__()
         self.settings = settings = cfg.MODEL.GAN
         pixels, width = math.prod(settings.SHAPE), settings.WIDTH
         self.generator = nn.Sequential(
-            *_perceptron(settings.NOISE, width, width, pixels),
+            *_mlp(settings.NOISE, width, width, pixels),
             nn.Sigmoid(),
             nn.Unflatten(1, settings.SHAPE),
         )
-        self.discriminator = nn.Sequential(nn.Flatten(), *_perceptron(pixels, width, width, 1))
+        self.discriminator = nn.Sequential(nn.Flatten(), *_mlp(pixels, width, width, 1))
 
     def objectives(self, build_optimizer: Callable[[nn.Module], Optimizer]) -> list[Objective]:
         discriminator, generator = self.discriminator, self.generator
@@ -65,7 +65,7 @@ class GAN(nn.Module):
         ]
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        """As many new images as `batch` has real ones."""
+        """Generate as many images as `batch` has."""
         real = batch[0]
         if real.shape[1:] != tuple(self.settings.SHAPE):
             raise InputError(
@@ -91,13 +91,13 @@ class GAN(nn.Module):
         return PixelDistance(name, output_dir)
 
 
-def _perceptron(*widths: int) -> Sequence[nn.Module]:
+def _mlp(*widths: int) -> Sequence[nn.Module]:
     pairs = itertools.pairwise(widths)
     return [layer for pair in pairs for layer in (nn.LeakyReLU(0.2), nn.Linear(*pair))][1:]
 
 
 class PixelDistance(DatasetEvaluator):
-    """The Fréchet distance between Gaussians that fit the pixels of real and of new images."""
+    """The Fréchet distance between Gaussians fitted to real and to generated pixels."""
 
     def reset(self) -> None:
         self._pairs: list[torch.Tensor] = []
@@ -109,8 +109,8 @@ class PixelDistance(DatasetEvaluator):
         if not (pairs := list(itertools.chain(*comm.gather(self._pairs)))):
             return None
         real, fake = torch.cat(pairs, dim=1)
-        spreads = real.T.cov(), fake.T.cov()
-        overlap = torch.linalg.eigvals(spreads[0] @ spreads[1]).real.clamp(min=0).sqrt().sum()
+        covs = real.T.cov(), fake.T.cov()
+        overlap = torch.linalg.eigvals(covs[0] @ covs[1]).real.clamp(min=0).sqrt().sum()
         shift = (real.mean(0) - fake.mean(0)).square().sum()
-        distance = shift + spreads[0].trace() + spreads[1].trace() - 2 * overlap
+        distance = shift + covs[0].trace() + covs[1].trace() - 2 * overlap
         return {"gan": {"pixel_distance": distance.item()}}

@@ -1,4 +1,4 @@
-"""Classifiers that bring their own made-up data, for measuring speed and memory."""
+"""Classifiers with their own synthetic data, for measuring speed and memory."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -13,19 +13,21 @@ from engine.config import CfgNode
 from engine.data import DatasetCatalog, build_test_loader, build_train_loader
 from engine.evaluation import DatasetEvaluator
 from engine.modeling import META_ARCH_REGISTRY
-from engine.utils import InputError, did_you_mean, import_extra
+from engine.utils import InputError, import_extra
+
+from .model_args import with_defaults
 
 SYNTHETIC = "synthetic"
 
 
-def _refuse_other_models() -> NoReturn:
+def _reject_other_models() -> NoReturn:
     raise InputError(
-        f"The data set {SYNTHETIC!r} takes its shape from SyntheticMLP or a SyntheticResNet, so it "
-        "serves no other model. Name your own data in DATASETS."
+        f"The data set {SYNTHETIC!r} works only with SyntheticMLP and the SyntheticResNets, which "
+        "set its shape. Name your own data in DATASETS."
     )
 
 
-DatasetCatalog.register(SYNTHETIC, _refuse_other_models)
+DatasetCatalog.register(SYNTHETIC, _reject_other_models)
 
 
 class SyntheticClassifier(nn.Module):
@@ -38,7 +40,7 @@ class SyntheticClassifier(nn.Module):
         self.layers = nn.Sequential(*layers)
 
     def forward(self, batch: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The loss in training, and otherwise the scores of the classes."""
+        """Return the loss in training mode, and the logits in eval mode."""
         scores = self.layers(batch[0])
         return self.pipeline_loss(scores, batch[1]) if self.training else scores
 
@@ -51,16 +53,7 @@ class SyntheticClassifier(nn.Module):
     @classmethod
     def settings(cls, cfg: CfgNode) -> dict[str, Any]:
         """`MODEL.ARGS`, checked and completed with the defaults."""
-        for name, value in cfg.MODEL.ARGS.items():
-            if name not in cls.defaults:
-                raise InputError(
-                    f"{cls.__name__} has no setting MODEL.ARGS.{name}. It takes "
-                    f"{', '.join(cls.defaults)}.{did_you_mean(name, cls.defaults)}"
-                )
-            is_count = type(value) is int and value > 0
-            if isinstance(cls.defaults[name], int) and not is_count:
-                raise InputError(f"MODEL.ARGS.{name} is {value!r}. Use a whole number above 0.")
-        return {**cls.defaults, **cfg.MODEL.ARGS}
+        return with_defaults(cfg.MODEL.ARGS, cls.defaults, cls.__name__)
 
     @classmethod
     def input_shape(cls, settings: dict[str, Any]) -> tuple[int, ...]:
@@ -78,8 +71,8 @@ class SyntheticClassifier(nn.Module):
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Iterable[Any]:
-        made_up = tuple(cfg.DATASETS.TRAIN) == (SYNTHETIC,)
-        return build_train_loader(cfg, dataset=cls.build_dataset(cfg) if made_up else None)
+        synthetic = tuple(cfg.DATASETS.TRAIN) == (SYNTHETIC,)
+        return build_train_loader(cfg, dataset=cls.build_dataset(cfg) if synthetic else None)
 
     @classmethod
     def build_test_loader(cls, cfg: CfgNode, name: str) -> Iterable[Any]:
@@ -135,10 +128,8 @@ class SyntheticResNet18(SyntheticClassifier):
 
     def __init__(self, cfg: CfgNode) -> None:
         models = import_extra("torchvision.models", "vision")
-        network = models.get_model(
-            self._torchvision_name, num_classes=self.settings(cfg)["CLASSES"]
-        )
-        *body, head = network.children()
+        num_classes = self.settings(cfg)["CLASSES"]
+        *body, head = models.get_model(self._torchvision_name, num_classes=num_classes).children()
         super().__init__([*body, nn.Flatten(), head])
 
     @classmethod
@@ -155,11 +146,10 @@ class SyntheticResNet50(SyntheticResNet18):
 
 
 class OrthogonalLinear(nn.Linear):
-    """Keeps the norm of what passes through, so that gradients reach the first of many layers."""
+    """A linear layer with orthogonal initial weights, so gradients do not vanish in a deep MLP."""
 
     def reset_parameters(self) -> None:
-        # On several threads the QR decomposition rounds differently, and fifty layers make much of
-        # that: runs on different numbers of ranks would not start alike.
+        # QR rounds differently on several threads, so the weights would depend on the rank count.
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:

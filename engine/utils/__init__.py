@@ -1,7 +1,6 @@
-"""Small parts that everything else stands on: files, logging, random state and errors."""
+"""Utilities for files, logging, random state, tensors and errors."""
 
-from .errors import InputError, did_you_mean, exit_on_bad_input
-from .extras import import_extra
+from .errors import InputError, did_you_mean, exit_on_bad_input, import_extra
 from .file_io import PathManager, atomic_write, read_text
 from .logger import setup_logger
 from .progress import report_progress

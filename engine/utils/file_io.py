@@ -1,16 +1,20 @@
-"""`PathManager`, and the operations on a run's files that must hold on any storage."""
+"""`PathManager`, and file operations that work on both local and remote storage."""
 
-import codecs
 import hashlib
+import io
+import math
 import os
 import shutil
 import tempfile
+import time
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from iopath.common import file_io
 
+from .current_run import announce_write
 from .errors import InputError, RunError
 from .s3 import S3Handler
 
@@ -18,7 +22,7 @@ PARTIAL_SUFFIX = ".partial"
 
 
 class _URLHandler(file_io.HTTPURLHandler):
-    """Gives each URL a cache folder of its own; iopath's cache ignores the host."""
+    """Caches each URL in its own folder, because iopath's cache ignores the host."""
 
     def _get_local_path(self, path: str, force: bool = False, **kwargs: Any) -> str:
         folder = hashlib.sha256(path.encode()).hexdigest()[:16]
@@ -26,6 +30,7 @@ class _URLHandler(file_io.HTTPURLHandler):
         return super()._get_local_path(path, force=force, **kwargs)
 
 
+# Global because it is public: users register their own handlers on it.
 PathManager = file_io.PathManager()
 PathManager.set_logging(False)
 PathManager.register_handler(_URLHandler())
@@ -33,48 +38,55 @@ PathManager.register_handler(S3Handler())
 
 
 def is_remote(path: str) -> bool:
-    """Whether `path` is a URL, where files can be neither renamed, locked nor appended to."""
+    """Return whether `path` is a URL. Remote files cannot be renamed, locked or appended to."""
     return "://" in os.fspath(path)
 
 
 def is_writable_url(path: str) -> bool:
-    """Whether a handler that can write, ours or a user's, is registered for the URL."""
-    handlers = PathManager._path_handlers.items()  # iopath has no public way to ask
+    """Return whether a handler that can write is registered for the URL."""
+    handlers = PathManager._path_handlers.items()  # iopath has no public accessor
     return any(path.startswith(p) and not isinstance(h, _URLHandler) for p, h in handlers)
 
 
 @contextmanager
-def writing(path: str) -> Iterator[None]:
-    """Report a refusal of the storage within the block, such as a full disk, in one message."""
+def report_write_errors(path: str) -> Iterator[None]:
+    """Turn an `OSError` in the block, such as a full disk, into a `RunError` that names `path`."""
     try:
         yield
     except OSError as error:
         raise RunError(
-            f"Cannot save {path}: {error.strerror or error}. Earlier checkpoints are unharmed. "
-            "Make room or mend the storage, then go on with --resume."
+            f"Cannot save {path}: {error.strerror or error}. Earlier checkpoints are intact. "
+            "Free some disk space or fix the storage, then run again with --resume."
         ) from error
 
 
-def read_text(path: str) -> str:
-    """A text file as editors save it: UTF-8 or -16, with any byte order mark and line ending."""
+def read_text(path: str, *, errors: str = "strict") -> str:
+    """Read a local or remote text file, with universal newlines.
+
+    Args:
+        path: a UTF-8 file, or a UTF-16 file that starts with a byte order mark.
+        errors: how to handle bytes that cannot be decoded, as in `open`.
+
+    Raises:
+        InputError: the file cannot be read or decoded.
+    """
     try:
         with PathManager.open(os.fspath(path), "rb") as file:
             raw = file.read()
+        # Version 0.1 accepted UTF-16, which Windows PowerShell writes, so such files must load.
+        encoding = "utf-16" if raw[:2] in (BOM_UTF16_LE, BOM_UTF16_BE) else "utf-8-sig"
+        return io.TextIOWrapper(io.BytesIO(raw), encoding, errors).read()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(
             f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8."
         ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def list_folder(path: str) -> list[str]:
-    """The sorted names in a folder; none if it does not exist."""
+    """Return the sorted names in a folder, or an empty list if it does not exist."""
     try:
         return sorted(PathManager.ls(path))
     except (FileNotFoundError, NotADirectoryError):
@@ -83,8 +95,12 @@ def list_folder(path: str) -> list[str]:
 
 @contextmanager
 def atomic_write(path: str) -> Iterator[IO[bytes]]:
-    """Open a binary file that appears at `path` whole and synced to disk, or not at all."""
+    """Open a binary file that replaces `path` atomically when the block ends.
+
+    A local file is synced to disk first. If the block raises, `path` is left unchanged.
+    """
     path = os.fspath(path)
+    announce_write(path)
     if is_remote(path):
         with tempfile.NamedTemporaryFile(suffix=PARTIAL_SUFFIX) as staged:
             yield staged
@@ -101,7 +117,7 @@ def atomic_write(path: str) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)  # iopath's mv will not replace a file
+        os.replace(partial, path)  # iopath's mv does not replace a file
     finally:
         with suppress(FileNotFoundError):
             os.unlink(partial)
@@ -115,7 +131,7 @@ def write_text(path: str, text: str) -> None:
 
 
 def sync_folder(folder: str) -> None:
-    """Make a rename in `folder` survive a power cut, on the file systems that can."""
+    """Make a rename in `folder` durable, on file systems that support it."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):
@@ -125,7 +141,7 @@ def sync_folder(folder: str) -> None:
 
 
 def remove(path: str) -> None:
-    """Delete a file, or a folder with all that it holds, if it is there."""
+    """Delete a file, or a folder and its contents, if it exists."""
     if PathManager.isfile(path):
         PathManager.rm(path)
     elif is_remote(path):
@@ -133,3 +149,46 @@ def remove(path: str) -> None:
             remove(os.path.join(path, name))
     else:
         shutil.rmtree(path, ignore_errors=True)
+
+
+class AppendOnlyFile:
+    """Appends text to a local or remote file, which is opened at the first write.
+
+    A remote file has to be uploaded whole. That happens at most once in `upload_period` seconds,
+    and on `close`.
+    """
+
+    def __init__(self, path: str, upload_period: float = 30.0) -> None:
+        self.path = os.fspath(path)
+        self._upload_period = upload_period
+        self._uploaded_at = -math.inf
+        self._file: IO[bytes] | None = None
+        self._pending: list[str] = []
+
+    def write(self, text: str) -> None:
+        if is_remote(self.path):
+            self._pending.append(text)
+            if time.monotonic() - self._uploaded_at >= self._upload_period:
+                self.flush()
+            return
+        if self._file is None:
+            PathManager.mkdirs(os.path.dirname(os.path.abspath(self.path)))
+            self._file = PathManager.open(self.path, "ab", buffering=0)
+        self._file.write(text.encode(errors="backslashreplace"))
+
+    def flush(self) -> None:
+        """Upload the pending text of a remote file. A local file is unbuffered."""
+        if self._pending:
+            self._uploaded_at = time.monotonic()
+            write_text(self.path, self.read() + "".join(self._pending))
+            self._pending.clear()
+
+    def read(self) -> str:
+        """Return what has been written and flushed so far."""
+        return read_text(self.path, errors="replace") if PathManager.isfile(self.path) else ""
+
+    def close(self) -> None:
+        self.flush()
+        if self._file is not None:
+            self._file.close()
+            self._file = None

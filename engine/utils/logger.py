@@ -4,12 +4,11 @@ import logging
 import os
 import sys
 from contextlib import suppress
-from typing import ClassVar
-from weakref import WeakSet
 
 from tqdm import tqdm
 
-from .growing_file import GrowingFile
+from .current_run import holds_log, stop_holding_logs
+from .file_io import AppendOnlyFile
 
 _COLOURS = {logging.WARNING: "33", logging.ERROR: "31", logging.CRITICAL: "31"}
 
@@ -30,61 +29,65 @@ class _Formatter(logging.Formatter):
 
 
 class _Console(logging.Handler):
-    """Prints above the progress bar, to whatever `sys.stdout` is at the time."""
+    """Prints above the progress bar, to the current `sys.stdout`."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "file_only", False):
             return
-        with suppress(OSError):  # a closed terminal or pipe is no reason to lose a run
+        with suppress(OSError):  # a closed terminal or pipe must not end the run
             tqdm.write(self.format(record), file=sys.stdout, nolock=True)
             sys.stdout.flush()
 
 
 class LogFile(logging.Handler):
-    """Appends to a file. While its folder is held, records wait in memory."""
-
-    instances: ClassVar["WeakSet[LogFile]"] = WeakSet()
-    held_folder: ClassVar[str | None] = None
+    """Appends to a file. While that file is an earlier run's, records wait in memory."""
 
     def __init__(self, path: str) -> None:
         super().__init__()
-        self._file = GrowingFile(path)
-        self._folder = os.path.abspath(os.path.dirname(path))
+        self._file = AppendOnlyFile(path)
         self._lines: list[str] = []
-        self.instances.add(self)
 
     def emit(self, record: logging.LogRecord) -> None:
         self._lines.append(self.format(record) + "\n")
         self.flush()
 
     def flush(self) -> None:
-        if self._lines and self._folder != self.held_folder:
+        if self._lines and not holds_log(self._file.path):
             lines, self._lines = self._lines, []
             with suppress(OSError):  # a full disk is reported once, by the checkpointer
                 self._file.write("".join(lines))
 
     def close_file(self) -> None:
-        """Finish the file. A later record opens it again."""
+        """Close the file. A later record opens it again."""
         with suppress(OSError):
             self._file.close()
 
     def close(self) -> None:
         self.close_file()
-        self.instances.discard(self)
 
 
-def hold_logs(folder: str) -> None:
-    """Leave the log files in `folder` alone until `release_logs`: they may be another run's."""
-    LogFile.held_folder = os.path.abspath(folder)
-    for log in LogFile.instances:
+def _all_log_files() -> list[LogFile]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    handlers = [h for each in loggers if isinstance(each, logging.Logger) for h in each.handlers]
+    return [handler for handler in handlers if isinstance(handler, LogFile)]
+
+
+def close_log_files() -> None:
+    """Close the files of all loggers, so that they can be moved."""
+    for log in _all_log_files():
         log.close_file()
 
 
-def release_logs() -> None:
-    """Write the records that `hold_logs` has kept waiting."""
-    LogFile.held_folder = None
-    for log in LogFile.instances:
+def flush_logs() -> None:
+    """Write the waiting records of the runs that have started."""
+    for log in _all_log_files():
         log.flush()
+
+
+def release_logs() -> None:
+    """Write all waiting records, even those of a run that never started."""
+    stop_holding_logs()
+    flush_logs()
 
 
 def setup_logger(
@@ -147,7 +150,7 @@ def ensure_logger(rank: int) -> None:
 
 
 def log_to_files_only(level: int, message: str) -> None:
-    """Keep in the run's log something that the console gets by another way."""
+    """Add to the run's log files a message that reaches the console in another way."""
     record = logging.LogRecord("engine", level, "", 0, message, None, None)
     for handler in _log_files():
         handler.handle(record)

@@ -1,14 +1,14 @@
-"""A count of signs of life, which the watchdog reads to tell a hang from slow work."""
+"""A progress counter, with which the watchdog tells a hang from slow work."""
 
-_count = 0
+_count = 0  # global because `report_progress()` takes no argument
 
 
 def report_progress() -> None:
-    """Tell the watchdog that this rank is alive. Call it from any long loop of your own."""
+    """Tell the watchdog that this rank is making progress. Call it from your own long loops."""
     global _count
     _count += 1
 
 
 def progress_count() -> int:
-    """A number that grows as long as this rank gets work done."""
+    """Return how many times `report_progress` has been called."""
     return _count

@@ -11,28 +11,28 @@ import torch
 
 
 def new_seed() -> int:
-    """A seed that owes nothing to any generator's state."""
+    """Return a random seed from the operating system."""
     return secrets.randbelow(2**31)
 
 
 def seed_all_rng(seed: int | None = None) -> None:
-    """Seed torch (on every device), NumPy and `random`; with a fresh seed if none is given."""
+    """Seed torch (on every device), NumPy and `random`. The default is a random seed."""
     seed = new_seed() if seed is None else seed
     torch.manual_seed(seed)
     seed_cpu_generators(seed)
 
 
 def seed_cpu_generators(seed: int) -> None:
-    """Seed the three CPU generators, which is much quicker than also visiting the devices."""
+    """Seed the three CPU generators, which is much faster than `seed_all_rng`."""
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 
 
 def _device_generators() -> dict[str, tuple[Any, torch.device]]:
-    """The accelerators that this process uses, each with its torch module.
+    """Return the accelerators that this process uses, each with its torch module.
 
-    GPUs are named by their distance from the current one, which a resume may change.
+    GPUs are named by their offset from the current one, whose index may change on a resume.
     """
     if torch.cuda.is_initialized():
         current = torch.cuda.current_device()
@@ -55,7 +55,7 @@ def _set_device_states(states: dict[str, Any]) -> None:
 
 
 def get_random_state() -> dict[str, Any]:
-    """The state of every generator, as tensors and plain values."""
+    """Return the state of every generator, as tensors and plain values."""
     version, words, gauss = random.getstate()
     kind, keys, *rest = np.random.get_state()
     return {
@@ -73,24 +73,20 @@ def set_random_state(state: dict[str, Any]) -> None:
     np.random.set_state((kind, keys.numpy().astype(np.uint32), *rest))
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
-    _set_device_states(_counted_from_current_gpu(state))
-
-
-def _counted_from_current_gpu(state: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint of a run on `cuda:N` may count its GPUs from `cuda:0`, which was current."""
-    if not torch.cuda.is_initialized():
-        return state
-    name = f"cuda+{torch.cuda.current_device()}"
-    is_own = name in state and name not in _device_generators()
-    return state | {"cuda+0": state[name]} if is_own else state
+    if torch.cuda.is_initialized():
+        # A checkpoint of a run on `cuda:N` may count its GPUs from `cuda:0`, which was current.
+        name = f"cuda+{torch.cuda.current_device()}"
+        if name in state and name not in _device_generators():
+            state = state | {"cuda+0": state[name]}
+    _set_device_states(state)
 
 
 def snapshot_generators(
     devices: Iterable[torch.device], others: Iterable[torch.Generator] = ()
 ) -> Callable[[], None]:
-    """A function that gives generators their present states back.
+    """Return a function that restores generators to their current state.
 
-    They are the three of the CPU, those of `devices` and of the current GPU, and `others`.
+    It covers the three CPU generators, those of `devices` and of the current GPU, and `others`.
     """
     accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
     if torch.cuda.is_initialized():
@@ -121,7 +117,7 @@ def _snapshot_cpu_generators(others: Iterable[torch.Generator] = ()) -> Callable
 
 @contextmanager
 def preserved_cpu_generators() -> Iterator[None]:
-    """Undo whatever the block does to the three CPU generators."""
+    """Restore the three CPU generators after the block."""
     restore = _snapshot_cpu_generators()
     try:
         yield
@@ -131,7 +127,7 @@ def preserved_cpu_generators() -> Iterator[None]:
 
 @contextmanager
 def preserved_random_state(seed: int | None = None) -> Iterator[None]:
-    """Undo whatever the block does to any generator. With `seed`, the block starts from it."""
+    """Restore all global generators after the block. With `seed`, seed them before it."""
     states = _get_device_states()
     with preserved_cpu_generators():
         if seed is not None:

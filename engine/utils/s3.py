@@ -8,8 +8,7 @@ from typing import Any
 
 from iopath.common.file_io import PathHandler
 
-from .errors import InputError
-from .extras import import_extra
+from .errors import InputError, import_extra
 
 
 @contextmanager
@@ -24,7 +23,7 @@ def _as_input_error(path: str) -> Iterator[None]:
 
 
 class S3Handler(PathHandler):
-    """iopath's S3 handler, made on first use and given the manners of a local folder."""
+    """Wraps iopath's S3 handler, created on first use, and adds move and folder listing."""
 
     @cached_property
     def _s3(self) -> Any:
@@ -42,7 +41,7 @@ class S3Handler(PathHandler):
     def _get_local_path(self, path: str, force: bool = False, **kwargs: Any) -> str:
         if not self._isfile(path):
             raise FileNotFoundError(2, "No such object", path)
-        # iopath's cache ignores the bucket and trusts clocks, so it can hand out a stale file.
+        # iopath's cache ignores the bucket and compares timestamps, so it can return a stale file.
         cached = self._s3._local_cache_path(path)
         if os.path.exists(cached):
             os.unlink(cached)
@@ -89,7 +88,7 @@ class S3Handler(PathHandler):
         return [name for name in names if name]
 
     def _mkdirs(self, path: str, **kwargs: Any) -> None:
-        """A bucket has no folders to make."""
+        """Do nothing, because S3 has no folders."""
 
     def _rm(self, path: str, **kwargs: Any) -> None:
         self._s3._rm(path)

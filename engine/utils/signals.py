@@ -1,21 +1,24 @@
-"""The signals that ask a job to save and stop."""
+"""Handling the signals that ask a job to save and stop."""
 
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-
-from .second_ctrl_c import second_ctrl_c_quits
+from contextlib import contextmanager, nullcontext, suppress
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
+# A child that is being forked still writes to the wake-up pipe, so one press can arrive twice.
+_SAME_PRESS_SECONDS = 0.2
+_END = 0  # no signal has this number
+
 
 class Interrupted(SystemExit):
-    """A stop signal ended the work. Uncaught, it exits with 128 plus the signal's number.
+    """Raised for a stop signal. If it is not caught, the exit code is 128 plus the signal's number.
 
     Attributes:
-        agreed: all ranks raise this at the same step boundary, so collectives still work.
+        agreed: all ranks raise this after the same iteration, so collectives still work.
     """
 
     def __init__(self, signal_number: int, agreed: bool = False) -> None:
@@ -25,21 +28,54 @@ class Interrupted(SystemExit):
 
 
 class _StopSignals:
-    """Raises `Interrupted` when a stop signal comes, or keeps it for later while `deferred`.
+    """Raises `Interrupted` when a stop signal arrives or, while `deferred`, only records it.
 
     Attributes:
-        received: the first signal's number; 0 if none has come.
-        supervised: a launcher passes signals on, so a repeat is no second Ctrl-C.
+        received: the number of the first signal, or 0.
+        supervised: a launcher forwards signals, so a repeated one is not a second Ctrl-C.
     """
 
     def __init__(self) -> None:
         self.received = 0
         self.supervised = False
         self._deferred = False
-        self._handling = 0  # the process that handles them; a forked child does not
+        self._handling_pid = 0  # a forked child inherits the handlers, but must not use them
+        os.register_at_fork(after_in_child=self._detach_wakeup_pipe)
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        """Handle the stop signals in the block, unless `launch` or an outer block already does.
+
+        Python allows handlers only in the main thread.
+        """
+        in_main_thread = threading.current_thread() == threading.main_thread()
+        if self._handling_pid == os.getpid() or not in_main_thread:
+            yield
+            return
+        self._handling_pid, self.received = os.getpid(), 0
+        previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
+        try:
+            with nullcontext() if self.supervised else _exit_on_second_ctrl_c():
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+                yield
+        finally:
+            self._handling_pid = self.received = 0
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_IGN if self.supervised else handler)
+
+    @contextmanager
+    def deferred(self, deferred: bool = True) -> Iterator[None]:
+        """Only record signals in the block. With False, raise for one at once, even if recorded."""
+        before, self._deferred = self._deferred, deferred
+        try:
+            if self.received and not deferred:
+                raise Interrupted(self.received)
+            yield
+        finally:
+            self._deferred = before
 
     def _on_signal(self, number: int, _frame: object) -> None:
-        if self._handling != os.getpid():
+        if self._handling_pid != os.getpid():
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         elif not self.received:
@@ -49,43 +85,48 @@ class _StopSignals:
         elif number == self.received == signal.SIGINT and not self.supervised:
             os._exit(128 + number)
 
-    @contextmanager
-    def handled(self) -> Iterator[None]:
-        """Handle the stop signals within the block, where Python allows it."""
-        if self._handling == os.getpid() or threading.current_thread() != threading.main_thread():
-            yield
-            return
-        self._handling, self.received = os.getpid(), 0
-        previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
-        try:
-            with nullcontext() if self.supervised else second_ctrl_c_quits():
-                signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-                yield
-        finally:
-            self._handling = self.received = 0
-            for number, handler in previous.items():
-                signal.signal(number, signal.SIG_IGN if self.supervised else handler)
-
-    @contextmanager
-    def deferred(self, deferred: bool = True) -> Iterator[None]:
-        """Only note a signal within the block; or, with False, act on one at once."""
-        before, self._deferred = self._deferred, deferred
-        try:
-            if self.received and not deferred:
-                raise Interrupted(self.received)
-            yield
-        finally:
-            self._deferred = before
+    def _detach_wakeup_pipe(self) -> None:
+        if self._handling_pid and not self.supervised:
+            signal.set_wakeup_fd(-1)
 
 
-stop_signals = _StopSignals()
+stop_signals = _StopSignals()  # global because a process has one handler for each signal
 
 
 @contextmanager
 def stop_signals_blocked() -> Iterator[None]:
-    """Hold the stop signals back. Processes started in the block begin with them blocked."""
+    """Block the stop signals. Processes that are started in the block inherit that."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def _exit_on_second_ctrl_c() -> Iterator[None]:
+    """Count Ctrl-Cs in a thread, because no handler runs while the main one is in native code."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    previous = signal.set_wakeup_fd(writer)
+    thread = threading.Thread(target=_count, args=(reader, previous), name="ctrl-c", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(previous)
+        os.write(writer, bytes([_END]))
+        thread.join()
+        os.close(reader)
+        os.close(writer)
+
+
+def _count(reader: int, previous: int) -> None:
+    first = None
+    while (number := os.read(reader, 1)[0]) != _END:
+        with suppress(OSError):  # forward it to an event loop's wake-up pipe, if there is one
+            os.write(previous, bytes([number]))
+        if number == signal.SIGINT:
+            first = first or time.monotonic()
+            if time.monotonic() - first > _SAME_PRESS_SECONDS:
+                os._exit(128 + number)

@@ -1,4 +1,4 @@
-"""Reaching the tensors inside batches and states, whatever their nesting."""
+"""Functions on the tensors in nested data, such as batches and state dicts."""
 
 import copy
 import dataclasses
@@ -19,10 +19,13 @@ def map_tensors(
     *,
     is_opaque: Callable[[Any], bool] = lambda _: False,
 ) -> Any:
-    """A copy of `data` with `function` applied to each tensor, and `other` to unknown objects.
+    """Return a copy of `data` with `function` applied to each tensor.
 
-    A named tuple or a data class that `is_opaque` counts as unknown. The `batch_sizes` of a
-    `PackedSequence` describe its shape and must stay on the CPU, so they are left as they are.
+    Args:
+        data: nested lists, tuples, mappings and data classes. The `batch_sizes` of a
+            `PackedSequence` are skipped, because they must stay on the CPU.
+        other: applied to objects of other types, except strings, numbers and None.
+        is_opaque: selects named tuples and data classes to pass to `other` whole.
     """
     if isinstance(data, torch.Tensor):
         return function(data)
@@ -55,14 +58,14 @@ def map_tensors(
 
 
 def tensors_in(data: Any) -> list[torch.Tensor]:
-    """The tensors inside `data`."""
+    """Return the tensors in nested `data`."""
     found: list[torch.Tensor] = []
     map_tensors(found.append, data)
     return found
 
 
-def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A model's output, to keep. The next replay of a CUDA graph overwrites the original."""
+def detached_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy a model's output, which the next replay of a CUDA graph would overwrite."""
     return tensor.detach().clone()
 
 
@@ -73,6 +76,8 @@ def to_device(data: Any, device: torch.device | str, *, pin: bool = False) -> An
     CPU. With `pin`, a tensor goes through pinned memory, so that its copy to a GPU is asynchronous.
     """
     device = torch.device(device)
+    if type(data) is list and all(type(t) is torch.Tensor and t.device == device for t in data):
+        return data.copy()  # the usual batch on a CPU; the general walk costs 2% of a tiny step
     # Only a copy towards a GPU is safe to use before it has finished.
     non_blocking = device.type == "cuda"
 
@@ -86,7 +91,8 @@ def to_device(data: Any, device: torch.device | str, *, pin: bool = False) -> An
     def move_object(item: Any) -> Any:
         if not callable(getattr(item, "to", None)):
             return item
-        can_overlap = non_blocking and inspect.ismethod(item.to) and _takes_non_blocking(item.to)
+        can_overlap = non_blocking and inspect.ismethod(item.to)
+        can_overlap = can_overlap and "non_blocking" in inspect.signature(item.to).parameters
         moved = item.to(device, non_blocking=True) if can_overlap else item.to(device)
         return item if moved is None else moved  # it has moved in place
 
@@ -94,9 +100,5 @@ def to_device(data: Any, device: torch.device | str, *, pin: bool = False) -> An
 
 
 def _defines_to(record: Any) -> bool:
-    """An inherited `to` does not count, since it need not know the fields of a subclass."""
+    """Ignore an inherited `to`, which may not move the fields that a subclass adds."""
     return inspect.isfunction(vars(type(record)).get("to"))
-
-
-def _takes_non_blocking(method: Callable[..., Any]) -> bool:
-    return "non_blocking" in inspect.signature(method).parameters

@@ -10,9 +10,9 @@ import torch
 
 from engine import default_argument_parser
 from engine.benchmark import scaling
-from engine.benchmark.hand_written import HandWrittenLoop
-from engine.benchmark.rig import LapTrainer, scratch_run
+from engine.benchmark.baseline import HandWrittenLoop
 from engine.benchmark.timing import speed_ratio
+from engine.benchmark.trainer import BenchmarkTrainer, temporary_run
 
 TOOL = Path(__file__).parents[2] / "tools" / "benchmark.py"
 TINY = ["--config-file", "benchmark/tiny_mlp.yaml", "MODEL.DEVICE", "cpu"]
@@ -60,6 +60,7 @@ def benchmark(tmp_path, monkeypatch):
         words = [TOOL, *TINY, *short, "--json", output, *words]
         monkeypatch.setattr(sys, "argv", list(map(str, words)))
         threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # on a busy machine, threads can wait longer than the sleepers
         try:
             runpy.run_path(str(TOOL))["cli"]()
         finally:
@@ -86,15 +87,15 @@ def test_train_reports_both_loops_and_leaves_the_run_folder_alone(benchmark, tmp
 
 
 def twin_and_trainer(*overrides):
-    with scratch_run(default_argument_parser().parse_args([*TINY, *overrides])) as cfg:
-        trainer = LapTrainer(cfg)
+    with temporary_run(default_argument_parser().parse_args([*TINY, *overrides])) as cfg:
+        trainer = BenchmarkTrainer(cfg)
         twin = HandWrittenLoop(trainer, trainer.replay_cached_batches())
 
         def script():
             yield 9
             return [parameter.detach().clone() for parameter in trainer.model.parameters()]
 
-        ours = trainer.follow(script())
+        ours = trainer.measure(script())
     for _ in range(10):
         twin.step()
     return ours, [parameter.detach() for parameter in twin.model.parameters()]

@@ -4,7 +4,6 @@ import http.server
 import os
 import random
 import resource
-import shutil
 import signal
 import threading
 import zipfile
@@ -21,8 +20,8 @@ from engine.checkpoint import DetectionCheckpointer, PeriodicCheckpointer
 from engine.checkpoint.checkpointer import SaveOptions
 from engine.config import get_cfg
 from engine.utils import InputError
-from tests.launcher.test_faults import trainer_with
 from tests.runs import assert_rising, assert_same_bits, fault
+from tests.trainers import trainer_with
 
 
 def small(classes=2):
@@ -76,7 +75,7 @@ def test_a_flipped_bit_anywhere_is_noticed_or_harmless(tmp_path):
             DetectionCheckpointer(other := small()).load(tmp_path / "y.pth")
         except InputError:
             continue
-        assert position >= len(whole) - len("hookline crc32 12345678")  # only the seal was hit
+        assert position >= len(whole) - len("hookline crc32 12345678")  # only the checksum was hit
         assert_same_weights(other, model)
 
 
@@ -230,17 +229,6 @@ def test_a_full_disk_in_a_background_save_is_a_clear_error_that_harms_nothing(ru
     assert run.checkpoints() == ["model_0000009.pth"]
     assert not list(run.folder.glob(".*.partial"))
     assert_same_bits(run.train("--resume", *words, ranks=2), unbroken(*words, ranks=2))
-
-
-@pytest.mark.parametrize("kind", ["whole", "sharded"])
-def test_a_run_folder_of_format_1_resumes(run, unbroken, kind):
-    shutil.copytree(Path(__file__).parent / "format_1" / kind, run.folder)
-    run.train("--resume", "--config-file", run.folder / "config.yaml", ranks=2)
-    assert "Training from iteration 14" in run.output
-    # Another processor or torch may round differently from the one that wrote the folder.
-    expected = unbroken(ranks=2).checkpoint()["model"]
-    torch.testing.assert_close(run.checkpoint()["model"], expected, rtol=0, atol=1e-4)
-    assert [r["iteration"] for r in run.metrics()][:4] == [4, 9, 13, 14]
 
 
 def test_a_file_of_weights_alone_does_not_restart_the_run_from_zero(run, unbroken):

@@ -101,13 +101,15 @@ def a_run_resumes_under_any_other_strategy_with_its_hooks(folder):
 def a_folder_serves_as_starting_weights(folder, strategy):
     train(folder, FSDP)
     wanted = final(folder)["model"]
-    # The new run moves the folder away, once it has read it.
     trainer = build(folder, ADAM | under(strategy) | {"MODEL.WEIGHTS": str(folder / SECOND)})
     trainer.resume_or_load(resume=False)
-    assert (folder / "earlier_run_1" / SECOND).is_dir() or not comm.is_main_process()
+    assert SECOND in checkpoints(folder)  # loading moves nothing
+    comm.synchronize()  # the save below does, as soon as rank 0 reaches it
     torch.testing.assert_close(
         dict(whole_weights(trainer.model, folder)), dict(wanted), atol=0, rtol=0
     )
+    trainer.train()
+    assert (folder / "earlier_run_1" / SECOND).is_dir()
 
 
 def flip_a_byte(file):

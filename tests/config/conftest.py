@@ -10,11 +10,11 @@ def isolated(tmp_path, monkeypatch):
     """Work in an empty folder, and forget the keys and modules that a test brings in."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
-    defined, sections, modules = dict(keys.KEYS), set(keys.SECTIONS), set(sys.modules)
+    get_cfg()  # defines the tasks' keys, which must not be forgotten
+    defined, modules = dict(keys.KEYS), set(sys.modules)
     yield
     keys.KEYS.clear()
     keys.KEYS.update(defined)
-    keys.SECTIONS.intersection_update(sections)
     for name in set(sys.modules) - modules:
         if str(tmp_path) in repr(sys.modules[name]):
             del sys.modules[name]

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from engine.config.keys import KEYS
+from engine.utils.registry import load_tasks
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "config.md"
 MARK = "<!-- Generated from the definitions: python tests/config/key_tables.py -->\n"
@@ -42,5 +43,6 @@ def page(keys):
 
 
 if __name__ == "__main__":
+    load_tasks()
     target = Path(sys.argv[1]) if len(sys.argv) > 1 else PAGE
     target.write_text(page(KEYS.values()), encoding="utf-8")

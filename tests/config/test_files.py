@@ -104,7 +104,7 @@ def test_windows_paths_survive(load, quote):
     assert (path, (path,)) == (cfg.OUTPUT_DIR, cfg.DATASETS.TRAIN)
 
 
-def test_free_form_values_are_read_by_their_looks(load):
+def test_free_form_values_have_their_types_inferred(load):
     cfg = load(
         "HOOKS:\n- {NAME: A, rates: [1e-4], tag: '1e-4'}\n"
         "MODEL:\n  ARGS:\n    deep: {on: true, id: 007, 1: ~, layer.0: 2024-01-02}\n"

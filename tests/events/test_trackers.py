@@ -18,8 +18,8 @@ import psutil
 import pytest
 import torch
 
-from engine.events import EventStorage, JSONWriter
-from engine.events.trackers import MLflowWriter, WandbWriter, client, relay
+from engine.events import EventStorage, JSONWriter, MLflowWriter, WandbWriter
+from engine.events.trackers import client, client_process
 from engine.utils import InputError
 from tests.runs import fault
 
@@ -47,9 +47,9 @@ def warnings():
     messages = []
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: messages.append(record.getMessage())
-    relay.logger.addHandler(handler)
+    client_process.logger.addHandler(handler)
     yield messages
-    relay.logger.removeHandler(handler)
+    client_process.logger.removeHandler(handler)
 
 
 def wandb_runs(folder):
@@ -195,6 +195,7 @@ def test_odd_names_nan_and_images_arrive(three_launches):
     assert image.path == "images/sample/0000000.png"
 
 
+@pytest.mark.slow
 def test_a_job_killed_past_its_checkpoint_and_resumed_is_one_run_in_both_trackers(run):
     database = run.folder.with_name("mlflow.db")
     trackers = [
@@ -242,7 +243,7 @@ def test_any_name_becomes_a_distinct_one_that_mlflow_accepts(seed):
 def test_a_failing_tracker_is_reported_and_catches_up_once_it_works(
     tmp_path, monkeypatch, warnings
 ):
-    monkeypatch.setattr(relay, "FIRST_RETRY_SECONDS", 1000)
+    monkeypatch.setattr(client_process, "FIRST_RETRY_SECONDS", 1000)
     monkeypatch.setenv("WANDB_CONFIG_PATHS", str(tmp_path / "missing.yaml"))
     writers = [JSONWriter(tmp_path / "metrics.json"), WandbWriter(tmp_path, None, timeout=300)]
     write(writers, range(5))

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from engine import SimpleTrainer, hooks
 from engine.utils import InputError
-from tests.test_train_loop import toy, toy_trainer
+from tests.trainers import toy, toy_trainer
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_killed_and_resumed_it_stops_at_the_same_iteration_with_the_same_bits(st
 
     run.train("--resume", *words(), ranks=2)
     assert run.checkpoint()["iteration"] == last
-    assert "Raise the patience to train on" in run.output
+    assert "Raise the patience to continue" in run.output
 
 
 def test_eval_only_scores_the_average_and_model_best_holds_it(stopped, run):

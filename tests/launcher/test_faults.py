@@ -10,6 +10,7 @@ import torch
 from engine import DefaultTrainer, HookBase, comm, default_setup, load_config
 from engine.utils import report_progress
 from tests.runs import assert_same_bits, fault, with_hooks
+from tests.trainers import trainer_with
 
 
 def test_one_ranks_exception_is_shown_once_with_its_rank_hook_and_event(run):
@@ -32,15 +33,6 @@ def test_a_non_finite_loss_is_named_and_never_saved(run, ranks):
     assert run.output.count(f"loss_fit became nan on rank {ranks - 1} at iteration 12") == 1
     assert run.checkpoints() == ["model_0000009.pth"]
     assert all(weight.isfinite().all() for weight in run.latest()["model"].values())
-
-
-def trainer_with(args, *hooks, trainer_class=DefaultTrainer):
-    cfg = load_config(args)
-    default_setup(cfg, args)
-    trainer = trainer_class(cfg)
-    trainer.register_hooks(hooks)
-    trainer.resume_or_load(args.resume)
-    return trainer
 
 
 def poison_the_last_gradient(args):

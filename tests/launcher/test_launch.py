@@ -4,13 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from engine import comm, default_argument_parser, launch, load_config
 from engine.config import get_cfg
-from engine.launcher.identity import is_restart
 from engine.launcher.placement import plan_placement
 from engine.utils import InputError
+from tests.launcher.nccl_failure import fail_as_nccl_does_then_look
 from tests.runs import Job, assert_same_bits, fault
 
 
@@ -49,29 +48,13 @@ def test_torchrun_gives_the_same_weights_also_after_its_own_restart(run, unbroke
     assert_same_bits(run, unbroken(ranks=2))
 
 
-def fail_as_nccl_does_then_look(args):
-    """ProcessGroupNCCL sets the key in the store beneath all prefixes, and polls it there."""
-    store = dist.distributed_c10d._get_default_store()
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    if not is_restart():
-        comm.synchronize()
-        store.set("exception_dump", "0")
-        raise RuntimeError("NCCL has failed")
-    print(f"\nThe restart finds the key: {store.check(['exception_dump'])}")
-
-
 def test_a_restart_does_not_find_the_failure_that_nccl_recorded(run):
     run.train("--max-restarts", 1, ranks=2, main=fail_as_nccl_does_then_look)
     assert run.output.count("The restart finds the key: False") == 2
 
 
-def test_nor_does_a_restart_by_torchrun(tmp_path):
-    script = tmp_path / "script.py"
-    script.write_text(
-        f"from engine import launch\nfrom {__name__} import fail_as_nccl_does_then_look as main\n"
-        "launch(main, 2, args=(None,), device='cpu')"
-    )
+def test_nor_does_a_restart_by_torchrun():
+    script = Path(__file__).with_name("nccl_failure.py")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
     with Job([*torchrun, "--master-addr=127.0.0.1", f"--master-port={free_port()}", script]) as job:
         assert job.finish().count("The restart finds the key: False") == 2

@@ -18,17 +18,18 @@ from tests.runs import ROOT, assert_rising, assert_same_bits, with_hooks
 
 
 @pytest.mark.parametrize(
-    ("text", "names"),
+    ("text", "first"),
     [
-        ("gpu-x[08-10]", "gpu-x08 gpu-x09 gpu-x10"),
-        ("a,b[01,03]", "a b01 b03"),
-        ("alpha,beta", "alpha beta"),
-        ("r[1-2]n[7,9]", "r1n7 r1n9 r2n7 r2n9"),
-        ("node64-[9-11]", "node64-9 node64-10 node64-11"),
+        ("gpu-x[08-10]", "gpu-x08"),
+        ("a,b[01,03]", "a"),
+        ("b[01,03],a", "b01"),
+        ("alpha,beta", "alpha"),
+        ("r[1-2]n[7,9]", "r1n7"),
+        ("node64-[9-11]", "node64-9"),
     ],
 )
-def test_node_lists(text, names):
-    assert slurm.expand_node_list(text) == names.split()
+def test_first_name_of_a_node_list(text, first):
+    assert slurm.first_node_name(text) == first
 
 
 def placement_under(monkeypatch, num_gpus=1, device="cpu", **variables):

@@ -1,16 +1,19 @@
 """DDP's options, its wrappers and several networks, on three ranks: two hide the order of sums."""
 
 import copy
+from collections import Counter
 
 import torch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from engine import SimpleTrainer, comm, create_ddp_model
-from engine.parallel import Objective, build_strategy, unwrap_model
+from engine.parallel import Objective, build_strategy, strategy_of, unwrap_model
 from tests.parallel.training import (
     MLP,
     Checks,
+    CountingDDP,
     Layers,
     assert_same_bits,
     assert_trains_as_one,
@@ -49,6 +52,39 @@ def each_option_trains_and_resumes_to_the_same_bits(folder, option):
     assert_same_bits(folder / "a", folder / "b")
 
 
+@on_three.each("gloo", "static_graph")
+def the_warm_up_runs_no_gradient_hook(folder, option):
+    trainer = simple_trainer(perceptron, BATCHES, OPTIONS[option])
+    layer, calls = trainer.model.layers[2], Counter()
+    layer.weight.register_hook(lambda _: calls.update(["tensor"]))
+    layer.weight.register_post_accumulate_grad_hook(lambda _: calls.update(["accumulated"]))
+    layer.register_full_backward_hook(lambda *_: calls.update(["module"]))
+    trainer.model.register_forward_hook(lambda *_: calls.update(["wrapper"]))
+    trainer.train(0, 3)
+    assert (calls["tensor"], calls["accumulated"], calls["module"]) == (3, 3, 3)
+    assert calls["wrapper"] == 3 or option == "static_graph"  # it needs real forward passes
+
+
+@on_three.each(False, True)
+def the_warm_up_runs_no_communication_hook(folder, static_graph):
+    def count_and_reduce(calls, bucket):
+        calls.append(bucket.index())
+        return default_hooks.allreduce_hook(None, bucket)
+
+    model, calls = create_ddp_model(perceptron(), static_graph=static_graph), []
+    model.register_comm_hook(calls, count_and_reduce)
+    SimpleTrainer(model, own_shares(BATCHES), torch.optim.SGD(model.parameters())).train(0, 3)
+    assert calls == [0, 0, 0]
+
+
+@on_three
+def a_copy_of_a_prepared_model_has_no_strategy(folder):
+    strategy = build_strategy(config({"MODEL.DEVICE": "cpu"} | under("zero")))
+    bare = unwrap_model(strategy.prepare(perceptron()))
+    assert strategy_of(bare) is strategy
+    assert strategy_of(copy.deepcopy(bare)).name == "single"
+
+
 @on_three
 def unused_parameters_stay_as_they_are(folder):
     def make():
@@ -72,19 +108,11 @@ def buffers_are_broadcast_on_request(folder, broadcast):
     assert trainer.model.mark == (0 if broadcast else comm.get_rank())
 
 
-class Counting(DistributedDataParallel):
-    calls = 0
-
-    def forward(self, *args):
-        self.calls += 1
-        return super().forward(*args)
-
-
 @on_three
 def the_wrapper_can_be_replaced(folder):
-    settings = {"PARALLEL.DDP.WRAPPER": "tests.parallel.test_ddp.Counting"}
+    settings = {"PARALLEL.DDP.WRAPPER": "tests.parallel.training.CountingDDP"}
     model = assert_trains_as_one(folder, perceptron, BATCHES, settings).model
-    assert isinstance(model, Counting) and model.calls >= len(BATCHES)
+    assert isinstance(model, CountingDDP) and model.calls >= len(BATCHES)
     assert model.layers is model.module.layers
     assert "names no module" in refusal(build_strategy, config({"PARALLEL.DDP.WRAPPER": "no.Such"}))
 

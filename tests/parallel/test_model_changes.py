@@ -148,8 +148,8 @@ def test_one_cpu_rank_keeps_the_model_as_it_is(strategy):
 
 def test_tracing_counts_what_each_layer_keeps():
     traced = trace([nn.Linear(5, 7), nn.Tanh(), nn.Flatten()], torch.empty(1, 5), samples=10)
-    assert traced.kept_bytes == [10 * 5 * 4, 10 * 7 * 4, 0]
-    assert [flow.shape[1] for flow in traced.flows] == [5, 7, 7, 7]
+    assert traced.saved_bytes == [10 * 5 * 4, 10 * 7 * 4, 0]
+    assert [each.shape[1] for each in traced.activations] == [5, 7, 7, 7]
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -233,7 +233,7 @@ def step_until_rank_1_goes(rank, folder, how):
 
 @pytest.mark.parametrize(
     ("how", "message"),
-    [(signal.SIGKILL, "Rank 1 ended while"), (signal.SIGSTOP, "Rank 1 did not come within 2 s")],
+    [(signal.SIGKILL, "Rank 1 ended while"), (signal.SIGSTOP, "Rank 1 did not arrive within 2 s")],
 )
 def test_a_lost_rank_is_named_by_one_that_slept_meanwhile(tmp_path, how, message):
     context = multiprocessing.get_context("forkserver")

@@ -113,6 +113,16 @@ def assert_same_bits(folder, other):
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
+class CountingDDP(torch.nn.parallel.DistributedDataParallel):
+    """A wrapper for `PARALLEL.DDP.WRAPPER` that counts its forward passes."""
+
+    calls = 0
+
+    def forward(self, *args):
+        self.calls += 1
+        return super().forward(*args)
+
+
 class Checks:
     """Functions that every rank runs, all in one launch, and that pytest reports one by one.
 

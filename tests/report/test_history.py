@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from engine.report.charts import thin
+from engine.report.charts import downsample
 from engine.report.history import read_history
 
 CLEAN = (
@@ -108,11 +108,11 @@ def test_restarts_leave_what_a_log_that_is_trimmed_at_each_would_hold(read, seed
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_thinning_keeps_each_stretchs_mean_and_extremes(seed):
+def test_downsampling_keeps_each_stretchs_mean_and_extremes(seed):
     rng = np.random.default_rng(seed)
     values = rng.normal(size=rng.integers(51, 3000))
     values[rng.random(len(values)) < 0.2] = np.nan
-    curve = thin(np.arange(len(values)), values, 50)
+    curve = downsample(np.arange(len(values)), values, 50)
 
     assert len(curve["x"]) == 50
     assert curve["x"][-1] == len(values) - 1

@@ -15,9 +15,9 @@ DETECTRON2_METRICS = (
     '{"iteration": 19, "total_loss": 3.0, "lr": 0.01, "time": 0.3}\r\n'
     '{"iteration": 39, "total_loss": 2.5, "lr": 0.02, "time": 0.3}\r\n'
     '{"iteration": 59, "total_loss": NaN, "lr": 0.02, "time": 0.3}\r\n'
-    '{"iteration": 39, "total_loss": 2.0, "lr": 0.02, "time": 0.3}\r\n'
+    '{"iteration": 39, "total_loss": 2.0, "lr": 0.02, "time": 0.3, "bbox/AP": 9}\r\n'
     '{"iteration": 59, "total_loss": 1.0, "lr": 0.02, "time": 0.3}\r\n'
-    '{"iteration": 60, "bbox/AP": 12.5, "bbox/AP-traffic light": NaN}\r\n'
+    '{"iteration": 60, "bbox/AP": 12.5, "bbox/AP-traffic light": NaN, "seconds": 7}\r\n'
     '{"iteration": 79, "total_l'
 )
 
@@ -32,7 +32,7 @@ def report(make_run, tmp_path_factory):
             folder / RUN_NAME,
             metrics=[{"iteration": i, **step} for i in range(2000)],
             launches=[{"iteration": 0, "resumed": False}, {"iteration": 700, "resumed": True}],
-            results='{"test": {"bbox": {"AP": 30.0, "<script>": 1}}}',
+            results='{"test": {"bbox": {"AP": 30.0, "<script>": 1, "AP-<b>": 2}}}',
             config="LR: <script>\nSEED: 1",
         ),
     ]
@@ -53,7 +53,7 @@ def traces(page):
 
 
 def test_the_page_draws_every_chart_with_no_request_and_no_console_error(page, report):
-    assert len(page.texts(".plot .cartesianlayer")) == len(page.texts("figure")) == 10
+    assert len(page.texts(".plot .cartesianlayer")) == len(page.texts("figure")) == 9
     assert page.requests() == [report[0].as_uri()]
     assert page.complaints() == []
 
@@ -75,6 +75,14 @@ def test_metrics_are_sorted_into_sections(page):
     assert page.texts("#results tbody tr:nth-child(2) > *") == ["bbox/AP", "12.5", "30"]
 
 
+def test_per_class_scores_and_single_values_are_in_tables_and_have_no_chart(page):
+    assert page.texts("#classes thead th") == ["bbox/APtheirs", f"bbox/AP{RUN_NAME}"]
+    rows = ["traffic light", "NaN", "\u2013", "<b>", "\u2013", "2"]
+    assert page.texts("#classes tbody :is(th, td)") == rows
+    assert page.texts("#once tbody :is(th, td)") == ["seconds", "7", "\u2013"]
+    assert {"bbox/AP-traffic light", "seconds"}.isdisjoint(page.texts("figcaption"))
+
+
 def test_restarts_and_non_finite_values_are_marked(page):
     abandoned, kept, *rest = traces(page)
     assert (abandoned["x"], abandoned["y"]) == ([39, 59], [2.5, None])
@@ -85,7 +93,7 @@ def test_restarts_and_non_finite_values_are_marked(page):
 
 def test_the_cut_line_is_reported_in_the_page_and_on_the_console(page, report):
     (note,) = page.texts("#notes li")
-    assert note.startswith("theirs: metrics.json: line 7 ")
+    assert note.startswith("theirs: metrics.json: skipped line 7. ")
     assert report[1] == f"note: {note}\n"
 
 
@@ -102,7 +110,7 @@ def test_the_controls_hide_runs_switch_the_scale_and_filter(page):
     search("BBOX")
     assert {trace["name"] for trace in traces(page)} == {"theirs"}
     assert page.evaluate("document.querySelector('.plot').layout.yaxis.type") == "log"
-    assert page.texts("figure:not([hidden]) figcaption") == ["bbox/AP", "bbox/AP-traffic light"]
+    assert page.texts("figure:not([hidden]) figcaption") == ["bbox/AP"]
     search("")
     toggle()
     assert page.complaints() == []

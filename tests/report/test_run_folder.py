@@ -1,6 +1,9 @@
+import json
+
 import pytest
 
 from engine.report import tables, write_report
+from engine.report.charts import build_charts
 from engine.report.run_folder import read_runs
 from engine.utils import InputError
 
@@ -76,6 +79,35 @@ def test_without_results_json_the_last_evaluation_is_told_from_the_steps_metrics
         "a/bbox/AP": [none, none, "1"],
         "b/bbox/AP": [none, none, "NaN"],
     }
+
+
+def test_per_class_scores_are_recognized_by_their_mean(make_run, tmp_path):
+    scores = {
+        "bbox": {"AP": 1, "AP-t-shirt/top": 2, "AP-t": 3, "top-5": 4},
+        "sem_seg": {"mIoU": 5, "IoU-t": 6},
+    }
+    results = json.dumps({"my-data/a.json": scores, "b": {"bbox": {"AP": 7, "AP-t": 8}}})
+    runs, none = read_runs([make_run(tmp_path / "run", results=results)]), tables.MISSING
+    assert tables.per_class_table(runs) == (
+        ["b/bbox/AP", "my-data/a.json/bbox/AP", "my-data/a.json/sem_seg/IoU"],
+        {"t-shirt/top": [none, "2", none], "t": ["8", "3", "6"]},
+    )
+    assert sorted(tables.results_table(runs).values()) == [["1"], ["4"], ["5"], ["7"]]
+
+
+def test_a_metric_with_one_value_in_each_run_is_in_a_table_and_has_no_chart(make_run, tmp_path):
+    last = {"iteration": 200, "bbox/AP": 31.5, "bbox/AP50": 50, "rare": 3}
+    results = '{"test": {"bbox": {"AP": 31.5, "AP50": 52}}}'  # AP50 is from a later evaluation
+    runs = read_runs(
+        [
+            make_run(tmp_path / "long", metrics=[*STEPS, last], results=results),
+            make_run(tmp_path / "short", metrics=[{**STEPS[0], "rare": 4}]),
+        ]
+    )
+    once = {"bbox/AP50": ["50", tables.MISSING], "rare": ["3", "4"]}
+    assert tables.logged_once_table(runs) == once
+    charts = [chart["name"] for section in build_charts(runs, ()).values() for chart in section]
+    assert sorted(charts) == ["rpn/num_anchors", "total_loss"]
 
 
 def test_only_real_differences_between_configs_are_listed(make_run, tmp_path):

@@ -10,6 +10,7 @@ from torch.optim.optimizer import (
 )
 
 from engine.solver.lean import LEAN_VERSIONS, SGD
+from engine.solver.optimizers import make_optimizer, optimizer_class
 
 CASES = [
     (torch.optim.SGD, {"momentum": 0.9, "fused": True}),
@@ -99,3 +100,13 @@ def test_momentum_may_be_switched_on_later():
     optimizer.step()
     optimizer.step()
     assert weight.item() == -3.5
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("SGD", "SGD"), ("Adam", "Adam"), ("AdamW", "AdamW"), ("Muon", "_SideBySide")],
+)
+def test_optimizers_keep_the_class_names_that_released_checkpoints_record(kind, name):
+    groups = [{"params": list(nn.Linear(2, 2).parameters())}]
+    optimizer = make_optimizer(optimizer_class(kind), groups, {"lr": 0.1, "weight_decay": 0.0})
+    assert type(optimizer).__name__ == name

@@ -79,7 +79,7 @@ def test_it_learns_more_than_the_bytes_frequencies(book, tmp_path):
         (None, {"MODEL.ARGS.WITDH": 8}, "Did you mean WIDTH?"),
         (None, {"MODEL.ARGS.HEADS": 3}, "multiple of MODEL.ARGS.HEADS"),
         (None, {"MODEL.ARGS.DROPOUT": 1.5}, "from 0 to below 1"),
-        (None, {"DATASETS.TRAIN": ["digits_train"]}, "is no text"),
+        (None, {"DATASETS.TRAIN": ["digits_train"]}, "is not text"),
         (None, {"DATASETS.TEST": ["absent.txt"]}, "no data at that path"),
     ],
 )

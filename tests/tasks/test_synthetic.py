@@ -48,5 +48,5 @@ def test_the_labels_can_be_learned(tmp_path):
 
 
 def test_other_models_are_told_why_they_cannot_have_the_data():
-    with pytest.raises(InputError, match="serves no other model"):
+    with pytest.raises(InputError, match="works only with SyntheticMLP"):
         DatasetCatalog.get("synthetic")

@@ -1,4 +1,3 @@
 """`tools/benchmark.py --task memory`: each rank's memory, measured or predicted."""
 
-from .command import add_arguments as add_arguments
-from .command import run as run
+from .command import add_arguments, run  # noqa: F401

@@ -1,19 +1,19 @@
-"""The batches of a rehearsal: a few of the config's own, or made-up ones."""
+"""The batches of a dry run: a few from the config's loader, or synthetic ones."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from engine.memory.operators import unobserved
+from engine.memory.torch_internals import without_dispatch_modes
 from engine.utils.tensors import map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
-class Shapes:
-    """The form of one made-up `(input, target)` sample."""
+class SampleSpec:
+    """The shapes and dtypes of one synthetic `(input, target)` sample."""
 
     input: tuple[int, ...]
     input_dtype: torch.dtype
@@ -21,7 +21,7 @@ class Shapes:
     target_dtype: torch.dtype
 
     def batch(self, size: int) -> list[torch.Tensor]:
-        """Noise as the input, unless that is of whole numbers. Zero is a valid class or token."""
+        """Noise for floating-point inputs; otherwise zeros, which are valid labels or tokens."""
         make = torch.randn if self.input_dtype.is_floating_point else torch.zeros
         return [
             make(size, *self.input, dtype=self.input_dtype),
@@ -29,31 +29,31 @@ class Shapes:
         ]
 
 
-class Batches:
-    """Micro-batches that are fetched once, and then served again and again, at any size.
+class CachedBatches:
+    """Micro-batches that are fetched once, and then replayed at any batch size.
 
     Args:
         steps: the number of updates to fetch data for.
-        shapes: make the data up, in this form.
+        shapes: if given, synthetic data replaces the loader's.
     """
 
-    def __init__(self, steps: int, shapes: Shapes | None = None) -> None:
+    def __init__(self, steps: int, shapes: SampleSpec | None = None) -> None:
         self.shapes = shapes
         self._steps = steps
         self._fetched: list[Any] = []
         self._size = 0
 
     def fetch(self, build_loader: Callable[[], Iterable[Any]], size: int, per_step: int) -> None:
-        """Take batches of `size` from the loader, if that has not been done. No tracker sees it."""
+        """Load batches of `size`, on the first call only. A tracker does not record them."""
         if self._fetched:
             return
-        with unobserved():
+        with without_dispatch_modes():
             loader = [self.shapes.batch(size)] if self.shapes else build_loader()
             self._fetched = list(itertools.islice(loader, self._steps * per_step))
         self._size = size
 
     def stream(self, size: int, copy: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[Any]:
-        """Batches of `size` without end, each made anew by `copy`, as a loader's would be."""
+        """Endless batches of `size`. `copy` allocates each one anew, as a loader would."""
         for batch in itertools.cycle(self._fetched):
             yield resized(map_tensors(copy, batch), self._size, size)
 
@@ -72,8 +72,8 @@ def resized(batch: Any, old: int, new: int) -> Any:
 
 
 def _is_stacked(parts: Any, size: int) -> bool:
-    """Whether a sequence that is as long as the batch is rather its fields, as `(x, y)` is."""
+    """Whether a sequence of length `size` holds stacked fields, like `(x, y)`, and not samples."""
     return all(
-        not isinstance(part, Mapping) and hasattr(part, "__len__") and len(part) == size
+        not isinstance(part, Mapping) and isinstance(part, Sized) and len(part) == size
         for part in parts
     ) and bool(tensors_in(parts))

@@ -1,4 +1,4 @@
-"""The memory benchmark's flags, and what they start."""
+"""The command line of `--task memory`."""
 
 import argparse
 import re
@@ -16,13 +16,13 @@ from engine.defaults import default_setup, launch_from_args, load_config
 from engine.memory.usage import parse_bytes
 from engine.utils import InputError, did_you_mean, exit_on_bad_input
 
-from .batches import Shapes
-from .findings import Findings
-from .fitting import compare_strategies
-from .measuring import measure
+from .batch_size_search import compare_strategies
+from .batches import SampleSpec
+from .dry_run import with_overrides
+from .measure import measure
 from .plot import check_plot_path, save_plot
-from .predicting import Predictor
-from .rehearsal import edited
+from .predict import Predictor
+from .results import MemoryReport
 from .tables import render
 
 
@@ -30,42 +30,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags of `--task memory`."""
     add = parser.add_argument_group("--task memory").add_argument
     add("--predict-world-size", type=int, metavar="N", help="predict N ranks, from one process")
-    add("--memory-limit", metavar="SIZE", help="find each strategy's largest batch, as in 24GiB")
-    add("--plot", metavar="FILE", help="draw memory over one step, as .png, .svg or .pdf")
-    add("--chunks", type=int, metavar="K", help="run as a pipeline of K chunks")
-    add("--input-shape", metavar="SHAPE", help='made-up inputs, batch first: "[64, 3, 224, 224]"')
-    add("--input-dtype", metavar="TYPE", help="their type; by default float32")
-    add("--output-shape", metavar="SHAPE", help="their targets; by default one for each sample")
-    add("--dtype", metavar="TYPE", help="the targets' type; by default int64")
+    add("--memory-limit", metavar="SIZE", help="find the largest batch that fits, e.g. in 24GiB")
+    add("--plot", metavar="FILE", help="plot the memory of one step, as .png, .svg or .pdf")
+    add("--chunks", type=int, metavar="K", help="run as a pipeline with K chunks")
+    add("--input-shape", metavar="SHAPE", help='use synthetic inputs, e.g. "[64, 3, 224, 224]"')
+    add("--input-dtype", metavar="TYPE", help="dtype of the synthetic inputs (default: float32)")
+    add("--output-shape", metavar="SHAPE", help="shape of their targets (default: the batch size)")
+    add("--dtype", metavar="TYPE", help="dtype of their targets (default: int64)")
 
 
 def run(args: argparse.Namespace) -> None:
-    """Measure the job that the flags describe, starting its ranks, or predict it from here."""
+    """Launch and measure the job that the flags describe, or predict it in this process."""
     with exit_on_bad_input():
-        cfg, shapes = _read(args)
+        cfg, shapes = _load_inputs(args)
         if args.predict_world_size is not None or args.memory_limit is not None:
-            with _in_scratch_folder(cfg) as cfg:
-                return _publish(_predict(cfg, shapes, args), args)
+            with _temporary_output_dir(cfg) as cfg:
+                return _write_results(_predict(cfg, shapes, args), args)
     launch_from_args(_measure_rank, args)
 
 
 def _measure_rank(args: argparse.Namespace) -> None:
-    cfg, shapes = _read(args)
+    cfg, shapes = _load_inputs(args)
     default_setup(cfg, None)
-    with _in_scratch_folder(cfg) as cfg:
-        findings = measure(cfg, shapes)
+    with _temporary_output_dir(cfg) as cfg:
+        report = measure(cfg, shapes)
     if comm.is_main_process():
-        _publish(findings, args)
+        _write_results(report, args)
 
 
 @contextmanager
-def _in_scratch_folder(cfg: CfgNode) -> Iterator[CfgNode]:
+def _temporary_output_dir(cfg: CfgNode) -> Iterator[CfgNode]:
     """A user's model or hook may write to `OUTPUT_DIR` by itself."""
     with tempfile.TemporaryDirectory(prefix="hookline-", ignore_cleanup_errors=True) as folder:
-        yield edited(cfg, {"OUTPUT_DIR": folder})
+        yield with_overrides(cfg, {"OUTPUT_DIR": folder})
 
 
-def _predict(cfg: CfgNode, shapes: Shapes | None, args: argparse.Namespace) -> Findings:
+def _predict(cfg: CfgNode, shapes: SampleSpec | None, args: argparse.Namespace) -> MemoryReport:
     limit = None if args.memory_limit is None else parse_bytes(args.memory_limit)
     world_size = args.predict_world_size
     if world_size is None:
@@ -74,22 +74,22 @@ def _predict(cfg: CfgNode, shapes: Shapes | None, args: argparse.Namespace) -> F
     if world_size < 1:
         raise InputError(f"--predict-world-size is {world_size}. Use 1 or more.")
     predictor = Predictor(cfg, world_size, shapes)
-    findings = predictor.findings()
+    report = predictor.report()
     if limit:
-        findings.memory_limit, findings.fits = limit, compare_strategies(predictor, limit)
-    return findings
+        report.memory_limit, report.fits = limit, compare_strategies(predictor, limit)
+    return report
 
 
-def _publish(findings: Findings, args: argparse.Namespace) -> None:
-    print(f"\n{render(findings)}", flush=True)
+def _write_results(report: MemoryReport, args: argparse.Namespace) -> None:
+    print(f"\n{render(report)}", flush=True)
     if args.json:
-        save_json(findings.as_dict(), args.json)
+        save_json(report.as_dict(), args.json)
     if args.plot:
-        save_plot(findings, args.plot)
+        save_plot(report, args.plot)
 
 
-def _read(args: argparse.Namespace) -> tuple[CfgNode, Shapes | None]:
-    """The config as the flags amend it, with no run folder, and the form of any made-up data."""
+def _load_inputs(args: argparse.Namespace) -> tuple[CfgNode, SampleSpec | None]:
+    """The config with the flags applied and no run folder, and the shapes of synthetic data."""
     cfg = load_config(args)
     values: dict[str, Any] = {"OUTPUT_DIR": ""}
     if args.plot:
@@ -106,13 +106,13 @@ def _read(args: argparse.Namespace) -> tuple[CfgNode, Shapes | None]:
     if args.input_shape is None:
         if args.output_shape or args.dtype or args.input_dtype:
             raise InputError("--output-shape, --dtype and --input-dtype need --input-shape.")
-        return edited(cfg, values), None
-    batch, shapes = _made_up_data(args)
+        return with_overrides(cfg, values), None
+    batch, shapes = _synthetic_data(args)
     values |= {"SOLVER.IMS_PER_BATCH": batch, "SOLVER.REFERENCE_WORLD_SIZE": 0}
-    return edited(cfg, values), shapes
+    return with_overrides(cfg, values), shapes
 
 
-def _made_up_data(args: argparse.Namespace) -> tuple[int, Shapes]:
+def _synthetic_data(args: argparse.Namespace) -> tuple[int, SampleSpec]:
     batch, *inputs = _shape(args.input_shape, "--input-shape")
     targeted, *targets = _shape(args.output_shape or str(batch), "--output-shape")
     if targeted != batch:
@@ -122,7 +122,7 @@ def _made_up_data(args: argparse.Namespace) -> tuple[int, Shapes]:
         )
     input_dtype = _dtype(args.input_dtype or "float32", "--input-dtype")
     target_dtype = _dtype(args.dtype or "int64", "--dtype")
-    return batch, Shapes(tuple(inputs), input_dtype, tuple(targets), target_dtype)
+    return batch, SampleSpec(tuple(inputs), input_dtype, tuple(targets), target_dtype)
 
 
 def _shape(text: str, flag: str) -> list[int]:
@@ -137,7 +137,5 @@ def _dtype(text: str, flag: str) -> torch.dtype:
     types = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
     name = text.strip().lower().removeprefix("torch.")
     if name not in types:
-        raise InputError(
-            f"{flag} is {text!r}, which is no type of torch.{did_you_mean(name, types)}"
-        )
+        raise InputError(f"{flag} is {text!r}, not a torch dtype.{did_you_mean(name, types)}")
     return types[name]

@@ -1,6 +1,5 @@
-"""A picture of memory over one step."""
+"""Plots the memory of one step."""
 
-import io
 import itertools
 import os
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 from engine.memory.usage import CATEGORIES, MemoryUsage, format_bytes, unit_for
 from engine.utils import InputError, atomic_write, import_extra
 
-from .findings import Findings
+from .results import MemoryReport
 
-# From the bottom up: what lasts, and then what comes and goes. Colours for colour-blind eyes too.
+# Stacked from the bottom, long-lived categories first. The palette is colour-blind safe.
 _COLOURS = {
     "parameters": "#0072b2",
     "buffers": "#000000",
@@ -24,15 +23,15 @@ _FORMATS = ("png", "svg", "pdf")
 
 
 def check_plot_path(path: str) -> None:
-    """Refuse now what `save_plot` would refuse after the work."""
+    """Check before the benchmark that `save_plot` can write this format."""
     import_extra("matplotlib", "plot")
     if _format(path) not in _FORMATS:
         raise InputError(f"--plot is {path}. End the name in .{', .'.join(_FORMATS)}.")
 
 
-def save_plot(findings: Findings, path: str) -> None:
+def save_plot(report: MemoryReport, path: str) -> None:
     """Draw a step of each stage's fullest rank."""
-    ranks = findings.one_for_each_stage()
+    ranks = report.one_for_each_stage()
     figure = import_extra("matplotlib.figure", "plot").Figure(
         figsize=(9, 1.2 + 2.8 * len(ranks)), layout="constrained"
     )
@@ -43,13 +42,12 @@ def save_plot(findings: Findings, path: str) -> None:
         stage = f"stage {rank.stage}, " if len(ranks) > 1 else ""
         panel.set_title(f"{stage}rank {rank.rank}, {rank.device}", loc="left", fontsize=10)
     panels[-1].set_xlabel("allocations and frees in one step")
-    figure.suptitle(findings.title)
+    figure.suptitle(report.title)
     handles, labels = panels[0].get_legend_handles_labels()
     figure.legend(handles[::-1], labels[::-1], loc="outside right center", frameon=False)
-    figure.savefig(picture := io.BytesIO(), format=_format(path), dpi=110)
     try:
         with atomic_write(path) as file:
-            file.write(picture.getvalue())
+            figure.savefig(file, format=_format(path), dpi=110)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error}. Give --plot another path.") from error
 
@@ -66,7 +64,7 @@ def _draw(panel: Any, usage: MemoryUsage, top: int) -> None:
     panel.set(xlim=(0, len(timeline)), ylim=(0, 1.25 * top / unit), ylabel=name)
     panel.spines[["top", "right"]].set_visible(False)
     _mark_phases(panel, usage, 1.2 * top / unit)
-    at = [sum(moment.held) for moment in timeline].index(usage.peak_bytes)
+    at = [sum(point.held) for point in timeline].index(usage.peak_bytes)
     panel.plot(at, usage.peak_bytes / unit, "o", color="black", markersize=4)
     panel.annotate(
         f"peak {format_bytes(usage.peak_bytes)}",
@@ -79,8 +77,8 @@ def _draw(panel: Any, usage: MemoryUsage, top: int) -> None:
 
 def _mark_phases(panel: Any, usage: MemoryUsage, height: float) -> None:
     start = 0
-    for phase, moments in itertools.groupby(moment.phase for moment in usage.timeline):
-        length = len(list(moments))
+    for phase, points in itertools.groupby(point.phase for point in usage.timeline):
+        length = len(list(points))
         if phase == "backward":
             panel.axvspan(start, start + length, color="#f0f0f0", lw=0, zorder=0)
         if phase != "outside" and length > len(usage.timeline) / 12:  # or the word would not fit
@@ -89,4 +87,5 @@ def _mark_phases(panel: Any, usage: MemoryUsage, height: float) -> None:
 
 
 def _format(path: str) -> str:
+    """matplotlib infers a format only from a path, and `atomic_write` gives it an open file."""
     return os.path.splitext(path)[1][1:].lower()

@@ -1,4 +1,4 @@
-"""The findings as text."""
+"""Formats the memory report as text."""
 
 from typing import Any
 
@@ -6,18 +6,18 @@ from tabulate import tabulate
 
 from engine.memory.usage import format_bytes, unit_for
 
-from .findings import Findings, RankMemory
+from .results import MemoryReport, RankMemory
 
 _TOP_MODULES = 5
 
 
-def render(findings: Findings) -> str:
-    parts = [findings.title, *_rank_tables(findings.ranks)]
-    parts += filter(None, map(_module_table, findings.one_for_each_stage()))
-    if findings.memory_limit:
-        parts.append(_fit_table(findings, findings.memory_limit))
-    remarks = [f"Warning: {line}" for line in findings.warnings()]
-    remarks += [f"Note: {line}" for line in findings.notes]
+def render(report: MemoryReport) -> str:
+    parts = [report.title, *_rank_tables(report.ranks)]
+    parts += filter(None, map(_module_table, report.one_for_each_stage()))
+    if report.memory_limit:
+        parts.append(_fit_table(report, report.memory_limit))
+    remarks = [f"Warning: {line}" for line in report.warnings()]
+    remarks += [f"Note: {line}" for line in report.notes]
     return "\n\n".join(filter(None, [*parts, "\n".join(remarks)]))
 
 
@@ -42,7 +42,7 @@ def _rank_tables(ranks: list[RankMemory]) -> list[str]:
         context.append({**who, **_scaled(others, unit), "step (ms)": milliseconds})
     return [
         f"At the peak of a step, in {name}:\n{_table(peaks)}",
-        f"Besides, in {name}:\n{_table(context)}",
+        f"Other figures, in {name}:\n{_table(context)}",
     ]
 
 
@@ -56,7 +56,7 @@ def _module_table(rank: RankMemory) -> str:
     return f"{heading}\n{_table(rows)}" if rows else ""
 
 
-def _fit_table(findings: Findings, limit: int) -> str:
+def _fit_table(report: MemoryReport, limit: int) -> str:
     rows = [
         {
             "strategy": fit.strategy,
@@ -65,9 +65,9 @@ def _fit_table(findings: Findings, limit: int) -> str:
             "largest batch": (fit.largest_batch or "none") if fit.peak_bytes else None,
             "its peak": fit.peak_bytes_at_largest and format_bytes(fit.peak_bytes_at_largest),
         }
-        for fit in findings.fits
+        for fit in report.fits
     ]
-    remarks = [f"{fit.strategy}: {fit.remark}" for fit in findings.fits if fit.remark]
+    remarks = [f"{fit.strategy}: {fit.remark}" for fit in report.fits if fit.remark]
     heading = f"The largest SOLVER.IMS_PER_BATCH within {format_bytes(limit)} on each rank:"
     return "\n".join([heading, _table(rows), *remarks])
 

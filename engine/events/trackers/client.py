@@ -1,7 +1,7 @@
-"""The program that talks to a tracker, fed with pickled messages on its standard input.
+"""The subprocess that logs to W&B or MLflow. It reads pickled messages from standard input.
 
-It is run by its path, so that it imports neither `engine` nor torch. It handles no error:
-`relay.py` reports its death and starts it again, and it then asks the tracker what it holds.
+It is run by its path, so that it imports neither `engine` nor torch. It exits on any error.
+`ClientProcess` then restarts it, and it skips the values that the tracker already has.
 """
 
 import functools
@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 Rows = dict[int, dict[str, Any]]  # numbers, and images as arrays, by iteration and name
-ANNOUNCEMENT = "The metrics go to "
+LOCATION_PREFIX = "The metrics go to "
 
 
 class Wandb:
@@ -38,9 +38,11 @@ class Wandb:
         self._run.config.update(config, allow_val_change=True)
         self._run.define_metric("*", step_metric="iteration")
         self._next_step = self._run.step
-        # A server tells only its last iteration, which may lack keys; so that one is sent again.
-        self._all_held = self._run.summary.get("iteration", 0) - 1 if self._run.resumed else -1
-        self._held: dict[str, int] = {}
+        # A server reports only its last iteration, which may be incomplete and is sent again.
+        self._complete_until = (
+            self._run.summary.get("iteration", 0) - 1 if self._run.resumed else -1
+        )
+        self._last_logged: dict[str, int] = {}
         folder = Path(self._run.dir).parent
         self.location = str(folder) if self._run.offline else self._run.url
         if self._run.offline:
@@ -53,12 +55,12 @@ class Wandb:
             for record in map(parse, _offline_records(file.read_bytes())):
                 row = {i.key or i.nested_key[0]: i.value_json for i in record.history.item}
                 if "iteration" in row:
-                    self._held.update(dict.fromkeys(row, int(row["iteration"])))
+                    self._last_logged.update(dict.fromkeys(row, int(row["iteration"])))
                     self._next_step = max(self._next_step, record.history.step.num + 1)
 
-    def newest(self, name: str) -> int:
-        """The last iteration for which the tracker held `name` when this program started."""
-        return self._held.get(name, self._all_held)
+    def last_logged(self, name: str) -> int:
+        """Return the last iteration of `name` that the tracker had when this process started."""
+        return self._last_logged.get(name, self._complete_until)
 
     def log(self, rows: Rows) -> None:
         for iteration, values in rows.items():
@@ -72,7 +74,7 @@ class Wandb:
 
 
 def _offline_records(log: bytes) -> Iterator[bytes]:
-    """The whole records of a `.wandb` file, a LevelDB log for which W&B has no public reader."""
+    """Yield the complete records of a `.wandb` file, a LevelDB log that has no public reader."""
     block, header = 32768, struct.Struct("<4xHB")
     position, record = 7, b""  # after the file's own header
     while position + header.size <= len(log):
@@ -114,15 +116,15 @@ class MLflow:
         self.location = f"run {self._id} of the MLflow experiment {experiment}"
 
     def _log_config(self, config: dict[str, Any], logged: dict[str, str]) -> None:
-        """A parameter can never be changed, so a value that was edited since becomes a tag."""
+        """Log the config as parameters. Those are immutable, so an edited value becomes a tag."""
         values = {mlflow_name(key): str(value)[:6000] for key, value in _dotted(config)}
         new = [self._entities.Param(k, v) for k, v in values.items() if k not in logged]
         edited = {key: value for key, value in values.items() if logged.get(key, value) != value}
         tags = [self._entities.RunTag(f"edited.{key}", value) for key, value in edited.items()]
         self._client.log_batch(self._id, params=new, tags=tags, synchronous=True)
 
-    def newest(self, name: str) -> int:
-        """The last iteration for which the tracker held `name` when this program started."""
+    def last_logged(self, name: str) -> int:
+        """Return the last iteration of `name` that the tracker had when this process started."""
         if mlflow_name(name) not in self._earlier_metrics:
             return -1
         return max(m.step for m in self._client.get_metric_history(self._id, mlflow_name(name)))
@@ -144,7 +146,7 @@ class MLflow:
 
 
 def mlflow_name(name: str) -> str:
-    """`name` if MLflow takes it; else with underscores, and a checksum that keeps it distinct."""
+    """Make `name` valid for MLflow. A changed name gets a checksum, which keeps it distinct."""
     legal = re.sub(r"[^/\w.\- :]", "_", name)[:240]
     if legal != posixpath.normpath(legal) or legal.startswith(("/", ".")):
         legal = re.sub(r"[/.]", "_", legal)
@@ -175,8 +177,8 @@ def _rows_in(metrics_json: str) -> Rows:
 def _serve(messages: Iterator[tuple[str, Any]]) -> None:
     kind, arguments = next(messages)
     tracker = {"wandb": Wandb, "mlflow": MLflow}[kind](**arguments)
-    print(f"\n{ANNOUNCEMENT}{tracker.location}", flush=True)
-    held = functools.cache(tracker.newest)
+    print(f"\n{LOCATION_PREFIX}{tracker.location}", flush=True)
+    last_logged = functools.cache(tracker.last_logged)
     sent: dict[str, int] = {}
     for kind, content in messages:
         if kind == "finish":
@@ -185,13 +187,13 @@ def _serve(messages: Iterator[tuple[str, Any]]) -> None:
         new: Rows = {}
         for iteration, values in (_rows_in(content) if kind == "history" else content).items():
             for name, value in values.items():
-                if iteration > sent.get(name, held(name)):
+                if iteration > sent.get(name, last_logged(name)):
                     new.setdefault(iteration, {})[name] = value
                     sent[name] = iteration
         tracker.log(new)
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.1)
     os._exit(1)
@@ -201,13 +203,13 @@ def _main(parent: int) -> None:
     # A scheduler signals every process of a job, and the last metrics come after that.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     try:
         _serve(iter(lambda: pickle.load(sys.stdin.buffer), None))
     except Exception as error:
         traceback.print_exc()
         print(" ".join(f"{type(error).__name__}: {error}".split()), file=sys.stderr, flush=True)
-        os._exit(1)  # at a normal exit, W&B would call the run finished
+        os._exit(1)  # at a normal exit, W&B would mark the run as finished
 
 
 if __name__ == "__main__":

@@ -12,23 +12,22 @@ import torch
 
 from engine import comm
 from engine.utils import InputError, import_extra, read_text
-from engine.utils.file_io import is_remote, write_text
-from engine.utils.growing_file import GrowingFile
+from engine.utils.file_io import AppendOnlyFile, is_remote, write_text
 from engine.utils.signals import Interrupted
 
 from ..storage import get_event_storage
 from ..writers import WRITER_REGISTRY, ScalarWriter
-from .relay import Relay
+from .client_process import ClientProcess
 
 
 class _TrackerWriter(ScalarWriter):
     """Mirrors a run in a tracker, from rank 0.
 
-    The tracker run's id is kept in `output_dir`. Whatever the tracker lacks after a kill or an
-    outage is sent from the `metrics.json` there, and whatever it holds is not sent again.
+    The tracker run's id is kept in `output_dir`. After a kill or an outage, the values that the
+    tracker is missing are sent from `metrics.json`.
     """
 
-    tracker: str  # the name of its module, and of the extra that brings it
+    tracker: str  # the name of its module, and of the extra that installs it
 
     def __init__(
         self,
@@ -40,16 +39,16 @@ class _TrackerWriter(ScalarWriter):
     ) -> None:
         super().__init__(window_size)
         if importlib.util.find_spec(self.tracker) is None:
-            import_extra(self.tracker, self.tracker)  # for its message
+            import_extra(self.tracker, self.tracker)  # raises with the install command
         if not isinstance(timeout, int | float) or not timeout >= 0:
             raise InputError(f"{type(self).__name__}'s timeout is {timeout!r}. Give it in seconds.")
         self._output_dir = os.fspath(output_dir)
         self._timeout = timeout
-        # The client imports none of the classes that a config may hold.
+        # Convert to plain values, because the client cannot unpickle a `CfgNode`.
         self._arguments = json.loads(json.dumps({"config": cfg or {}, **options}, default=str))
         self._resumed = False
         self._last_image = -1
-        self._relay: Relay | None = None
+        self._client: ClientProcess | None = None
 
     def rewind(self, iteration: int) -> None:
         super().rewind(iteration)
@@ -64,19 +63,20 @@ class _TrackerWriter(ScalarWriter):
         for name, image, iteration in images:
             rows.setdefault(iteration, {})[name] = _as_bytes(image)
             self._last_image = iteration
-        self._started().send(dict(sorted(rows.items())))
+        self._get_client().send(dict(sorted(rows.items())))
 
     def close(self) -> None:
-        if self._relay is not None:
-            relay, self._relay = self._relay, None
-            relay.close(_exit_code(), self._timeout)
+        if self._client is not None:
+            client, self._client = self._client, None
+            client.close(_exit_code(), self._timeout)
 
-    def _started(self) -> Relay:
-        if self._relay is None:
-            opening = self.tracker, {"run_id": self._run_id(), **self._arguments}
-            self._relay = Relay(type(self).__name__, opening, self._history, self._resumed)
-            self._resumed = True  # so a trainer that trains on after `close` keeps its run
-        return self._relay
+    def _get_client(self) -> ClientProcess:
+        if self._client is None:
+            tracker = self.tracker, {"run_id": self._run_id(), **self._arguments}
+            history = AppendOnlyFile(os.path.join(self._output_dir, "metrics.json")).read
+            self._client = ClientProcess(type(self).__name__, tracker, history, self._resumed)
+            self._resumed = True  # training that continues after `close` uses the same run
+        return self._client
 
     def _run_id(self) -> str:
         path = os.path.join(self._output_dir, "trackers.json")
@@ -89,16 +89,13 @@ class _TrackerWriter(ScalarWriter):
             write_text(path, json.dumps(ids) + "\n")
         return str(ids[self.tracker])
 
-    def _history(self) -> str:
-        return GrowingFile(os.path.join(self._output_dir, "metrics.json")).read()
-
 
 @WRITER_REGISTRY.register()
 class WandbWriter(_TrackerWriter):
     """Sends scalars, images and the config to Weights & Biases.
 
     Args:
-        name: the run's; by default that of `output_dir`.
+        name: the run's name. The default is the name of `output_dir`.
         timeout: the seconds that the end of training waits for the tracker.
         init_arguments: passed to `wandb.init`, such as `entity`, `group`, `tags` or `mode`.
     """
@@ -139,7 +136,7 @@ class MLflowWriter(_TrackerWriter):
     Args:
         tracking_uri: the server or store; by default MLflow's own choice.
         experiment: created if it does not exist.
-        name: the run's; by default that of `output_dir`.
+        name: the run's name. The default is the name of `output_dir`.
         timeout: the seconds that the end of training waits for the tracker.
     """
 
@@ -166,7 +163,7 @@ class MLflowWriter(_TrackerWriter):
 
 
 def _exit_code() -> int:
-    """Writers are closed while whatever ended the training is on its way up."""
+    """Return the job's exit code. Writers are closed while its exception is propagating."""
     error = sys.exc_info()[1]
     return 128 + error.signal if isinstance(error, Interrupted) else int(error is not None)
 
@@ -176,7 +173,7 @@ def _folder_name(path: str) -> str:
 
 
 def _as_bytes(image: torch.Tensor) -> Any:
-    """A `[channels, height, width]` tensor as the `[height, width, channels]` array of bytes."""
+    """Convert a `[channels, height, width]` tensor to a `[height, width, channels]` byte array."""
     if image.is_floating_point():
         image = (image.float().clamp(0, 1) * 255).round()
     return image.to(torch.uint8).movedim(0, -1).numpy() if image.ndim == 3 else image.byte().numpy()

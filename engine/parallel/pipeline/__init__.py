@@ -1,3 +1,3 @@
-"""A model's layers in stages on different ranks, on torch's pipeline schedules."""
+"""Pipeline parallelism, built on torch's pipeline schedules."""
 
-from .strategy import Pipelined as Pipelined
+from .strategy import PipelineStrategy as PipelineStrategy

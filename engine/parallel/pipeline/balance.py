@@ -1,4 +1,4 @@
-"""Measuring what each layer needs, and cutting the layers into stages of equal memory."""
+"""Measures each layer's memory, and splits the layers into balanced stages."""
 
 import itertools
 import logging
@@ -16,29 +16,29 @@ _COPIES_OF_A_WEIGHT = 4  # itself, its gradient and Adam's two moments
 
 
 class Trace(NamedTuple):
-    """A pass through the layers on `meta`.
+    """The result of a forward pass through the layers on `meta`.
 
     Attributes:
-        flows: the input of each layer, and then the last one's output.
-        kept_bytes: what each layer keeps for the backward pass.
+        activations: the input of each layer, and then the last one's output.
+        saved_bytes: the bytes that each layer saves for the backward pass.
     """
 
-    flows: list[Any]
-    kept_bytes: list[int]
+    activations: list[Any]
+    saved_bytes: list[int]
 
 
 def trace(layers: Sequence[nn.Module], inputs: Any, samples: int) -> Trace | None:
-    """Pass so many `samples` like `inputs` through `layers`; None if they need real values."""
-    flow = map_tensors(lambda t: t.new_empty(samples, *t.shape[1:], device="meta"), inputs)
-    result = Trace([flow], [])
+    """Run `layers` on a batch of `samples` like `inputs`. Return None if they need real values."""
+    activation = map_tensors(lambda t: t.new_empty(samples, *t.shape[1:], device="meta"), inputs)
+    result = Trace([activation], [])
     try:
         with torch.enable_grad(), preserved_random_state():
             for layer in layers:
-                flow, kept = _run_on_meta(layer, flow)
-                result.flows.append(flow)
-                result.kept_bytes.append(kept)
-    except Exception as error:  # a fault of the model's will show again in the real pass
-        logger.info("Layer %d does not run on meta: %s", len(result.kept_bytes), error)
+                activation, kept = _run_on_meta(layer, activation)
+                result.activations.append(activation)
+                result.saved_bytes.append(kept)
+    except Exception as error:  # a bug in the model will raise again in the real pass
+        logger.info("Layer %d does not run on meta: %s", len(result.saved_bytes), error)
         return None
     return result
 
@@ -60,7 +60,7 @@ def _run_on_meta(layer: nn.Module, inputs: Any) -> tuple[Any, int]:
 
 
 def weight_bytes(layer: nn.Module) -> int:
-    """What the weights of `layer` take in training, with their gradients and optimizer state."""
+    """Return the bytes of `layer`'s weights, with their gradients and optimizer state."""
     return sum(
         tensor.numel()
         * tensor.element_size()
@@ -72,21 +72,21 @@ def weight_bytes(layer: nn.Module) -> int:
 def balance(
     weights: Sequence[int], activations: Sequence[int], chunks_held: Sequence[int]
 ) -> list[int]:
-    """The number of layers in each stage that makes the fullest stage as small as can be.
+    """Return the number of layers in each stage that minimizes the largest stage's memory.
 
     Args:
-        weights: each layer's bytes that are there all the time.
+        weights: each layer's bytes that are always allocated.
         activations: each layer's bytes for one chunk.
         chunks_held: for each stage, how many chunks it holds at once.
     """
     fixed, per_chunk = ([0, *itertools.accumulate(each)] for each in (weights, activations))
 
-    def extend(held: int) -> Callable[[int, int], int]:
+    def stage_cost(held: int) -> Callable[[int, int], int]:
         return lambda a, b: fixed[b] - fixed[a] + held * (per_chunk[b] - per_chunk[a])
 
-    # For each number of layers dealt so far: the fullest stage, and the sizes of the stages.
+    # Maps the number of layers assigned so far to the peak memory and the stage sizes.
     best: dict[int, tuple[int, list[int]]] = {0: (0, [])}
-    for cost in map(extend, chunks_held):
+    for cost in map(stage_cost, chunks_held):
         best = {
             end: min(
                 (max(peak, cost(start, end)), [*sizes, end - start])

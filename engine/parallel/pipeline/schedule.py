@@ -18,19 +18,19 @@ from ..recomputing import RecomputedInRuns, may_work_in_place
 from ..strategy import StepPrecision
 from ..wrappers import mix_in
 from .balance import Trace
-from .grid import Grid
+from .groups import PipelineGroups
 
 SCHEDULES = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B}
 
 
-class _Passes(nn.Module):
-    """A stage as torch's schedules want it: tensors in and tensors out, or out comes the loss.
+class _StageModule(nn.Module):
+    """A stage in the form that torch's schedules need: tensors in, and tensors or the loss out.
 
     Attributes:
-        inputs: an example of the input, for its nesting; None takes the tensors as they come.
-        outputs: an example of the output, for its types; None sends them as they are.
-        losses: those of each chunk so far.
-        trial_comes: the next pass only serves to find the shapes, and must leave no trace.
+        inputs: an example that gives the input's nesting. None leaves the tensors flat.
+        outputs: an example that gives the output's dtypes. None leaves them unchanged.
+        losses: the losses of each chunk so far.
+        infers_shapes: the next pass is torch's shape inference, so its side effects are undone.
     """
 
     def __init__(
@@ -42,14 +42,14 @@ class _Passes(nn.Module):
         self.outputs: Any = None
         self.losses: list[Losses] = []
         self.weight = 1.0
-        self.trial_comes = False
-        self._undo_trial = ExitStack()
+        self.infers_shapes = False
+        self._undo_inference = ExitStack()
         self._loss, self._precision = loss, precision
         self._in_place = any(map(may_work_in_place, layers[0].modules()))
 
     def forward(self, *tensors: torch.Tensor, labels: Any = None) -> Any:
-        self._isolate_trial()
-        # What a stage receives is a leaf of its graph, which autograd will not see overwritten.
+        self._isolate_shape_inference()
+        # A stage's input is a leaf of its graph, and autograd forbids changing a leaf in place.
         given = iter([t.clone() if self._in_place and t.requires_grad else t for t in tensors])
         nesting = self.inputs
         if nesting is None:
@@ -57,22 +57,22 @@ class _Passes(nn.Module):
         with self._precision.autocast():
             output = self.layers(map_tensors(lambda _: next(given), nesting))
             if self._loss is None:
-                return self._outgoing(output)
+                return self._cast_outputs(output)
             losses = named_losses(self._loss(output, labels))
         losses = {name: loss.reshape(()).float() * self.weight for name, loss in losses.items()}
         self.losses.append({name: loss.detach() for name, loss in losses.items()})
         return self._precision.scale(torch.stack(list(losses.values())).sum())
 
-    def _isolate_trial(self) -> None:
-        """Undo a trial at the next pass, once its backward is over. torch 2.14 does so itself."""
-        self._undo_trial.close()
-        if self.trial_comes:
-            self.trial_comes = False
-            self._undo_trial.enter_context(preserved_buffers(self))
-            self._undo_trial.enter_context(preserved_random_state())
+    def _isolate_shape_inference(self) -> None:
+        """Undo shape inference at the next pass, after its backward. torch 2.14 does so itself."""
+        self._undo_inference.close()
+        if self.infers_shapes:
+            self.infers_shapes = False
+            self._undo_inference.enter_context(preserved_buffers(self))
+            self._undo_inference.enter_context(preserved_random_state())
 
-    def _outgoing(self, output: Any) -> tuple[torch.Tensor, ...]:
-        """Autocast does not act on meta, so the next stage expects the types without it."""
+    def _cast_outputs(self, output: Any) -> tuple[torch.Tensor, ...]:
+        """Cast to the dtypes that the next stage expects, traced on meta without autocast."""
         likes = tensors_in(output if self.outputs is None else self.outputs)
         pairs = zip(tensors_in(output), likes, strict=True)
         return tuple(tensor.to(like.dtype).contiguous() for tensor, like in pairs)
@@ -82,8 +82,8 @@ class Schedule:
     """One of torch's schedules, for micro-batches of one shape.
 
     Args:
-        span: the indices in `layers` of this stage's own.
-        traced: the shapes between the layers. Without it, torch finds them in a trial pass.
+        span: the indices in `layers` of this stage's layers.
+        traced: the shapes between the layers. Without it, torch infers them in an extra pass.
         recompute: checkpoint the activations of these layers, whose own container never runs.
     """
 
@@ -91,7 +91,7 @@ class Schedule:
         self,
         kind: str,
         chunks: int,
-        grid: Grid,
+        groups: PipelineGroups,
         layers: Sequence[nn.Module],
         span: range,
         loss: Callable[..., Any],
@@ -99,37 +99,37 @@ class Schedule:
         traced: Trace | None,
         recompute: bool = False,
     ) -> None:
-        self._grid, self._chunks = grid, chunks
+        self._groups, self._chunks = groups, chunks
         own = layers[span.start : span.stop]
-        self._passes = passes = _Passes(own, loss if grid.is_last else None, precision)
+        self._module = module = _StageModule(own, loss if groups.is_last else None, precision)
         if recompute:
-            mix_in(passes.layers, RecomputedInRuns)
+            mix_in(module.layers, RecomputedInRuns)
         shapes: dict[str, Any] = {}
         if traced:
             total = torch.empty((), device="meta", requires_grad=True)
-            passes.inputs = traced.flows[span.start]
-            passes.outputs = total if grid.is_last else traced.flows[span.stop]
-            shapes = {"input_args": _dense(passes.inputs), "output_args": _dense(passes.outputs)}
-        elif grid.stages > 1 and dist.get_backend() == "fake":  # as when memory is predicted
+            module.inputs = traced.activations[span.start]
+            module.outputs = total if groups.is_last else traced.activations[span.stop]
+            shapes = {"input_args": _dense(module.inputs), "output_args": _dense(module.outputs)}
+        elif groups.stages > 1 and dist.get_backend() == "fake":  # as when memory is predicted
             raise InputError(
                 "The model's layers do not run on meta, so one stage alone cannot know the shapes "
                 "that it receives. Measure the pipeline instead, with --num-gpus."
             )
-        passes.trial_comes = not traced
+        module.infers_shapes = not traced
         stage = PipelineStage(
-            passes, grid.stage, grid.stages, grid.device, group=grid.group, **shapes
+            module, groups.stage, groups.stages, groups.device, group=groups.group, **shapes
         )
         # torch's own scaling would divide the gradients of earlier micro-batches again.
         self._schedule = SCHEDULES[kind](stage, chunks, lambda total, _: total, scale_grads=False)
 
     def run(self, inputs: Any, target: Any, weight: float) -> Losses:
         """Add the gradients of `weight` times the mean loss, and return that on the last stage."""
-        grid, passes = self._grid, self._passes
-        passes.weight, passes.losses = weight / self._chunks, []
-        if grid.is_first:
-            passes.inputs = map_tensors(lambda _: torch.empty(0), inputs)
+        groups, module = self._groups, self._module
+        module.weight, module.losses = weight / self._chunks, []
+        if groups.is_first:
+            module.inputs = map_tensors(lambda _: torch.empty(0), inputs)
         # The target goes to the stage as an argument, where it may have any nesting.
-        extra = {"labels": target} if grid.is_last else {}
+        extra = {"labels": target} if groups.is_last else {}
         try:
             self._schedule.step(
                 *tensors_in(inputs), target=torch.empty(self._chunks), return_outputs=False, **extra
@@ -139,19 +139,19 @@ class Schedule:
                 raise error.__cause__ from None
             if "can require gradients" in str(error):
                 raise InputError(
-                    f"Stage {grid.stage} receives integers or booleans, which torch "
+                    f"Stage {groups.stage} receives integers or booleans, which torch "
                     f"{torch.__version__} cannot pass between stages. Upgrade to torch 2.13, or "
                     "split elsewhere with PARALLEL.PIPELINE.BALANCE."
                 ) from error
             raise
-        return add_up(passes.losses[-self._chunks :])  # a trial pass may come before the chunks
+        return sum_losses(module.losses[-self._chunks :])  # without that of shape inference
 
 
-def add_up(parts: Sequence[Mapping[str, torch.Tensor]]) -> Losses:
-    """The sum of each loss over `parts`."""
+def sum_losses(parts: Sequence[Mapping[str, torch.Tensor]]) -> Losses:
+    """Return the sum of each loss over `parts`."""
     names = dict.fromkeys(name for part in parts for name in part)
     return {n: torch.stack([part[n] for part in parts if n in part]).sum() for n in names}
 
 
-def _dense(flow: Any) -> tuple[torch.Tensor, ...]:
-    return tuple(tensor.contiguous() for tensor in tensors_in(flow))
+def _dense(data: Any) -> tuple[torch.Tensor, ...]:
+    return tuple(tensor.contiguous() for tensor in tensors_in(data))

@@ -15,27 +15,25 @@ from torch.optim import Optimizer
 
 from engine import comm
 from engine.utils import InputError, to_device
-from engine.utils.placement import built_on_host
+from engine.utils.devices import defer_device_placement
 from engine.utils.tensors import tensors_in
 
 from ..buffers import shared_buffers
-from ..norms import join_norms
 from ..objective import Losses, Objective
 from ..optimizer_state import export_state, import_state, refuse_lbfgs
 from ..recomputing import RecomputedInRuns
-from ..shards import as_shard
+from ..shards import all_reduce_norms, as_shard
 from ..strategy import StepPrecision, Strategy
 from ..wrappers import unwrap_model
 from .balance import Trace, balance, trace, weight_bytes
-from .grid import Grid, forms_of
-from .placing import place_stage
-from .protocol import as_pair, layers_of
-from .schedule import Schedule, add_up
+from .groups import PipelineGroups, tensor_specs
+from .partition import layers_of, place_stage
+from .schedule import Schedule, sum_losses
 
 logger = logging.getLogger(__name__)
 
 
-class Pipelined(Strategy):
+class PipelineStrategy(Strategy):
     """Each rank runs some of the layers. More ranks than stages form replicas of the pipeline.
 
     Every rank keeps the whole module tree, with the other stages' tensors on `meta`. So names,
@@ -43,7 +41,7 @@ class Pipelined(Strategy):
 
     Args:
         stages: 0 for one on each rank.
-        chunks: the pieces into which a pipeline cuts each of its micro-batches.
+        chunks: the number of chunks into which a pipeline splits each micro-batch.
         schedule: `1f1b` or `gpipe`.
         sizes: the number of layers in each stage; by default they are balanced by memory.
     """
@@ -80,20 +78,19 @@ class Pipelined(Strategy):
     # Setting up
 
     def building(self) -> AbstractContextManager[Any]:
-        return built_on_host()
+        return defer_device_placement()
 
     def materialise(self, model: nn.Module) -> None:
-        """`spread` does this, a layer at a time."""
+        """Do nothing: `spread` initializes one layer at a time."""
 
     def spread(self, model: nn.Module) -> nn.Module:
         model = unwrap_model(model)
         self._model: Any = weakref.proxy(model)
         self._layers = layers_of(model, self.stages)
-        self._loose = set(nn.ModuleList(self._layers).modules()) - set(model.modules())
+        self._unregistered = set(nn.ModuleList(self._layers).modules()) - set(model.modules())
         self.sizes = self.sizes or self._balance()
-        if (len(self.sizes), sum(self.sizes)) != (self.stages, len(self._layers)) or (
-            min(self.sizes) < 1
-        ):
+        fits = len(self.sizes) == self.stages and sum(self.sizes) == len(self._layers)
+        if not fits or min(self.sizes) < 1:
             raise InputError(
                 f"PARALLEL.PIPELINE.BALANCE is {self.sizes}. It needs {self.stages} positive "
                 f"numbers, one for each stage, that add up to the {len(self._layers)} layers."
@@ -101,26 +98,26 @@ class Pipelined(Strategy):
         logger.info("The pipeline's stages have %s layers.", ", ".join(map(str, self.sizes)))
         bounds = [0, *itertools.accumulate(self.sizes)]
         self._span = range(bounds[self.stage], bounds[self.stage + 1])
-        self._grid = Grid(self.stages, self.device)
+        self._groups = PipelineGroups(self.stages, self.device)
         by_stage = [self._layers[start:stop] for start, stop in itertools.pairwise(bounds)]
-        self._held = place_stage(model, by_stage, self._grid)
+        self._stages_by_parameter = place_stage(model, by_stage, self._groups)
         model.register_forward_pre_hook(_refuse_call)
         return model
 
     def _balance(self) -> list[int]:
         batch = self.example_batch() if self.example_batch else None
-        traced = None if batch is None else self._trace(as_pair(batch)[0])
+        traced = None if batch is None else self._trace(_input_and_target(batch)[0])
         if traced is None:
             logger.info("Balancing the stages by their weights alone.")
         held = [
             self.stages - stage if self._kind == "1f1b" else self._chunks
             for stage in range(self.stages)
         ]
-        activations = traced.kept_bytes if traced else [0] * len(self._layers)
+        activations = traced.saved_bytes if traced else [0] * len(self._layers)
         return balance([weight_bytes(layer) for layer in self._layers], activations, held)
 
     def _trace(self, share: Any) -> Trace | None:
-        """The shapes of one chunk, given one rank's share of the inputs."""
+        """Return the trace of one chunk, given one rank's share of the inputs."""
         if not (tensors := tensors_in(share)):
             raise InputError("Under pipeline a batch's input must be, or hold, batched tensors.")
         size = len(tensors[0]) * self.stages
@@ -131,7 +128,7 @@ class Pipelined(Strategy):
                 f"equal chunks. Set PARALLEL.PIPELINE.CHUNKS to one of {fitting[:8]}, or change "
                 "SOLVER.IMS_PER_BATCH."
             )
-        key = (*forms_of(share), *(p.requires_grad for p in self._model.parameters()))
+        key = (*tensor_specs(share), *(p.requires_grad for p in self._model.parameters()))
         if key not in self._traces:
             self._traces = {key: trace(self._layers, share, size // self._chunks)}
         return self._traces[key]
@@ -140,32 +137,41 @@ class Pipelined(Strategy):
         refuse_lbfgs(optimizer, self.name)
         return optimizer
 
+    def activation_advice(self) -> list[str]:
+        return [
+            "More PARALLEL.PIPELINE.CHUNKS, with SCHEDULE 1f1b, hold fewer activations at once."
+        ]
+
+    def state_advice(self) -> list[str]:
+        return ["More stages would each hold less of the model."]
+
     # The step
 
     def forward_backward(
         self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
     ) -> Losses:
-        grid, parts = self._grid, []
-        micro_batches = to_device(micro_batches, self.device)  # a stage may have no weights to ask
-        grid.require_same_forms(micro_batches)
-        self._follow_mode()
+        groups, parts = self._groups, []
+        # The trainer takes the device from the weights, and a stage may have none.
+        micro_batches = to_device(micro_batches, self.device)
+        groups.require_same_shapes(micro_batches)
+        self._sync_training_mode()
         for batch in micro_batches:
-            inputs, target = as_pair(batch)
+            inputs, target = _input_and_target(batch)
             schedule = self._schedule_for(inputs, precision)
-            joined = grid.join(inputs, 0), grid.join(target, grid.stages - 1)
+            joined = groups.gather_batch(inputs, 0), groups.gather_batch(target, groups.stages - 1)
             parts.append(schedule.run(*joined, weight=1 / len(micro_batches)))
         self._reduce_gradients()
         if precision.scaler:
-            self._share_overflow(precision)
-        return grid.share_losses(add_up(parts))
+            self._sync_overflow(precision)
+        return groups.broadcast_losses(sum_losses(parts))
 
     def _schedule_for(self, share: Any, precision: StepPrecision) -> Schedule:
-        """torch's stages serve one shape, and one choice of layers to train."""
-        key = (forms_of(share), precision, [p.requires_grad for p in self._model.parameters()])
+        """Return the schedule, which is rebuilt if the shapes or the trained layers change."""
+        key = (tensor_specs(share), precision, [p.requires_grad for p in self._model.parameters()])
         if self._schedule is None or self._schedule[0] != key:
             model = self._model
             schedule = Schedule(
-                *(self._kind, self._chunks, self._grid, self._layers, self._span),
+                *(self._kind, self._chunks, self._groups, self._layers, self._span),
                 lambda output, target: model.pipeline_loss(output, target),
                 precision,
                 self._trace(share),
@@ -174,27 +180,27 @@ class Pipelined(Strategy):
             self._schedule = key, schedule
         return self._schedule[1]
 
-    def _follow_mode(self) -> None:
-        """Layers that `pipeline_layers` made up are not reached by the model's `eval`."""
-        for layer in self._loose:
+    def _sync_training_mode(self) -> None:
+        """Set the mode of layers that `pipeline_layers` created, which `model.eval()` misses."""
+        for layer in self._unregistered:
             layer.training = self._model.training
 
     def _reduce_gradients(self) -> None:
         """Average over the replicas, and add up over the stages that share a tied weight."""
-        grid, pending = self._grid, []
-        for parameter, stages in self._held.items():
-            if parameter.requires_grad and grid.replicas * len(stages) > 1:
+        groups, pending = self._groups, []
+        for parameter, stages in self._stages_by_parameter.items():
+            if parameter.requires_grad and groups.replicas * len(stages) > 1:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-                parameter.grad.div_(grid.replicas)
-                group = grid.group_of(stages)
+                parameter.grad.div_(groups.replicas)
+                group = groups.group_of(stages)
                 pending.append(dist.all_reduce(parameter.grad, group=group, async_op=True))
         for work in pending:
             work.wait()
 
-    def _share_overflow(self, precision: StepPrecision) -> None:
+    def _sync_overflow(self, precision: StepPrecision) -> None:
         """Make every stage's scaler skip the step if any stage's gradients have overflowed."""
-        gradients = [p.grad for p in self._held if p.grad is not None]
+        gradients = [p.grad for p in self._stages_by_parameter if p.grad is not None]
         if not gradients:
             raise InputError(
                 f"Stage {self.stage} trains nothing, so it cannot follow float16's loss scale. Use "
@@ -204,41 +210,43 @@ class Pipelined(Strategy):
         gradients[0].add_(precision.scale(self.total_norm(gradients, math.inf) * 0))
 
     def total_norm(self, tensors: Sequence[torch.Tensor], p: float) -> torch.Tensor:
-        counted_earlier = {id(w.grad) for w, stages in self._held.items() if stages[0] < self.stage}
+        counted_earlier = {
+            id(w.grad) for w, stages in self._stages_by_parameter.items() if stages[0] < self.stage
+        }
         own = [tensor for tensor in tensors if id(tensor) not in counted_earlier]
         norm = super().total_norm(own, p).to(self.device, torch.float32)
-        return join_norms(norm, p, self._grid.group)
+        return all_reduce_norms(norm, p, self._groups.group)
 
     # Evaluation
 
     def evaluation(self, model: nn.Module) -> AbstractContextManager[None]:
-        return shared_buffers(model, self.stage, self._grid.group_of([self.stage]))
+        return shared_buffers(model, self.stage, self._groups.group_of([self.stage]))
 
     def infer(
         self, model: Callable[[Any], Any], batches: Iterable[Any]
     ) -> Iterator[tuple[Any, Any]]:
-        """torch's schedules need equal chunks, so batches are handed from stage to stage here."""
-        grid, last = self._grid, self.stages - 1
+        """Send batches from stage to stage directly, since torch's schedules need equal chunks."""
+        groups, last = self._groups, self.stages - 1
         layers = nn.Sequential(*self._layers[self._span.start : self._span.stop])
-        self._follow_mode()
+        self._sync_training_mode()
         for batch in itertools.chain(batches, itertools.repeat(None)):
             busy = comm.all_gather(batch is not None)
             if not any(busy):
                 return
             batch = to_device(batch, self.device)
-            inputs, target = (None, None) if batch is None else as_pair(batch)
-            owners = [stage for stage, rank in enumerate(grid.ranks) if busy[rank]]
-            flows = {owner: grid.hand_over(inputs, owner, 0) for owner in owners}
+            inputs, target = (None, None) if batch is None else _input_and_target(batch)
+            owners = [stage for stage, rank in enumerate(groups.ranks) if busy[rank]]
+            values = {owner: groups.transfer(inputs, owner, 0) for owner in owners}
             for owner, stage in itertools.product(owners, range(self.stages)):
                 if stage:
-                    flows[owner] = grid.hand_over(flows[owner], stage - 1, stage)
+                    values[owner] = groups.transfer(values[owner], stage - 1, stage)
                 if stage == self.stage:
-                    flows[owner] = layers(flows[owner])
+                    values[owner] = layers(values[owner])
             for owner in owners if self._model.training else ():
-                joined = grid.hand_over(target, owner, last)
-                if grid.is_last:
-                    flows[owner] = self._model.pipeline_loss(flows[owner], joined)
-            outputs = {owner: grid.hand_over(flows.pop(owner), last, owner) for owner in owners}
+                joined = groups.transfer(target, owner, last)
+                if groups.is_last:
+                    values[owner] = self._model.pipeline_loss(values[owner], joined)
+            outputs = {owner: groups.transfer(values.pop(owner), last, owner) for owner in owners}
             if batch is not None:
                 yield batch, outputs[self.stage]
 
@@ -256,6 +264,17 @@ class Pipelined(Strategy):
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         import_state(optimizer, state)
+
+
+def _input_and_target(batch: Any) -> tuple[Any, Any]:
+    """Unpack `batch`. Raise unless it is a pair."""
+    if not isinstance(batch, list | tuple) or len(batch) != 2:
+        size = f" of {len(batch)}" if isinstance(batch, list | tuple | dict) else ""
+        raise InputError(
+            f"Under pipeline a batch must be an (input, target) pair, not a {type(batch).__name__}"
+            f"{size}. Each of the two may be a tensor, or a tuple or dict of tensors."
+        )
+    return batch[0], batch[1]
 
 
 def _refuse_call(model: nn.Module, inputs: Any) -> None:

@@ -1,6 +1,6 @@
 """Image classification: class folders, IDX files and the digits, with any network by name."""
 
-from . import sources  # noqa: F401  (registers the data sets)
+from . import catalog  # noqa: F401  (registers the data sets)
 from .evaluator import ClassificationEvaluator
 from .model import ImageClassifier
 

@@ -1,6 +1,7 @@
-"""Small images that live in memory, and are fetched and augmented a batch at a time."""
+"""Data sets of small images in memory, which are fetched and augmented a batch at a time."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ Batch = tuple[torch.Tensor, torch.Tensor]
 
 
 class ImageArrays(Dataset):
-    """`(image, label)` pairs, with images as floats from 0 to 1, which suits any model.
+    """`(image, label)` pairs, with images as floats from 0 to 1.
 
     A subclass provides `images`, bytes of shape (N, channels, height, width), and `labels`,
     which index `classes`.
@@ -22,11 +23,8 @@ class ImageArrays(Dataset):
 
     deterministic = True
     classes: Sequence[str]
+    images: torch.Tensor
     labels: torch.Tensor
-
-    @property
-    def images(self) -> torch.Tensor:
-        raise NotImplementedError
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -38,29 +36,25 @@ class ImageArrays(Dataset):
         return self[indices]
 
 
-class ByteBatches(Dataset):
-    """Batches of images that stay bytes, each shifted and flipped at random.
+@dataclass(eq=False)
+class AugmentedArrays(Dataset):
+    """Fetches batches of uint8 images, each image shifted and flipped at random.
 
     Args:
         flip_axes: each of these axes is flipped in half of the images.
         max_shift: an image moves by up to this many pixels each way; black fills the gap.
     """
 
-    def __init__(
-        self,
-        images: torch.Tensor,
-        labels: torch.Tensor,
-        flip_axes: Sequence[int] = (),
-        max_shift: int = 0,
-    ) -> None:
-        self.images, self.labels = images, labels
-        self.flip_axes, self.max_shift = flip_axes, max_shift
+    images: torch.Tensor
+    labels: torch.Tensor
+    flip_axes: Sequence[int] = ()
+    max_shift: int = 0
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> Batch:
-        """One sample as it is stored."""
+        """One sample, without augmentation."""
         return self.images[index], self.labels[index]
 
     def fetch_batch(self, indices: torch.Tensor, random: CounterRandom) -> Batch:

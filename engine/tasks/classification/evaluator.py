@@ -12,7 +12,7 @@ from engine.data import DatasetCatalog
 from engine.evaluation import EVALUATOR_REGISTRY, DatasetEvaluator
 from engine.utils import InputError
 
-from .sources import class_names
+from .catalog import class_names
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class ClassificationEvaluator(DatasetEvaluator):
 
     Args:
         output_dir: unused, as nothing is written.
-        classes: what the labels stand for. By default the data set's classes, or else numbers.
+        classes: the name of each label. By default the data set's classes, or else numbers.
     """
 
     def __init__(

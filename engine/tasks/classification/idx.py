@@ -1,4 +1,4 @@
-"""The IDX files of MNIST and its relatives."""
+"""Reads the IDX files of MNIST and similar data sets."""
 
 import gzip
 import math
@@ -20,10 +20,11 @@ _UNSIGNED_BYTES = b"\0\0\x08"
 
 
 def read_idx(path: str) -> np.ndarray:
-    """The array in an IDX file of bytes. Browsers unpack `.gz` files, so the name is no guide."""
+    """Read an IDX file of unsigned bytes, gzipped or not."""
     try:
         with PathManager.open(path, "rb") as file:
             raw = file.read()
+        # Some browsers unpack a download but keep its `.gz` name. Version 0.1 read such files.
         raw = gzip.decompress(raw) if raw.startswith(_GZIP_MAGIC) else raw
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
@@ -44,14 +45,14 @@ class IdxImages(ImageArrays):
     """A pair of IDX files, given the path of either. The classes are named by their numbers."""
 
     def __init__(self, path: str) -> None:
-        self._images_path = _partner(path, "images", dimensions=(3, 4))
-        self._labels_path = _partner(path, "labels", dimensions=(1,))
+        self._images_path = _paired_file(path, "images", dimensions=(3, 4))
+        self._labels_path = _paired_file(path, "labels", dimensions=(1,))
         numbers, labels = np.unique(read_idx(self._labels_path).ravel(), return_inverse=True)
         self.classes = [str(number) for number in numbers]
         self.labels = torch.from_numpy(labels).long()
 
     @cached_property
-    def images(self) -> torch.Tensor:
+    def images(self) -> torch.Tensor:  # type: ignore[override]
         images = torch.from_numpy(read_idx(self._images_path))
         if images.ndim not in (3, 4) or len(images) != len(self.labels):
             raise InputError(
@@ -61,8 +62,8 @@ class IdxImages(ImageArrays):
         return images[:, None] if images.ndim == 3 else images.permute(0, 3, 1, 2).contiguous()
 
 
-def _partner(path: str, kind: str, dimensions: tuple[int, ...]) -> str:
-    """The file of `kind` that belongs with `path`, packed or not. It may be `path` itself."""
+def _paired_file(path: str, kind: str, dimensions: tuple[int, ...]) -> str:
+    """The images or labels file that belongs with `path`. It may be `path` itself."""
     folder, name = os.path.split(path)
     match = IDX_NAME.search(name)
     if match is None or match[1].lower() == kind:

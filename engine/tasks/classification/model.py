@@ -1,8 +1,8 @@
-"""The image classifier, which brings its loaders and evaluator with it."""
+"""The image classifier, with its loaders and evaluator."""
 
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,18 +13,16 @@ from engine.data import build_test_loader, build_train_loader, load_dataset
 from engine.modeling import META_ARCH_REGISTRY
 from engine.utils import InputError
 
-from ..vision.model import VisionModel, pixel_statistics, wants_download
-from .datasets import build_dataset, match_labels, model_classes
+from ..vision.images import Image
+from ..vision.model import VisionModel, pixel_statistics
+from .build import build_dataset, match_labels, model_classes
 from .evaluator import ClassificationEvaluator
 from .networks import build_network
-from .transforms import CentralCrop
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from .transforms import CenterCrop
 
 
 class _Normalize(nn.Module):
-    """From bytes of any size, grey or in colour, to the floats that the network expects."""
+    """Resizes and normalizes uint8 images, and converts between grey and colour."""
 
     mean: torch.Tensor
     std: torch.Tensor
@@ -37,7 +35,7 @@ class _Normalize(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         images = images.to(self.mean.dtype)
-        if images.shape[2:] != self.size:  # images in memory come at their own size
+        if images.shape[2:] != self.size:  # in-memory data sets are not resized by the loader
             images = functional.interpolate(images, self.size, mode="bilinear")
         if images.shape[1] > len(self.mean):
             images = images.mean(dim=1, keepdim=True)
@@ -63,15 +61,8 @@ class ImageClassifier(VisionModel):
             if (share := attrgetter(key)(cfg)) > 1:
                 raise InputError(f"{key} is {share}. Use a share from 0 to 1.")
         self.label_smoothing = cfg.MODEL.LABEL_SMOOTHING
-        self.transform = CentralCrop(cfg)
-        network = build_network(
-            cfg.MODEL.BACKBONE.NAME,
-            pretrained=wants_download(cfg),
-            channels=len(cfg.INPUT.FORMAT),
-            size=cfg.INPUT.SIZE,
-            num_classes=len(self.classes),
-            arguments=dict(cfg.MODEL.ARGS),
-        )
+        self.transform = CenterCrop(cfg)
+        network = build_network(cfg, len(self.classes))
         self.network = network.module
         self.normalize = _Normalize(cfg.INPUT.SIZE, *pixel_statistics(cfg, network))
 
@@ -80,9 +71,9 @@ class ImageClassifier(VisionModel):
         return self.pipeline_loss(logits, batch[1]) if self.training else logits
 
     def pipeline_layers(self) -> list[nn.Module]:
-        """`mlp` and `convnet` can be cut anywhere; a library's network stays in one piece."""
+        """`mlp` and `convnet` can be split at any layer; other networks are a single layer."""
         layers = list(self.network) if type(self.network) is nn.Sequential else [self.network]
-        # A stage without weights has no gradient to send back, so normalizing is no layer itself.
+        # A stage without weights has no gradient to send back, so the first layer must have some.
         first = next(i for i, layer in enumerate(layers) if list(layer.parameters())) + 1
         return [nn.Sequential(self.normalize, *layers[:first]), *layers[first:]]
 
@@ -90,8 +81,8 @@ class ImageClassifier(VisionModel):
         loss = functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
         return {"loss_cls": loss}
 
-    def predict(self, image: "Image") -> dict[str, Any]:
-        """`labels`, which index `classes`, from the likeliest down, and their `scores`."""
+    def predict(self, image: Image) -> dict[str, Any]:
+        """Return `labels`, which index `classes`, and their `scores`, in descending order."""
         logits = self([self.transform(image)[None].to(self.normalize.mean.device)])
         scores, labels = logits[0].float().softmax(dim=0).sort(descending=True, stable=True)
         return {"labels": labels, "scores": scores, "classes": self.classes}
@@ -99,7 +90,7 @@ class ImageClassifier(VisionModel):
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Iterable:
         classes = model_classes(cfg)
-        for name in cfg.DATASETS.TEST:  # refuse a wrong test set now, not when training is over
+        for name in cfg.DATASETS.TEST:  # report a mismatched test set before training
             match_labels(name, load_dataset(name), classes)
         dataset = build_dataset(cfg, cfg.DATASETS.TRAIN, training=True)
         return build_train_loader(cfg, dataset=dataset)

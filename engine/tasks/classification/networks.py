@@ -1,21 +1,16 @@
-"""The classifier's network by name: two small ones of our own, or any of a library's."""
+"""Builds the classifier's network by name: `mlp`, `convnet`, or one of torchvision or timm."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
 
+from engine.config import CfgNode
 from engine.utils import InputError
 
-from ..vision.libraries import (
-    Network,
-    check_arguments,
-    find_library,
-    settings_of,
-    timm_network,
-    torchvision_network,
-)
+from ..model_args import check_arguments, keyword_defaults
+from ..vision.model import wants_download
+from ..vision.model_zoo import Network, find_library, timm_network, torchvision_network
 
 
 def mlp(
@@ -55,16 +50,10 @@ def convnet(
 _BUILT_IN: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "convnet": convnet}
 
 
-def build_network(
-    name: str,
-    *,
-    pretrained: bool,
-    channels: int,
-    size: int,
-    num_classes: int,
-    arguments: Mapping[str, Any],
-) -> Network:
-    """A network from images to logits. Those of the libraries always take three channels."""
+def build_network(cfg: CfgNode, num_classes: int) -> Network:
+    """Build a network that maps images to logits. torchvision's and timm's take three channels."""
+    name, pretrained, arguments = cfg.MODEL.BACKBONE.NAME, wants_download(cfg), dict(cfg.MODEL.ARGS)
+    channels, size = len(cfg.INPUT.FORMAT), cfg.INPUT.SIZE
     if name not in _BUILT_IN:
         library, model = find_library(name, others=_BUILT_IN)
         build = timm_network if library == "timm" else torchvision_network
@@ -73,7 +62,7 @@ def build_network(
         return network
     if pretrained:
         raise InputError(f"{name} has no pretrained weights. Turn MODEL.BACKBONE.PRETRAINED off.")
-    check_arguments(arguments, settings_of(_BUILT_IN[name]), name)
+    check_arguments(arguments, keyword_defaults(_BUILT_IN[name]), name)
     try:
         module = _BUILT_IN[name](channels, size, num_classes, **arguments)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -82,7 +71,7 @@ def build_network(
 
 
 def _check_size(name: str, module: nn.Module, size: int) -> None:
-    """Transformers are built for one size of image, and many other networks have a least one."""
+    """Transformers are built for one size of image, and many other networks have a minimum."""
     try:
         with torch.no_grad():
             module.eval()(torch.zeros(1, 3, size, size))

@@ -1,21 +1,16 @@
-"""From an image of any size to the square of bytes that a classifier sees."""
-
-from typing import TYPE_CHECKING
+"""Transforms an image of any size into the classifier's square uint8 input."""
 
 import torch
 
 from engine.config import CfgNode
 from engine.utils import import_extra
 
-from ..vision.images import as_image, to_tensor
-from ..vision.keys import flip_axes
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from ..vision.config import flip_axes
+from ..vision.images import Image, as_image, to_tensor
 
 
-class CentralCrop:
-    """Evaluation's transform: the middle of the image, resized."""
+class CenterCrop:
+    """The evaluation transform: crops the center of the image and resizes it."""
 
     def __init__(self, cfg: CfgNode) -> None:
         self.mode, self.size, self.share = cfg.INPUT.FORMAT, cfg.INPUT.SIZE, cfg.INPUT.TEST_CROP
@@ -23,7 +18,7 @@ class CentralCrop:
     def __call__(self, source: object) -> torch.Tensor:
         return to_tensor(self.crop(as_image(source, self.mode)))
 
-    def crop(self, image: "Image") -> "Image":
+    def crop(self, image: Image) -> Image:
         box = None
         if self.share:
             side = self.share * min(image.size)
@@ -34,12 +29,12 @@ class CentralCrop:
 
 
 class RandomCrop:
-    """Training's transform: a random crop, an optional policy of torchvision's, and flips."""
+    """The training transform: a random crop, an optional torchvision policy, and random flips."""
 
     def __init__(self, cfg: CfgNode) -> None:
         transforms = import_extra("torchvision.transforms", "vision")
         self.mode, self.flip_axes = cfg.INPUT.FORMAT, flip_axes(cfg.INPUT.RANDOM_FLIP)
-        self.steps = [CentralCrop(cfg).crop]
+        self.steps = [CenterCrop(cfg).crop]
         if cfg.INPUT.MIN_CROP_AREA < 1:
             scale = (cfg.INPUT.MIN_CROP_AREA, 1.0)
             self.steps = [transforms.RandomResizedCrop(cfg.INPUT.SIZE, scale)]

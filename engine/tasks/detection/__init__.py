@@ -4,10 +4,10 @@ from ..vision.predictor import DefaultPredictor
 from . import models  # noqa: F401  (registers the detectors)
 from .boxes import BoxMode
 from .catalog import load_coco_json, register_coco_instances, register_pascal_voc
+from .coco_eval import evaluate_coco_results
 from .evaluator import COCOEvaluator
 from .loaders import build_detection_test_loader, build_detection_train_loader
-from .prediction_files import write_predictions
-from .results import evaluate_coco_results
+from .predictions import write_predictions
 
 __all__ = [
     "BoxMode",

@@ -1,4 +1,4 @@
-"""What every reader of annotations returns, and its account of what it repaired."""
+"""The result types of the annotation readers, and the log of their repairs."""
 
 import logging
 from collections import Counter
@@ -20,7 +20,7 @@ class Annotations:
     Attributes:
         classes: the names that each annotation's `category_id` indexes.
         category_ids: the user's own id of each class.
-        records: one for each image. They may be made on the way, and so be good for one pass.
+        records: one for each image. This may be a generator, so iterate over it only once.
     """
 
     classes: list[str]
@@ -39,5 +39,5 @@ class Repairs(Counter[str]):
 
 @cache
 def warn_once(message: str) -> None:
-    """A data set is read again for each evaluation, and its faults are news only once."""
+    """Log a warning once per process. A data set is read again for each evaluation."""
     logger.warning(message)

@@ -1,7 +1,4 @@
-"""A feature pyramid over any convolutional network of torchvision's or timm's.
-
-This module needs torchvision, so it is imported on use.
-"""
+"""A feature pyramid on a torchvision or timm network. This is imported on use, like `build`."""
 
 from collections.abc import Sequence
 
@@ -12,7 +9,7 @@ from torchvision.ops.feature_pyramid_network import LastLevelMaxPool, LastLevelP
 
 from engine.utils import InputError
 
-from ..vision.libraries import Network, find_library, timm_network, torchvision_network
+from ..vision.model_zoo import Network, find_library, timm_network, torchvision_network
 
 _PROBE_SIZE = 128
 
@@ -42,12 +39,12 @@ def build_body(name: str, pretrained: bool) -> Network:
         try:
             return timm_network(model, pretrained, {}, features_only=True)
         except RuntimeError as error:
-            raise _unsuitable(name, str(error)) from error
+            raise _backbone_error(name, str(error)) from error
     network = torchvision_network(model, pretrained, {})
     return Network(_Stages(network.module), network.mean, network.std)
 
 
-def _unsuitable(name: str, cause: str) -> InputError:
+def _backbone_error(name: str, cause: str) -> InputError:
     return InputError(
         f"{name} cannot be a detector's backbone: {cause} Choose a convolutional network, such as "
         "resnet50, and strides for MODEL.FPN.STRIDES that it has."
@@ -55,11 +52,11 @@ def _unsuitable(name: str, cause: str) -> InputError:
 
 
 class PyramidBackbone(nn.Module):
-    """`body`'s last map of each of `strides`, under a feature pyramid.
+    """A feature pyramid on `body`'s last feature map of each of `strides`.
 
     Args:
         extra_levels: coarser levels on top: 1 by pooling, or 2 by convolutions.
-        freeze_at: layers up to stride 2 to this power do not train.
+        freeze_at: freeze the layers up to stride `2 ** freeze_at`.
         freeze_norm: the body's BatchNorm layers keep their statistics and weights.
     """
 
@@ -82,7 +79,7 @@ class PyramidBackbone(nn.Module):
             by_stride = {round(_PROBE_SIZE / one.shape[2]): i for i, one in enumerate(maps)}
             doubling = list(strides) == [strides[0] * 2**n for n in range(len(strides))]
             if not doubling or not set(strides) <= set(by_stride):
-                raise _unsuitable(
+                raise _backbone_error(
                     name,
                     f"its maps have the strides {list(by_stride)}, not {list(strides)} in a row.",
                 )
@@ -112,27 +109,25 @@ class PyramidBackbone(nn.Module):
         try:
             maps = self.body.eval()(torch.zeros(1, 3, _PROBE_SIZE, _PROBE_SIZE))
         except (RuntimeError, AssertionError) as error:
-            raise _unsuitable(name, "it does not take images of any size.") from error
+            raise _backbone_error(name, "it does not take images of any size.") from error
         if not maps or any(one.ndim != 4 or one.shape[2] != one.shape[3] for one in maps):
-            raise _unsuitable(name, "its features are not maps with channels first.")
+            raise _backbone_error(name, "its features are not maps with channels first.")
         return maps
 
     def _train_only(self, early: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
-        """Freeze what computes the `early` maps, and what `outputs` do not need.
+        """Freeze the parameters that compute the `early` maps or do not affect `outputs`.
 
-        DDP would wait for ever for the gradients of the latter.
+        DDP would wait forever for the gradients of unused parameters.
         """
-        trained = self._parameters_behind(outputs) - self._parameters_behind(early)
+        trained = self._parameters_used_by(outputs) - self._parameters_used_by(early)
         trained -= {parameter for norm in self._frozen_norms() for parameter in norm.parameters()}
         for parameter in self.body.parameters():
             parameter.requires_grad_(parameter in trained)
 
-    def _parameters_behind(self, maps: list[torch.Tensor]) -> set[nn.Parameter]:
+    def _parameters_used_by(self, maps: list[torch.Tensor]) -> set[nn.Parameter]:
         parameters = [parameter for parameter in self.body.parameters() if parameter.requires_grad]
         sums = [one.sum() for one in maps if one.requires_grad]
         if not sums:
             return set()
         gradients = torch.autograd.grad(sums, parameters, retain_graph=True, allow_unused=True)
-        return {
-            p for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None
-        }
+        return {p for p, grad in zip(parameters, gradients, strict=True) if grad is not None}

@@ -1,4 +1,4 @@
-"""The ways of writing a box as four numbers."""
+"""Box formats, and conversion between them."""
 
 from enum import IntEnum
 from typing import Any
@@ -10,7 +10,7 @@ from engine.utils import InputError
 
 
 class BoxMode(IntEnum):
-    """How a `bbox` is to be read. The values are Detectron2's; only the first two convert."""
+    """The format of a `bbox`. The values are Detectron2's; only the first two can be converted."""
 
     XYXY_ABS = 0
     XYWH_ABS = 1
@@ -20,7 +20,7 @@ class BoxMode(IntEnum):
 
     @staticmethod
     def convert(box: Any, from_mode: "BoxMode", to_mode: "BoxMode") -> Any:
-        """One box (a list or tuple) or many (an N x 4 array or tensor) in another mode."""
+        """Convert one box (a list or tuple) or many (an N x 4 array or tensor) to `to_mode`."""
         if from_mode == to_mode:
             return box
         if {from_mode, to_mode} != {BoxMode.XYXY_ABS, BoxMode.XYWH_ABS}:
@@ -38,5 +38,5 @@ class BoxMode(IntEnum):
 
 
 def box_of(annotation: dict[str, Any], mode: BoxMode) -> list[float]:
-    """The box of one of a data set dict's annotations."""
+    """An annotation's box in `mode`."""
     return BoxMode.convert([*map(float, annotation["bbox"])], annotation["bbox_mode"], mode)

@@ -1,4 +1,4 @@
-"""Detection data sets in the catalog: registered by a call, by a path, or by hand."""
+"""Registers detection data sets in the catalog, and reads them from it."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from .voc import read_voc, voc_root
 
 @dataclass(frozen=True)
 class _AnnotationFile:
-    """A catalog entry that can also hand out its records one by one, without a list of all."""
+    """A catalog entry that can also yield its records one at a time, to save memory."""
 
     name: str
     path: str
@@ -29,16 +29,16 @@ class _AnnotationFile:
             annotations = read_voc(self.path, self.class_names)
         else:
             annotations = read_coco(self.path, self.image_root or image_root)
-        _describe(self.name, annotations)
+        _set_class_metadata(self.name, annotations)
         return annotations
 
     def __call__(self) -> list[Record]:
         return list(self.read().records)
 
 
-def _describe(name: str, annotations: Annotations) -> None:
+def _set_class_metadata(name: str, annotations: Annotations) -> None:
     labels = {category_id: label for label, category_id in enumerate(annotations.category_ids)}
-    # Replaced rather than set, which would refuse: the file may have been edited since.
+    # `set` rejects a changed value, but the file may have been edited since it was last read.
     vars(MetadataCatalog.get(name)).update(
         thing_classes=annotations.classes, thing_dataset_id_to_contiguous_id=labels
     )
@@ -55,7 +55,7 @@ def load_coco_json(
     dataset_name: str | None = None,
     extra_annotation_keys: Sequence[str] | None = None,
 ) -> list[Record]:
-    """A COCO file as Detectron2's data set dicts, repaired where that is safe.
+    """Load a COCO file as Detectron2's data set dicts, and repair it where that is safe.
 
     Args:
         image_root: the images' folder; empty looks in the usual places near the file.
@@ -63,12 +63,11 @@ def load_coco_json(
             `thing_classes`, which are set. Otherwise it stays the file's own.
         extra_annotation_keys: further fields of each annotation to keep.
     """
-    annotations = read_coco(
-        os.fspath(json_file), os.fspath(image_root), extra_annotation_keys or ()
-    )
+    extra_keys = extra_annotation_keys or ()
+    annotations = read_coco(os.fspath(json_file), os.fspath(image_root), extra_keys)
     records = list(annotations.records)
     if dataset_name is not None:
-        _describe(dataset_name, annotations)
+        _set_class_metadata(dataset_name, annotations)
         return records
     for record in records:
         for annotation in record["annotations"]:
@@ -103,14 +102,14 @@ def register_pascal_voc(
 
 
 def _resolve_path(name: str) -> None:
+    """`DATASETS` takes bare paths, with no key for their format, so the path has to tell it."""
     path = os.path.expanduser(name)
     extension = os.path.splitext(path)[1].lower()
-    if extension == ".json" and PathManager.isfile(path):
+    if extension not in (".json", ".txt") or not PathManager.isfile(path):
+        return
+    if extension == ".json":
         register_coco_instances(name, {}, path, "")
-    # Other tasks read text files too, so only one within a VOC layout counts.
-    elif (
-        extension == ".txt" and PathManager.isfile(path) and ("ImageSets" in path or voc_root(path))
-    ):
+    elif "ImageSets" in path or voc_root(path):  # other text files may be meant for the GPT
         _register(_AnnotationFile(name, path, voc=True))
 
 
@@ -118,17 +117,17 @@ DatasetCatalog.add_resolver(_resolve_path)
 
 
 def read_annotations(name: str, image_root: str = "") -> Annotations:
-    """The data set `name`, read afresh. `image_root` serves a COCO file without its own."""
+    """Read the data set `name`. `image_root` applies to a COCO file that has none registered."""
     DatasetCatalog.resolve(name)
     entry = DatasetCatalog[name]
     if isinstance(entry, _AnnotationFile):
         return entry.read(os.path.expanduser(image_root))
-    with preserved_random_state(seed=0):  # a split that it draws must be the same for the scorer
+    with preserved_random_state(seed=0):  # a random split must be the same at every read
         records, metadata = entry(), MetadataCatalog.get(name)
     classes = metadata.get("thing_classes")
     if not classes:
         raise InputError(
-            f"{name} is no detection data set. Name a COCO .json, a Pascal VOC split file, or a "
+            f"{name} is not a detection data set. Name a COCO .json, a Pascal VOC split file, or a "
             f"list of data set dicts with MetadataCatalog.get({name!r}).thing_classes set."
         )
     labels = metadata.get("thing_dataset_id_to_contiguous_id", {})
@@ -151,7 +150,7 @@ def _with_distinct_ids(name: str, records: Iterable[Record]) -> Iterator[Record]
 
 
 def _checked(name: str, index: int, record: Record, num_classes: int) -> Record:
-    """A dict that the user made, with the fields that may be left out filled in."""
+    """Validate a user's data set dict, and fill in its optional fields."""
     if not isinstance(record, dict) or "file_name" not in record:
         raise InputError(f"Sample {index} of {name} must be a dict with a file_name.")
     annotations = record.get("annotations", [])
@@ -180,5 +179,5 @@ def match_classes(name: str, own: Sequence[str], classes: Sequence[str]) -> list
             "Classes are matched by name, so give them the same names."
         )
     if unknown:
-        warn_once(f"{name} has classes that the model will never find: {first_few(unknown)}.")
+        warn_once(f"{name} has classes that the model cannot predict: {first_few(unknown)}.")
     return [label_of.get(entry) for entry in own]

@@ -1,4 +1,4 @@
-"""Reading a COCO annotation file, as labelling tools really write it."""
+"""Reads COCO annotation files, and repairs the common faults of labelling tools."""
 
 import marshal
 from collections import Counter
@@ -21,21 +21,19 @@ from .coco_entries import (
     numbers,
     read_json,
     read_shape,
+    size_of,
 )
 from .image_search import ImageSearch, usual_roots
 
 
 def read_coco(path: str, image_root: str = "", extra_keys: Sequence[str] = ()) -> Annotations:
-    """The file's classes, in the order of their ids, and its images, in the order of theirs.
-
-    Without `image_root`, images are looked for in the usual places near the file.
-    """
+    """Read the classes and images, sorted by id. Without `image_root`, search near the file."""
     file = CocoFile(path)
     return Annotations(file.classes, file.category_ids, file.records(image_root, extra_keys))
 
 
-def in_id_order(ids: Sequence[Any]) -> list[int]:
-    """The positions of `ids` from the least up. Whole numbers written as text sort as numbers."""
+def _argsort_ids(ids: Sequence[Any]) -> list[int]:
+    """The indices that sort `ids`. Whole numbers written as text sort as numbers."""
 
     def key(position: int) -> tuple[int, Any]:
         value = ids[position]
@@ -53,13 +51,13 @@ class _Offset(int):
 
 
 class _AnnotationStore:
-    """Keeps each parsed annotation as bytes until its image's turn, at a fraction of the size."""
+    """Stores parsed annotations as bytes, which take far less memory than dicts."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
 
     def put(self, entry: dict[str, Any]) -> Any:
-        """What stands in the parsed file for the JSON object `entry`."""
+        """A JSON `object_hook` that stores an annotation and returns its offset."""
         if "image_id" not in entry or "category_id" not in entry or "file_name" in entry:
             return entry
         offset = _Offset(len(self._buffer))
@@ -79,7 +77,7 @@ class CocoFile:
         self._path, self._repairs, self._store = path, Repairs(), _AnnotationStore()
         content = read_json(path, self._store.put)
         if not isinstance(content, dict):
-            raise InputError(f"{path} is no COCO annotation file, which has images and categories.")
+            raise InputError(f"{path} is not a COCO annotation file with images and categories.")
         self._sections = {key: content.get(key) or [] for key in ("images", "categories")}
         for key, entries in self._sections.items():
             if not entries or not isinstance(entries, list):
@@ -95,9 +93,7 @@ class CocoFile:
         if len(self.classes) < len(names):
             self._repairs["categories of the same name merged"] = len(names) - len(self.classes)
         self._labels = [self.classes.index(name) for name in names]
-        self._category_table = IdTable(
-            "category_id", zip(categories, range(len(names)), strict=True)
-        )
+        self._category_table = IdTable("category_id", categories)
         self._objects, uses = self._group_by_image()
 
         # Of the ids that share a name, results are given the one that the annotations use most.
@@ -110,26 +106,26 @@ class CocoFile:
         return self._labels[self._category_table.find(entry, repairs)]
 
     def records(self, image_root: str = "", extra_keys: Sequence[str] = ()) -> Iterator[Record]:
-        """The data set dicts. An image that is not found gets the path where it belongs."""
+        """The data set dicts. An image that is not found gets its expected path."""
         search = ImageSearch(self._path, usual_roots(self._path, image_root))
         for (image_id, index), objects in zip(self._images.items(), self._objects, strict=True):
             try:
                 record = self._image(self._sections["images"][index], search)
             except EntryError as error:
-                raise self._refusal("images", index, error) from None
-            size = (record["height"], record["width"]) if "height" in record else None
+                raise self._entry_error("images", index, error) from None
+            size = size_of(record)
             annotations = (self._annotation(position, size, extra_keys) for position in objects)
             yield record | {"image_id": image_id, "annotations": list(filter(None, annotations))}
             report_progress()
         self._repairs.report(self._path)
 
-    def _refusal(self, section: str, index: int, error: EntryError) -> InputError:
+    def _entry_error(self, section: str, index: int, error: EntryError) -> InputError:
         entry = self._store.get(self._sections[section][index])
         known_as = f" (id {entry['id']!r})" if isinstance(entry, dict) and "id" in entry else ""
         return InputError(f"{self._path}, {section}[{index}]{known_as}: {error}")
 
     def _distinct(self, section: str, name: str) -> dict[Any, int]:
-        """Where each id of `section` first stands, in the order of the ids."""
+        """The first index of each id in `section`, sorted by id."""
         entries = self._sections[section]
         first: dict[Any, int] = {}
         for index, entry in enumerate(entries):
@@ -143,15 +139,15 @@ class CocoFile:
                         "Give each its own."
                     )
             except EntryError as error:
-                raise self._refusal(section, index, error) from None
+                raise self._entry_error(section, index, error) from None
         if len(first) < len(entries):
             self._repairs[f"repeated {section} dropped"] = len(entries) - len(first)
         ids = list(first)
-        return {ids[position]: first[ids[position]] for position in in_id_order(ids)}
+        return {ids[position]: first[ids[position]] for position in _argsort_ids(ids)}
 
     def _group_by_image(self) -> tuple[list[list[int]], Counter[int]]:
         """Each image's positions in `annotations`, and how often each category is used."""
-        table = IdTable("image_id", zip(self._images, range(len(self._images)), strict=True))
+        table = IdTable("image_id", self._images)
         objects: list[list[int]] = [[] for _ in self._images]
         uses: Counter[int] = Counter()
         ids, counted_later = set(), Repairs()
@@ -161,13 +157,11 @@ class CocoFile:
                 objects[table.find(entry, self._repairs)].append(index)
                 uses[self._category_table.find(entry, counted_later)] += 1
             except EntryError as error:
-                raise self._refusal("annotations", index, error) from None
+                raise self._entry_error("annotations", index, error) from None
             if entry.get("id") and isinstance(entry["id"], int | str):
                 ids.add(entry["id"])
-        if len(ids) < uses.total():
-            self._repairs["missing, zero or repeated annotation ids replaced"] = uses.total() - len(
-                ids
-            )
+        if replaced := uses.total() - len(ids):
+            self._repairs["missing, zero or repeated annotation ids replaced"] = replaced
         return objects, uses
 
     def _image(self, entry: dict[str, Any], search: ImageSearch) -> Record:
@@ -175,7 +169,7 @@ class CocoFile:
         found = search.find(written)
         record = {"file_name": found or search.expected(written)}
         if found and not found.endswith(written):
-            self._repairs["images found under another path than the one written"] += 1
+            self._repairs["images found at a different path"] += 1
         width, height = numbers([entry.get("width") or 0, entry.get("height") or 0], "size")
         if min(width, height) <= 0:
             if not found:
@@ -193,7 +187,7 @@ class CocoFile:
             if entry.get("area"):
                 annotation["area"] = abs(numbers([entry["area"]], "area")[0])
         except EntryError as error:
-            raise self._refusal("annotations", index, error) from None
+            raise self._entry_error("annotations", index, error) from None
         annotation["bbox_mode"] = BoxMode.XYWH_ABS
         annotation["category_id"] = self.label_of(entry, self._repairs)
         annotation["iscrowd"] = flag(entry.get("iscrowd"))

@@ -1,4 +1,4 @@
-"""The parts of COCO's format that annotation files and results files share, and their repairs."""
+"""Parses and repairs the fields that COCO annotation files and results files share."""
 
 import json
 import math
@@ -15,7 +15,11 @@ Size = tuple[int, int] | None
 
 
 class EntryError(Exception):
-    """One entry of a file is wrong. The reader adds which."""
+    """An entry of a file is invalid. The reader adds the entry's location to the message."""
+
+
+def size_of(record: dict[str, Any]) -> Size:
+    return (record["height"], record["width"]) if "height" in record else None
 
 
 def read_json(path: str, object_hook: Callable[[dict], Any] | None = None) -> Any:
@@ -40,7 +44,7 @@ def field(entry: Any, name: str) -> Any:
 def identifier(entry: Any, name: str) -> Any:
     value = field(entry, name)
     if isinstance(value, list | dict):
-        raise EntryError(f"its {name} is {value!r:.40}. Use a number or a text.")
+        raise EntryError(f"its {name} is {value!r:.40}. Use a number or a string.")
     return value
 
 
@@ -61,11 +65,11 @@ def flag(value: Any) -> int:
 
 
 class IdTable:
-    """The position of each id. A reference may spell a number as text, or the other way round."""
+    """Maps each id to its position. An id such as 7 also matches "7", and vice versa."""
 
-    def __init__(self, name: str, positions: Iterable[tuple[Any, int]]) -> None:
+    def __init__(self, name: str, ids: Iterable[Any]) -> None:
         self._name = name
-        self._exact = dict(positions)
+        self._exact = {key: position for position, key in enumerate(ids)}
         self._by_text = {str(key): position for key, position in self._exact.items()}
 
     def find(self, entry: Any, repairs: Repairs) -> int:
@@ -104,7 +108,7 @@ def read_shape(entry: dict[str, Any], size: Size, repairs: Repairs) -> dict[str,
 
 
 def _rotation(entry: dict[str, Any]) -> float:
-    """CVAT writes the box as it was before turning, and the angle among its attributes."""
+    """CVAT writes the box before its rotation, and the angle among its attributes."""
     attributes = entry.get("attributes")
     angle = attributes.get("rotation") if isinstance(attributes, dict) else None
     return angle if isinstance(angle, int | float) else 0
@@ -119,7 +123,7 @@ def _box(values: Any, repairs: Repairs) -> list[float]:
         )
     x, y, width, height = box
     if width < 0 or height < 0:
-        repairs["boxes drawn backwards turned round"] += 1
+        repairs["boxes with swapped corners fixed"] += 1
         return [min(x, x + width), min(y, y + height), abs(width), abs(height)]
     return box
 
@@ -146,7 +150,7 @@ def _segmentation(value: Any, size: Size, repairs: Repairs) -> Any:
     polygons = [numbers(polygon, "segmentation") for polygon in value if polygon]
     whole = [polygon for polygon in polygons if len(polygon) >= 6 and len(polygon) % 2 == 0]
     if len(whole) < len(polygons):
-        repairs["polygons without three whole points dropped"] += len(polygons) - len(whole)
+        repairs["incomplete polygons dropped"] += len(polygons) - len(whole)
     return whole
 
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,8 +16,8 @@ from engine.utils import InputError, atomic_write
 from .annotations import Annotations, Record
 from .boxes import BoxMode
 from .catalog import match_classes, read_annotations
+from .coco_eval import average_precision
 from .masks import encode
-from .scoring import average_precision
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ RESULTS_FILE = "coco_instances_results.json"
 
 
 def to_detections(output: dict[str, Any]) -> list[Record]:
-    """A model's output for one image as plain values: `label`, `score`, `bbox`, `segmentation`.
+    """Convert one image's output to plain values: `label`, `score`, `bbox`, `segmentation`.
 
     A `bbox` is [x, y, width, height], and a `segmentation` a run-length code.
     """
@@ -42,7 +43,7 @@ def to_detections(output: dict[str, Any]) -> list[Record]:
 
 
 class COCOEvaluator(DatasetEvaluator):
-    """COCO's AP for any detection data set, as `{"bbox": {...}, "segm": {...}}`.
+    """Computes COCO's AP on any detection data set, as `{"bbox": {...}, "segm": {...}}`.
 
     Each input needs its `image_id`. Each output is a dict of `boxes` (x0, y0, x1, y1 in the
     original image), `scores`, `labels` and perhaps `masks`. Label 1 is the first class, as in
@@ -55,7 +56,7 @@ class COCOEvaluator(DatasetEvaluator):
         output_dir: where to write `coco_instances_results.json`, in the data set's own ids.
         max_dets_per_image: the detections of each class that count in an image; 100 by default.
         image_root: as `DATASETS.IMAGE_ROOT`.
-        use_fast_impl, kpt_oks_sigmas, allow_cached_coco: accepted for Detectron2's sake.
+        use_fast_impl, kpt_oks_sigmas, allow_cached_coco: ignored, for Detectron2 compatibility.
     """
 
     def __init__(
@@ -73,9 +74,7 @@ class COCOEvaluator(DatasetEvaluator):
     ) -> None:
         tasks = None if isinstance(tasks, Mapping) else tasks  # older scripts pass their config
         if tasks is not None and not set(tasks) <= {"bbox", "segm"}:
-            raise InputError(
-                f"COCOEvaluator's tasks are {tasks!r}. Use ['bbox'], ['segm'] or both."
-            )
+            raise InputError(f"COCOEvaluator's tasks are {tasks!r}. List 'bbox', 'segm' or both.")
         self._name, self._tasks, self._distributed = dataset_name, tasks, distributed
         self._output_dir, self._image_root = output_dir, image_root
         self._max_detections = max_dets_per_image or 100
@@ -93,7 +92,7 @@ class COCOEvaluator(DatasetEvaluator):
             self._saw_masks |= "masks" in output
 
     def evaluate(self, img_ids: Sequence[Any] | None = None) -> dict[str, dict[str, float]]:
-        """The scores over all images, or over `img_ids`. Ranks other than 0 get `{}`."""
+        """Return the scores over all images, or over `img_ids`. Ranks other than 0 get `{}`."""
         parts = comm.gather(self._found) if self._distributed else [self._found]
         if not parts:
             return {}
@@ -101,8 +100,8 @@ class COCOEvaluator(DatasetEvaluator):
         truth = read_annotations(self._name, self._image_root)
         wanted = None if img_ids is None else set(img_ids)
         records = [r for r in truth.records if wanted is None or r["image_id"] in wanted]
-        if wanted is None and (strangers := found.keys() - {r["image_id"] for r in records}):
-            raise InputError(f"{self._name} has no image with the id {strangers.pop()!r}.")
+        if wanted is None and (unknown := found.keys() - {r["image_id"] for r in records}):
+            raise InputError(f"{self._name} has no image with the id {unknown.pop()!r}.")
         detections = self._with_categories([found.get(r["image_id"], []) for r in records], truth)
         if self._output_dir:
             self._write(os.path.join(self._output_dir, RESULTS_FILE), truth, records, detections)
@@ -114,7 +113,7 @@ class COCOEvaluator(DatasetEvaluator):
         return results
 
     def _with_categories(self, found: list[list[Record]], truth: Annotations) -> list[list[Record]]:
-        """Give each detection its class in the data set. Those of other classes are dropped."""
+        """Add each detection's `category_id`, and drop those of classes not in the data set."""
         classes = self._model_classes or truth.classes
         labels = match_classes(self._name, truth.classes, classes)
         category_of = {label + 1: i for i, label in enumerate(labels) if label is not None}
@@ -148,14 +147,11 @@ class COCOEvaluator(DatasetEvaluator):
             file.write(json.dumps(entries, default=lambda numpy_id: numpy_id.item()).encode())
 
     def _log(self, classes: list[str], records: list[Record], results: dict[str, Any]) -> None:
-        counts = [0] * len(classes)
-        for record in records:
-            for annotation in record.get("annotations", ()):
-                counts[annotation["category_id"]] += 1
+        counts = Counter(int(one["category_id"]) for r in records for one in r["annotations"])
         rows = [
-            (name, count, *(scores[f"AP-{name}"] for scores in results.values()))
-            for name, count in zip(classes, counts, strict=True)
-            if count
+            (name, counts[label], *(scores[f"AP-{name}"] for scores in results.values()))
+            for label, name in enumerate(classes)
+            if counts[label]
         ]
         if rows:
             headers = ("class", "objects", *(f"{task} AP" for task in results))

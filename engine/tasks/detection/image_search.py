@@ -1,4 +1,4 @@
-"""Finding the image that an annotation file means, wherever its author had it."""
+"""Finds the images of an annotation file whose paths were written on another machine."""
 
 import os
 import unicodedata
@@ -9,22 +9,22 @@ from engine.utils import InputError, PathManager
 
 
 def usual_roots(json_file: str, image_root: str = "") -> list[str]:
-    """Where COCO and the labelling tools put a file's images: near it, or in `image_root`."""
+    """The folders to search for a COCO file's images: near the file, or in `image_root`."""
     folder, name = os.path.split(json_file)
     parent = os.path.dirname(folder if "://" in folder else os.path.abspath(folder))
     stem = os.path.splitext(name)[0]
     splits = dict.fromkeys([stem, stem.partition("_")[2] or stem, stem.rpartition("_")[2]])
-    homes = [folder, os.path.join(folder, "images"), os.path.join(folder, "data")]
-    homes += [os.path.join(parent, "images"), parent]
-    homes = [image_root] if image_root else homes
+    bases = [folder, os.path.join(folder, "images"), os.path.join(folder, "data")]
+    bases += [os.path.join(parent, "images"), parent]
+    bases = [image_root] if image_root else bases
     # The split's own folder comes before the neighbours, which may use the same file names.
-    by_split = [os.path.join(home, split) for home in homes for split in splits]
-    others = [root for root in (*by_split, *homes[1:]) if "://" in root or os.path.isdir(root)]
-    return [homes[0], *others]
+    by_split = [os.path.join(base, split) for base in bases for split in splits]
+    others = [root for root in (*by_split, *bases[1:]) if "://" in root or os.path.isdir(root)]
+    return [bases[0], *others]
 
 
 class ImageSearch:
-    """Looks under `roots` for a name, then for ever shorter ends of it."""
+    """Looks for a path under `roots`, dropping its leading folders until a file matches."""
 
     def __init__(self, source: str, roots: list[str]) -> None:
         self._source, self._roots = source, roots
@@ -46,7 +46,7 @@ class ImageSearch:
         return path
 
     def expected(self, written: str) -> str:
-        """Where an image that was not found should have been."""
+        """The expected path of an image that was not found."""
         return os.path.join(self._roots[0], written.replace("\\", "/"))
 
     def _search(self, name: str) -> str | None:
@@ -56,12 +56,12 @@ class ImageSearch:
         for start in range(len(parts)):
             candidates = [os.path.join(root, *parts[start:]) for root in self._roots]
             found = next(filter(PathManager.isfile, candidates), None)
-            found = found or next(filter(None, map(self._spelt_otherwise, candidates)), None)
+            found = found or next(filter(None, map(self._match_case, candidates)), None)
             if found:
                 return found
         return None
 
-    def _spelt_otherwise(self, path: str) -> str | None:
+    def _match_case(self, path: str) -> str | None:
         """Windows and macOS find `a.JPG` under the name `a.jpg`, so their exports mix the two."""
         folder, name = os.path.split(path)
         if folder not in self._listings:

@@ -17,9 +17,35 @@ from engine.data import (
 )
 from engine.utils import InputError
 
-from .grouping import AspectRatioSampler
 from .mapper import DetectionMapper
-from .packing import PackedRecords, evaluation_records, training_records, wants_masks
+from .records import PackedRecords, evaluation_records, training_records, wants_masks
+
+
+class AspectRatioSampler(StreamSampler):
+    """Reorders each epoch of `base` so that a global batch is all wide or all tall images.
+
+    An epoch keeps its samples, and the order depends on the seed and `batch_size` alone, so any
+    number of ranks sees the same stream. Only the batches at an epoch's ends can be mixed.
+    """
+
+    def __init__(self, base: StreamSampler, is_wide: torch.Tensor, batch_size: int) -> None:
+        super().__init__(base.epoch_size, base.seed)
+        self._base, self._is_wide, self._batch_size = base, is_wide, batch_size
+
+    def epoch_indices(self, epoch: int) -> torch.Tensor:
+        self._base.seed = self.seed  # a resume restores only this sampler's seed
+        indices, size = self._base.epoch_indices(epoch), self._batch_size
+        carry = -epoch * self.epoch_size % size  # these complete the previous epoch's last batch
+        head, rest = indices[:carry], indices[carry:]
+        batches, leftovers = [], []
+        for wide in (True, False):
+            places = (self._is_wide[rest] == wide).nonzero().flatten()
+            whole = len(places) // size * size
+            batches.append(places[:whole].reshape(whole // size, size))
+            leftovers.append(places[whole:])
+        merged = torch.cat(batches)
+        in_turn = merged[merged[:, -1].argsort()]  # by the position of each batch's last image
+        return torch.cat([head, rest[torch.cat([in_turn.flatten(), *leftovers])]])
 
 
 def build_detection_train_loader(
@@ -36,15 +62,15 @@ def build_detection_train_loader(
     persistent_workers: bool = True,
     pin_memory: bool = True,
 ) -> Any:
-    """This rank's endless, resumable stream of micro-batches. All ranks must call this.
+    """Build this rank's endless, resumable loader of micro-batches. All ranks must call this.
 
-    The other arguments replace what the config says. As in Detectron2, a list of data set dicts
-    may stand in place of the config.
+    Arguments that are not None override the config. As in Detectron2, the first argument may be
+    a list of data set dicts instead of a config.
 
     Args:
         mapper: from a data set dict to a model's input. The default reads, resizes and flips the
             image, and returns the dict with `image` and with torchvision's `target`.
-        persistent_workers, pin_memory: accepted for Detectron2's sake; both hold where they help.
+        persistent_workers, pin_memory: ignored; the loader enables both where they help.
     """
     settings = {
         "SOLVER.IMS_PER_BATCH": total_batch_size,
@@ -75,15 +101,13 @@ def build_detection_test_loader(
     num_workers: int | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
 ) -> Any:
-    """This rank's share of one pass over a data set. The rest is as in the training loader.
+    """Build a loader for this rank's share of a data set. Arguments are as for training.
 
-    A batch is `TEST.IMS_PER_BATCH` images, or else one: padding to a neighbour's size changes
-    what a detector finds.
+    A batch has `TEST.IMS_PER_BATCH` images, or one by default, because padding an image to the
+    size of others changes the detections.
     """
     if sampler is not None and not isinstance(sampler, InferenceSampler):
-        raise InputError(
-            f"Evaluation deals out its own batches, so it takes no {type(sampler).__name__}."
-        )
+        raise InputError(f"Evaluation takes an InferenceSampler, not a {type(sampler).__name__}.")
     settings = {"TEST.IMS_PER_BATCH": batch_size, "DATALOADER.NUM_WORKERS": num_workers}
     cfg, dataset = _configured(cfg, dataset, settings)
     cfg.TEST.IMS_PER_BATCH = cfg.TEST.IMS_PER_BATCH or 1
@@ -95,7 +119,7 @@ def build_detection_test_loader(
 
 
 def _configured(first: Any, dataset: Any, settings: dict[str, Any]) -> tuple[CfgNode, Any]:
-    """A config of our own with those `settings` that are not None, and the data set if given."""
+    """A copy of the config with the `settings` that are not None, and the data set if given."""
     if isinstance(first, CfgNode):
         cfg = first.clone()
         cfg.defrost()

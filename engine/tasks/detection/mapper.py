@@ -1,8 +1,8 @@
-"""From a data set dict to a detector's input."""
+"""Maps a data set dict to a detector's input."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -10,14 +10,11 @@ from torch.nn import functional
 from engine.config import CfgNode
 from engine.utils import InputError, import_extra
 
-from ..vision.images import read_image, to_tensor
-from ..vision.keys import flip_axes
+from ..vision.config import flip_axes
+from ..vision.images import Image, read_image, to_tensor
 from .annotations import Record
 from .boxes import BoxMode, box_of
 from .masks import decode, mask_of
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class DetectionMapper:
 
     Args:
         short_sides: the short side is resized to one of these, at random; 0 keeps the size.
-        max_size: a limit on the long side, which wins.
+        max_size: the maximum long side, which takes priority over `short_sides`.
         flip_axes: each of these axes (-1 or -2) is flipped half of the time.
     """
 
@@ -45,9 +42,7 @@ class DetectionMapper:
         if not training:
             return cls((options.MIN_SIZE_TEST,), options.MAX_SIZE_TEST, (), with_masks)
         if min(options.MIN_SIZE_TRAIN, default=-1) < 0:
-            raise InputError(
-                f"INPUT.MIN_SIZE_TRAIN is {options.MIN_SIZE_TRAIN}. List sizes in pixels."
-            )
+            raise InputError(f"INPUT.MIN_SIZE_TRAIN is {options.MIN_SIZE_TRAIN}. List pixel sizes.")
         axes = flip_axes(options.RANDOM_FLIP)
         return cls(options.MIN_SIZE_TRAIN, options.MAX_SIZE_TRAIN, axes, with_masks)
 
@@ -62,8 +57,8 @@ class DetectionMapper:
                 _flip(sample, axis)
         return sample
 
-    def resized(self, image: "Image") -> dict[str, Any]:
-        """A detector's input for an image alone."""
+    def resized(self, image: Image) -> dict[str, Any]:
+        """The detector's input for an image without annotations."""
         choice = int(torch.randint(len(self.short_sides), ())) if len(self.short_sides) > 1 else 0
         short_side = self.short_sides[choice]
         scale = min(short_side / min(image.size), self.max_size / max(image.size)) or 1
@@ -73,7 +68,7 @@ class DetectionMapper:
         return {"image": pixels, "height": image.height, "width": image.width}
 
     def _target(
-        self, annotations: Sequence[Record], original: "Image", resized: torch.Tensor
+        self, annotations: Sequence[Record], original: Image, resized: torch.Tensor
     ) -> dict[str, torch.Tensor]:
         objects = [annotation for annotation in annotations if not annotation.get("iscrowd")]
         height, width = resized.shape[1:]
@@ -87,7 +82,7 @@ class DetectionMapper:
             masks = torch.from_numpy(decode([mask_of(one, *size) for one in objects], *size))
             masks = functional.interpolate(masks[:, None], (height, width), mode="nearest-exact")
             target["masks"] = masks[:, 0]
-        # The margin keeps a sliver from rounding to no size in a flip, which torchvision refuses.
+        # A flip could round a thinner box to zero size, which torchvision rejects.
         visible = (boxes[:, 2:] - boxes[:, :2] > 1e-2).all(dim=1)
         return {key: values[visible] for key, values in target.items()}
 

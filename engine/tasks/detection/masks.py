@@ -1,4 +1,4 @@
-"""Between polygons, run-length codes and bitmaps."""
+"""Converts masks between polygons, run-length encoding (RLE) and bitmaps."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def mask_api() -> Any:
 
 
 def to_rle(segmentation: Any, height: int, width: int) -> Rle:
-    """The compressed run-length code of polygons, of a plain or compressed code, or of a bitmap."""
+    """Convert polygons, an RLE or a bitmap to a compressed RLE."""
     if isinstance(segmentation, np.ndarray):
         return encode(segmentation[None])[0]
     if not isinstance(segmentation, dict):
@@ -33,7 +33,7 @@ def has_mask(annotation: dict[str, Any]) -> bool:
 
 
 def mask_of(annotation: dict[str, Any], height: int, width: int) -> Rle:
-    """An annotation's mask. One that has none is taken to fill its box."""
+    """An annotation's mask, or its filled box if it has no mask."""
     if has_mask(annotation):
         return to_rle(annotation["segmentation"], height, width)
     left, top, right, bottom = box_of(annotation, BoxMode.XYXY_ABS)
@@ -41,7 +41,7 @@ def mask_of(annotation: dict[str, Any], height: int, width: int) -> Rle:
 
 
 def encode(bitmaps: np.ndarray) -> list[Rle]:
-    """The codes of (N, height, width) bitmaps, ready for JSON."""
+    """Encode (N, height, width) bitmaps as RLEs that JSON can store."""
     if not len(bitmaps):
         return []
     codes = mask_api().encode(np.asfortranarray(bitmaps.transpose(1, 2, 0), dtype=np.uint8))
@@ -49,7 +49,7 @@ def encode(bitmaps: np.ndarray) -> list[Rle]:
 
 
 def decode(codes: Sequence[Rle], height: int, width: int) -> np.ndarray:
-    """The (N, height, width) bitmaps of compressed codes."""
+    """Decode compressed RLEs to (N, height, width) bitmaps."""
     if not codes:
         return np.zeros((0, height, width), np.uint8)
     return np.ascontiguousarray(mask_api().decode(list(codes)).transpose(2, 0, 1))

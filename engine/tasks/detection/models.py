@@ -1,23 +1,21 @@
-"""torchvision's detectors as models that bring their loaders and evaluator with them."""
+"""torchvision's detectors as registered models, with their loaders and evaluator."""
 
 import os
 import re
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from engine.config import CfgNode
 from engine.modeling import META_ARCH_REGISTRY
 from engine.utils import InputError, import_extra
 
+from ..vision.images import Image
 from ..vision.model import VisionModel
 from .annotations import Record
 from .evaluator import COCOEvaluator
 from .loaders import build_detection_test_loader, build_detection_train_loader
 from .mapper import DetectionMapper
-from .packing import evaluation_records, model_classes
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from .records import evaluation_records, model_classes
 
 
 class Detector(VisionModel):
@@ -37,9 +35,9 @@ class Detector(VisionModel):
                 f"MODEL.DTYPE is {cfg.MODEL.DTYPE}, which is too coarse for a detector's boxes. "
                 "Leave it at float32, and set SOLVER.AMP.ENABLED instead."
             )
-        assembly = import_extra(f"{__package__}.assembly", "vision")
+        build = import_extra(f"{__package__}.build", "vision")
         super().__init__(model_classes(cfg, fresh=True))
-        self.detector = assembly.build_detector(self.kind, cfg, len(self.classes))
+        self.detector = build.build_detector(self.kind, cfg, len(self.classes))
         self.mapper = DetectionMapper.from_config(cfg, training=False, with_masks=False)
         # The one-stage detectors have no background class, so their own labels start at 0.
         self._label_offset = 0 if self.kind.endswith("RCNN") else 1
@@ -61,14 +59,14 @@ class Detector(VisionModel):
             for one in outputs
         ]
 
-    def predict(self, image: "Image") -> dict[str, Any]:
+    def predict(self, image: Image) -> dict[str, Any]:
         sample = self.mapper.resized(image)
         sample["image"] = sample["image"].to(next(self.parameters()).device)
         return self([sample])[0]
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Iterable:
-        for name in cfg.DATASETS.TEST:  # report missing images now, not when training is over
+        for name in cfg.DATASETS.TEST:  # report missing images before training
             evaluation_records(cfg, [name])
         return build_detection_train_loader(cfg)
 

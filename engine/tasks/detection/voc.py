@@ -1,9 +1,8 @@
-"""Reading Pascal VOC: a split file that lists images, and an XML file for each."""
+"""Reads Pascal VOC: a split file that lists images, and an XML file for each."""
 
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from xml.etree import ElementTree
 
 from engine.utils import InputError, PathManager, did_you_mean, read_text, report_progress
@@ -75,14 +74,15 @@ def _annotation_files(split_file: str, root: str, lines: list[str]) -> dict[str,
 
 
 def _parse(path: str) -> ElementTree.Element:
-    # As bytes, the file's declared encoding is honoured. As text, a wrong declaration is not.
-    with (
-        suppress(SyntaxError, ValueError, LookupError, OSError),
-        PathManager.open(path, "rb") as file,
-    ):
-        return ElementTree.fromstring(file.read())
     try:
-        return ElementTree.fromstring(read_text(path).lstrip())
+        with PathManager.open(path, "rb") as file:
+            return ElementTree.fromstring(file.read())
+    except (SyntaxError, ValueError, LookupError, OSError):
+        # Version 0.1 also read files with a wrong or unsupported declared encoding, or a blank
+        # line before the declaration. The parser accepts those only as stripped text.
+        text = read_text(path).lstrip()
+    try:
+        return ElementTree.fromstring(text)
     except ElementTree.ParseError as error:
         raise InputError(f"{path} is not valid XML: {error}. Export it again.") from None
 
@@ -95,15 +95,14 @@ def _record(image_id: str, path: str, search: ImageSearch, repairs: Repairs) -> 
     tree = _parse(path)
     if tree.tag.rpartition("}")[2] != "annotation":
         raise InputError(f"{path} holds <{tree.tag}>, not <annotation>. Export it as Pascal VOC.")
-    # Renaming leaves <filename> stale, so the XML file's own name counts first.
+    # Renaming leaves <filename> stale, so the XML file's own name is tried first.
     names = [*(image_id + extension for extension in EXTENSIONS), _text(tree, "filename")]
     found = next(filter(None, map(search.find, names)), None)
     record: Record = {"file_name": found or search.expected(names[0]), "image_id": image_id}
     place = "<size>"
     try:
-        width, height = numbers(
-            [_text(tree, f"size/{s}") or 0 for s in ("width", "height")], "size"
-        )
+        sides = [_text(tree, f"size/{side}") or 0 for side in ("width", "height")]
+        width, height = numbers(sides, "size")
         annotations = []
         for number, element in enumerate(tree.findall("{*}object"), start=1):
             place = f"object {number}"
@@ -128,7 +127,7 @@ def _annotation(element: ElementTree.Element, repairs: Repairs) -> Record | None
         repairs["boxes of zero size dropped"] += 1
         return None
     if x0 > x1 or y0 > y1:
-        repairs["boxes drawn backwards turned round"] += 1
+        repairs["boxes with swapped corners fixed"] += 1
     # VOC counts pixels from 1 and includes the last one.
     box = [max(min(x0, x1) - 1, 0.0), max(min(y0, y1) - 1, 0.0), max(x0, x1), max(y0, y1)]
     return {

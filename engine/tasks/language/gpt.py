@@ -1,4 +1,4 @@
-"""A GPT over the bytes of any text."""
+"""A byte-level GPT."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -11,11 +11,12 @@ from engine.config import CfgNode
 from engine.data import build_test_loader, build_train_loader
 from engine.evaluation import DatasetEvaluator
 from engine.modeling import META_ARCH_REGISTRY
-from engine.utils import InputError, did_you_mean
+from engine.utils import InputError
 
+from ..model_args import with_defaults
+from .evaluator import PerplexityEvaluator
 from .layers import Block, Embedding, Head
-from .perplexity import PerplexityEvaluator
-from .text import VOCABULARY, Windows, load_windows, register_files
+from .text import VOCABULARY, TextWindows, load_windows, register_files
 
 _DEFAULTS = {
     "WIDTH": 128,
@@ -30,11 +31,11 @@ _DEFAULTS = {
 
 @META_ARCH_REGISTRY.register()
 class GPT(nn.Module):
-    """`DEPTH` blocks of `WIDTH` channels and `HEADS` heads, which see `CONTEXT` bytes.
+    """A decoder-only transformer that predicts the next byte of a text.
 
-    These, and `DROPOUT`, are set in `MODEL.ARGS`. With `META` the model is built without memory,
-    and the strategy initialises it, to the same weights. A larger `VOCABULARY` than the bytes need
-    gives it the size and the cost of a model with a tokenizer.
+    `MODEL.ARGS` sets `DEPTH`, `WIDTH`, `HEADS`, `CONTEXT` (in bytes) and `DROPOUT`. With `META`,
+    the model is built on the meta device, and the strategy initializes it to the same weights.
+    A `VOCABULARY` above 256 gives it the size and cost of a model with a tokenizer.
     """
 
     def __init__(self, cfg: CfgNode) -> None:
@@ -49,7 +50,7 @@ class GPT(nn.Module):
             self.head = Head(self.embedding)
 
     def forward(self, batch: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The loss in training, and otherwise the scores of each next byte."""
+        """Return the loss in training mode, and the logits of each next byte in eval mode."""
         scores = self.head(self.blocks(self.embedding(batch[0])))
         return self.pipeline_loss(scores, batch[1]) if self.training else scores
 
@@ -69,31 +70,18 @@ class GPT(nn.Module):
 
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, name: str, output_dir: str) -> DatasetEvaluator:
-        _windows(cfg, [name], train=False)  # a text that cannot serve is found before the training
+        _windows(cfg, [name], train=False)  # report an unusable text before training starts
         return PerplexityEvaluator(name, output_dir)
 
 
-def _windows(cfg: CfgNode, names: Sequence[str], train: bool) -> Windows:
+def _windows(cfg: CfgNode, names: Sequence[str], train: bool) -> TextWindows:
     register_files(cfg.DATASETS.TEST)
     in_both = [name for name in cfg.DATASETS.TRAIN if name in cfg.DATASETS.TEST]
     return load_windows(names, in_both, _settings(cfg)["CONTEXT"], train)
 
 
 def _settings(cfg: CfgNode) -> dict[str, Any]:
-    for name, value in cfg.MODEL.ARGS.items():
-        if name not in _DEFAULTS:
-            raise InputError(
-                f"GPT has no setting MODEL.ARGS.{name}. It takes {', '.join(_DEFAULTS)}."
-                f"{did_you_mean(name, _DEFAULTS)}"
-            )
-        fits, wanted = {
-            int: (type(value) is int and value > 0, "a whole number above 0"),
-            float: (type(value) in (int, float) and 0 <= value < 1, "a number from 0 to below 1"),
-            bool: (type(value) is bool, "true or false"),
-        }[type(_DEFAULTS[name])]
-        if not fits:
-            raise InputError(f"MODEL.ARGS.{name} is {value!r}. Use {wanted}.")
-    settings: dict[str, Any] = {**_DEFAULTS, **cfg.MODEL.ARGS}
+    settings = with_defaults(cfg.MODEL.ARGS, _DEFAULTS, "GPT")
     if settings["WIDTH"] % settings["HEADS"]:
         raise InputError(
             f"MODEL.ARGS.WIDTH is {settings['WIDTH']}, which {settings['HEADS']} heads cannot "

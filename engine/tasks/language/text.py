@@ -1,4 +1,4 @@
-"""Text files as data sets, and as windows of bytes."""
+"""Loads text files as data sets of fixed-length byte windows."""
 
 import functools
 import os
@@ -10,13 +10,13 @@ from torch.utils.data import Dataset
 from engine.data import CounterRandom, DatasetCatalog
 from engine.utils import InputError, PathManager, read_text
 
-VOCABULARY = 256  # UTF-8's bytes serve every language, and need no tokenizer to be kept
+VOCABULARY = 256  # UTF-8 bytes cover every language without a tokenizer
 PADDING = -100  # a target that cross_entropy ignores
 _HELD_OUT = 0.1
 
 
-class Windows(Dataset):
-    """`(bytes, the same bytes one further on)`. Each byte but the first is a target exactly once.
+class TextWindows(Dataset):
+    """`(bytes, bytes shifted by one)` pairs. Each byte but the first is a target exactly once.
 
     Args:
         whole_only: leave out a last window that would need padding.
@@ -44,8 +44,10 @@ class Windows(Dataset):
         return values[:, :-1].contiguous(), targets[:, 1:].contiguous()
 
 
-def load_windows(names: Sequence[str], split: Sequence[str], length: int, train: bool) -> Windows:
-    """The texts called `names`, joined. Of those in `split`, the last tenth is for testing only."""
+def load_windows(
+    names: Sequence[str], split: Sequence[str], length: int, train: bool
+) -> TextWindows:
+    """Concatenate the texts `names`. The last tenth of each one in `split` is held out."""
     parts = []
     for name in names:
         text = _load_bytes(name)
@@ -58,11 +60,11 @@ def load_windows(names: Sequence[str], split: Sequence[str], length: int, train:
             f"{'train' if train else 'test'} on, too few for MODEL.ARGS.CONTEXT {length}. Name a "
             "longer text file."
         )
-    return Windows(torch.frombuffer(joined, dtype=torch.uint8), length, whole_only=train)
+    return TextWindows(torch.frombuffer(joined, dtype=torch.uint8), length, whole_only=train)
 
 
 def register_files(names: Sequence[str]) -> None:
-    """Register those of `names` that are files. Any file may be a text, so no resolver guesses."""
+    """Register the `names` that are files. A resolver would claim other tasks' files too."""
     for name in names:
         path = os.path.expanduser(name)
         if name not in DatasetCatalog and PathManager.isfile(path):
@@ -73,7 +75,7 @@ def _load_bytes(name: str) -> bytes:
     register_files([name])
     text = DatasetCatalog.get(name)
     if not isinstance(text, str):
-        raise InputError(f"{name} is no text. Name a text file, or register a function for a str.")
+        raise InputError(f"{name} is not text. Name a text file, or a data set that is a str.")
     return text.encode()
 
 

@@ -1,3 +1,3 @@
-"""What classification and detection share: config keys, images, libraries and prediction."""
+"""Shared by classification and detection: config keys, images, model zoos and prediction."""
 
-from . import keys  # noqa: F401  (defines the config keys)
+from . import config  # noqa: F401  (defines the config keys)

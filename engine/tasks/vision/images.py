@@ -1,10 +1,10 @@
-"""Finding and reading image files, in whatever form cameras and editors save them."""
+"""Finds, reads and converts images."""
 
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,8 +12,12 @@ import torch
 from engine.utils import InputError, PathManager, import_extra
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from PIL.Image import Image as Image
+else:
+    Image = Any  # Pillow is optional
 
+# This list decides which files are samples, so changing it changes users' data sets. Pillow's own
+# list includes .pdf, .h5 and .mpg, and torchvision's lacks .gif, .jfif and .avif.
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"),
     *(".gif", ".jfif", ".avif", ".ppm", ".pgm"),
@@ -22,55 +26,55 @@ _EXIF_ORIENTATION = 0x0112
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 
-def is_clutter(name: str) -> bool:
-    """Whether a file or folder is one that systems and tools leave behind, like `.DS_Store`."""
+def is_ignored(name: str) -> bool:
+    """Whether a file or folder is hidden or was created by a tool, like `.DS_Store`."""
     return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
 
 
 def find_images(folder: str) -> Iterator[str]:
-    """The images in `folder` and below it, in an order that depends on their names alone."""
+    """The images in `folder` and below it, sorted by name."""
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = sorted(name for name in folders if not is_clutter(name))
+        folders[:] = sorted(name for name in folders if not is_ignored(name))
         for name in sorted(names):
-            if name.lower().endswith(EXTENSIONS) and not is_clutter(name):
+            if name.lower().endswith(EXTENSIONS) and not is_ignored(name):
                 yield os.path.join(parent, name)
 
 
 @contextmanager
-def _opened(path: str) -> Iterator["Image"]:
+def _open_image(path: str) -> Iterator[Image]:
     pillow = import_extra("PIL.Image", "vision")
     try:
         with PathManager.open(path, "rb") as file, pillow.open(file) as image:
             if image.format == "TIFF":
-                image.load()  # Pillow turns these upright itself, and only then drops the tag
+                image.load()  # loading applies a TIFF's orientation and removes the tag
             yield image
     except InputError:
         raise
     except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or re.sub(r" <.*>", "", str(error)).rstrip(".")
         raise InputError(
-            f"Cannot read the image {path}: {cause}. Replace it, or take it out of the data."
+            f"Cannot read the image {path}: {cause}. Replace it, or remove it from the data."
         ) from error
 
 
-def _upright_size(image: "Image") -> tuple[int, int]:
+def _upright_size(image: Image) -> tuple[int, int]:
     turned = image.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS
     return (image.height, image.width) if turned else image.size
 
 
 def image_size(path: str) -> tuple[int, int]:
-    """The width and height of the image as a viewer shows it."""
-    with _opened(path) as image:
+    """The width and height of the image after its EXIF rotation."""
+    with _open_image(path) as image:
         return _upright_size(image)
 
 
-def read_image(path: str, mode: str = "RGB", size: tuple[int, int] | None = None) -> "Image":
-    """The image as a viewer shows it, in `mode` (`RGB` or `L`).
+def read_image(path: str, mode: str = "RGB", size: tuple[int, int] | None = None) -> Image:
+    """Read an image in `mode` (`RGB` or `L`), and apply its EXIF rotation.
 
     `size` is the width and height that its labels were drawn for. If that is the size before the
-    EXIF rotation, the labelling tool ignored the rotation, and so does this.
+    rotation, the labelling tool ignored the rotation, so it is not applied.
     """
-    with _opened(path) as image:
+    with _open_image(path) as image:
         upright = _upright_size(image)
         if size in (None, upright):
             import_extra("PIL.ImageOps", "vision").exif_transpose(image, in_place=True)
@@ -82,8 +86,8 @@ def read_image(path: str, mode: str = "RGB", size: tuple[int, int] | None = None
         return convert(image, mode)
 
 
-def convert(image: "Image", mode: str) -> "Image":
-    """A copy of an image of any kind in `mode`. What is transparent becomes white."""
+def convert(image: Image, mode: str) -> Image:
+    """A copy of the image in `mode`. Transparent pixels become white."""
     pillow = import_extra("PIL.Image", "vision")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255
         image = pillow.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
@@ -93,11 +97,8 @@ def convert(image: "Image", mode: str) -> "Image":
     return image.convert(mode)
 
 
-def as_image(source: object, mode: str = "RGB") -> "Image":
-    """An image from a path, a PIL image, or a (channels, height, width) tensor.
-
-    A tensor holds bytes, or floats from 0 to 1.
-    """
+def as_image(source: object, mode: str = "RGB") -> Image:
+    """Convert a path, a PIL image, or a (C, H, W) tensor of bytes or of floats from 0 to 1."""
     pillow = import_extra("PIL.Image", "vision")
     if isinstance(source, str | os.PathLike):
         return read_image(os.fspath(source), mode)
@@ -117,6 +118,6 @@ def as_image(source: object, mode: str = "RGB") -> "Image":
     return convert(source, mode)
 
 
-def to_tensor(image: "Image") -> torch.Tensor:
+def to_tensor(image: Image) -> torch.Tensor:
     """The image's bytes as (channels, height, width)."""
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()

@@ -1,23 +1,21 @@
-"""What the classifier and the detectors have in common."""
+"""The base class of the classifier and the detectors."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from engine.config import CfgNode
 from engine.utils import InputError
 
-from .libraries import Network
+from .images import Image
+from .model_zoo import Network
 from .names import first_few
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 
 class VisionModel(nn.Module):
-    """A model whose class names come from the data and travel in its checkpoints."""
+    """A model whose class names come from the data and are saved in its checkpoints."""
 
     def __init__(self, classes: Sequence[str]) -> None:
         super().__init__()
@@ -35,8 +33,8 @@ class VisionModel(nn.Module):
         if "classes" in metadata:
             cfg.MODEL.CLASSES = tuple(metadata["classes"])
 
-    def predict(self, image: "Image") -> dict[str, Any]:
-        """The result for one image of any size, prepared as in evaluation."""
+    def predict(self, image: Image) -> dict[str, Any]:
+        """Preprocess one image of any size as in evaluation, and return the model's output."""
         raise NotImplementedError
 
 
@@ -59,7 +57,7 @@ def wants_download(cfg: CfgNode) -> bool:
 
 
 def pixel_statistics(cfg: CfgNode, network: Network) -> tuple[list[float], list[float]]:
-    """The mean and deviation of each channel, on the scale of 0 to 255."""
+    """The mean and standard deviation of each channel, on the scale of 0 to 255."""
     channels = len(network.mean)
     mean = list(cfg.MODEL.PIXEL_MEAN) or [255 * value for value in network.mean]
     std = list(cfg.MODEL.PIXEL_STD) or [255 * value for value in network.std]

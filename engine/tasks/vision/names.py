@@ -1,4 +1,4 @@
-"""The names in users' data: comparing them, and listing them in messages."""
+"""Normalizes class names, and lists names in messages."""
 
 import unicodedata
 from collections.abc import Collection
@@ -6,11 +6,11 @@ from itertools import islice
 
 
 def class_name(written: object) -> str:
-    """The form in which classes are matched. macOS stores an accent as a character of its own."""
+    """Normalize a class name for matching. macOS stores accents as separate characters."""
     return unicodedata.normalize("NFC", str(written)).strip()
 
 
 def first_few(items: Collection[object], shown: int = 5) -> str:
-    """`a, b, c and 7 more`."""
+    """Format `items` as `a, b, c and 7 more`."""
     text = ", ".join(str(item) for item in islice(items, shown))
     return text if len(items) <= shown else f"{text} and {len(items) - shown} more"

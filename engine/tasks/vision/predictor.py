@@ -1,4 +1,4 @@
-"""A trained model, ready for one image at a time."""
+"""Runs a trained model on one image at a time."""
 
 import os
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ from .model import VisionModel
 
 
 class DefaultPredictor:
-    """The detector or classifier of `cfg`, with the weights `MODEL.WEIGHTS`, on one device.
+    """Runs the detector or classifier of `cfg`, with the weights `MODEL.WEIGHTS`, on one device.
 
     It needs neither the training data nor the pretrained weights.
 
@@ -47,11 +47,11 @@ class DefaultPredictor:
     def from_run(
         cls, folder: str | os.PathLike, weights: str | None = None, device: str | None = None
     ) -> "DefaultPredictor":
-        """The predictor of a run folder.
+        """Create a predictor from the config and the weights in a run folder.
 
         Args:
             weights: a checkpoint, in the folder or elsewhere. By default the last one saved.
-            device: by default the best one here, whatever the run trained on.
+            device: by default the best one available, whatever the run trained on.
         """
         folder = os.fspath(folder)
         if not PathManager.isfile(os.path.join(folder, "config.yaml")):
@@ -64,14 +64,14 @@ class DefaultPredictor:
         return cls(cfg)
 
     def __call__(self, original_image: Any) -> dict[str, Any]:
-        """The model's result for one image, with its tensors on the CPU.
+        """Run the model on one image, and return its output on the CPU.
 
         The image is a path, a PIL image, an RGB tensor with channels first, or, as in Detectron2,
         a (height, width, 3) array in OpenCV's BGR order.
 
         A detector gives torchvision's `boxes`, `scores`, `labels` and perhaps `masks`, where label
         1 is `classes[0]`. A classifier gives `labels`, which index `classes`, and their `scores`,
-        from the likeliest down.
+        in descending order of score.
         """
         if isinstance(original_image, np.ndarray):
             bgr = np.atleast_3d(original_image)[:, :, :3]

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from engine import DefaultTrainer
-from engine.benchmark.memory.measuring import measure
-from engine.benchmark.memory.predicting import Predictor
+from engine.benchmark.memory.measure import measure
+from engine.benchmark.memory.predict import Predictor
 from engine.events import EventStorage
-from engine.memory.lone_rank import lone_rank
+from engine.memory.fake_process_group import fake_process_group
 
 DEEP_MLP, GPT, CNN = "benchmark/deep_mlp.yaml", "examples/gpt.yaml", "benchmark/resnet18.yaml"
 STRATEGIES = ["ddp", "zero", "fsdp", "pipeline"]
@@ -64,7 +64,7 @@ def profiled_peak(cfg):
 def worst_error(cfg, measured):
     """How far the prediction is from any of the ranks that it stands for."""
     predictor = Predictor(cfg, measured.world_size)
-    predicted = {rank.stage: rank.usage.peak_bytes for rank in predictor.findings().ranks}
+    predicted = {rank.stage: rank.usage.peak_bytes for rank in predictor.report().ranks}
     assert not predictor.real_tensors, predictor.notes
     errors = [predicted[rank.stage] / rank.usage.peak_bytes - 1 for rank in measured.ranks]
     return max(errors, key=abs)
@@ -98,7 +98,7 @@ def test_the_measured_peak_is_the_profilers(config, file, overrides):
 @pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
 def test_a_ranks_measured_peak_is_the_profilers(configs, measured, strategy):
     """The profiler misses what gloo's threads free, so it watches a rank that has no peers."""
-    with lone_rank(0, 2):
+    with fake_process_group(0, 2):
         profiled = profiled_peak(configs[strategy])
     assert measured[strategy].ranks[0].usage.peak_bytes == pytest.approx(profiled, rel=0.02)
 

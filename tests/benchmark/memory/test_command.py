@@ -9,10 +9,10 @@ from torch import nn
 
 from engine import default_argument_parser
 from engine.benchmark import memory
+from engine.benchmark.memory.batch_size_search import largest_within
 from engine.benchmark.memory.batches import resized
-from engine.benchmark.memory.findings import Findings
-from engine.benchmark.memory.fitting import largest_within
-from engine.benchmark.memory.measuring import measure
+from engine.benchmark.memory.measure import measure
+from engine.benchmark.memory.results import MemoryReport
 from engine.benchmark.memory.tables import render
 from engine.memory.usage import CATEGORIES
 from engine.modeling import META_ARCH_REGISTRY
@@ -143,8 +143,8 @@ def test_a_gpu_recipe_is_predicted_without_a_gpu(benchmark_memory):
         ("--input-shape []", "sizes above 0"),
         ("--input-shape [4,64] --output-shape [5]", "the same number"),
         ("--input-shape [4,64] --dtype flaot32", "Did you mean float32"),
-        ("--input-shape [4,63]", "failed on made-up samples, with inputs [63]"),
-        ("--input-shape [4,63] --predict-world-size 2", "failed on made-up samples"),
+        ("--input-shape [4,63]", "failed on synthetic samples, with inputs [63]"),
+        ("--input-shape [4,63] --predict-world-size 2", "failed on synthetic samples"),
         (
             "--predict-world-size 2 --chunks 2 MODEL.META_ARCHITECTURE ReadsValuesInALayer",
             "Measure the pipeline instead",
@@ -192,7 +192,7 @@ def test_batches_are_resized_whatever_their_form():
 def test_cudas_figures_and_another_ranks_gpu_are_shown(config):
     (rank,) = measure(config("benchmark/tiny_mlp.yaml")).ranks
     rank.cuda, rank.foreign_gpus = {"allocated_bytes": 1, "reserved_bytes": 2}, {3: 2**21}
-    text = render(Findings("ddp", 1, 64, False, [rank]))
+    text = render(MemoryReport("ddp", 1, 64, False, [rank]))
     assert "reserved (CUDA)" in text
     assert "Rank 0 holds 2.0 MiB and a CUDA context on cuda:3, another rank's GPU" in text
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from engine.config import get_cfg
 from engine.data import CounterRandom, DatasetCatalog
 from engine.tasks.classification import ImageClassifier
-from engine.tasks.classification.arrays import ByteBatches
+from engine.tasks.classification.arrays import AugmentedArrays
 from engine.utils import InputError
 
 
@@ -121,7 +121,7 @@ def test_files_and_arrays_can_be_joined_and_augmented(tmp_path):
 
 def test_batched_augmentation_draws_every_flip_and_shift_by_position_alone():
     image = torch.arange(1, 41, dtype=torch.uint8).view(2, 4, 5)
-    dataset = ByteBatches(image[None].clone(), torch.tensor([7]), flip_axes=(-1,), max_shift=1)
+    dataset = AugmentedArrays(image[None].clone(), torch.tensor([7]), flip_axes=(-1,), max_shift=1)
 
     def fetch(positions):
         return dataset.fetch_batch(torch.zeros(len(positions)).long(), CounterRandom(0, positions))[

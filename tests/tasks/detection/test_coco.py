@@ -84,7 +84,7 @@ def test_other_spellings_of_the_same_file(coco_case, edit):
         ("clean", changing("annotations", 1, category_id=7), r"\[1\].*category_id 7 is not among"),
         ("clean", changing("annotations", 1, bbox=[1, 2, float("nan"), 4]), r"\[1\].*finite"),
         ("clean", changing("annotations", 1, bbox=None), r"\[1\].*neither a bbox nor"),
-        ("clean", changing("annotations", 1, image_id=[1]), r"\[1\].*Use a number or a text"),
+        ("clean", changing("annotations", 1, image_id=[1]), r"\[1\].*Use a number or a string"),
         (
             "clean",
             changing("annotations", 1, segmentation={"size": [64, 48], "counts": "0"}),

@@ -14,7 +14,7 @@ from torchvision.ops import masks_to_boxes
 from engine.data import DatasetCatalog, RepeatFactorTrainingSampler, TrainingSampler
 from engine.modeling import build_model
 from engine.tasks.detection import build_detection_test_loader, build_detection_train_loader
-from engine.tasks.detection.grouping import AspectRatioSampler
+from engine.tasks.detection.loaders import AspectRatioSampler
 from engine.utils import InputError
 
 

@@ -1,4 +1,4 @@
-"""COCO-sized annotations. With `-m slow -s` this prints the figures of docs/vision-results.md."""
+"""COCO-sized annotations. With `-m slow -s` this prints the figures of docs/vision.md."""
 
 import json
 import multiprocessing

@@ -13,7 +13,7 @@ from PIL import Image
 from engine import DefaultTrainer, comm, default_setup
 from engine.hooks import CallbackHook
 from engine.tasks.detection import DefaultPredictor, evaluate_coco_results, write_predictions
-from engine.tasks.detection.packing import training_records
+from engine.tasks.detection.records import training_records
 from engine.utils import InputError
 
 
@@ -51,6 +51,7 @@ def test_mask_rcnn_learns_the_shapes(run):
     assert run.results["segm"]["AP50"] > 80 and run.results["bbox"]["AP50"] > 80
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["RetinaNet", "FCOS"])
 def test_one_stage_detectors_learn_the_shapes(write_shapes, tiny_cfg, run_ranks, tmp_path, kind):
     data = ["DATASETS.TRAIN", [write_shapes(tmp_path / "train", 40)]]
@@ -166,6 +167,7 @@ def test_unreadable_image_is_named_and_costs_no_other_prediction(run, tmp_path):
     assert entry["file_name"].endswith("good.png") and entry["objects"]
 
 
+@pytest.mark.slow
 def test_killed_run_resumes_to_the_same_bits(write_shapes, tiny_cfg, run_ranks, tmp_path):
     """Each rank takes one image and a third have no objects, so some ranks have none at all."""
     data = write_shapes(tmp_path / "data", 11, empty=range(4))

@@ -1,0 +1,1 @@
+"""Compares Hookline with a hand-written loop, Lightning, Accelerate and Detectron2."""

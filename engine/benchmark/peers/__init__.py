@@ -1,1 +1,0 @@
-"""Hookline beside a hand-written loop, Lightning, Accelerate and Detectron2."""

@@ -1,5 +1,0 @@
-"""Hooks by name."""
-
-from engine.utils import Registry
-
-HOOK_REGISTRY = Registry("hook")

@@ -1,0 +1,80 @@
+"""Reports a job's failure once. The first process to notice records it in the job's store."""
+
+import json
+import signal
+import sys
+import time
+import traceback
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from engine.utils import InputError
+from engine.utils.errors import EXIT_BAD_INPUT, EXIT_FAILED, RunError
+from engine.utils.signals import STOP_SIGNALS, Interrupted
+
+from .rendezvous import poll
+
+
+class JobFailure(NamedTuple):
+    """An exit code and the reason for it."""
+
+    code: int
+    message: str
+
+    @classmethod
+    def from_exception(cls, error: BaseException, rank: int) -> "JobFailure":
+        notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
+        if isinstance(error, Interrupted):
+            return cls(128 + error.signal, f"Stopped by {signal.Signals(error.signal).name}.")
+        if isinstance(error, InputError):
+            return cls(EXIT_BAD_INPUT, f"error: {error}{notes}")
+        if isinstance(error, RunError):
+            return cls(EXIT_FAILED, f"error: {error}{notes}")
+        if isinstance(error, SystemExit) and isinstance(error.code, int):
+            return cls(error.code, f"Rank {rank} exited with code {error.code}.")
+        text = "".join(traceback.format_exception(error)).rstrip()
+        notes = "" if sys.version_info >= (3, 11) else notes  # newer tracebacks show them
+        return cls(EXIT_FAILED, f"Rank {rank} failed:\n{text}{notes}")
+
+    @property
+    def is_interruption(self) -> bool:
+        return self.code - 128 in STOP_SIGNALS
+
+    @property
+    def is_restartable(self) -> bool:
+        return self.code != EXIT_BAD_INPUT and not self.is_interruption
+
+    def show(self) -> None:
+        with suppress(OSError):
+            sys.stdout.flush()
+            clear_line = "\r\033[K" if sys.stderr.isatty() else ""  # it may hold a progress bar
+            print(clear_line + self.message, file=sys.stderr, flush=True)
+
+
+def report_failure(store: dist.Store, failure: JobFailure) -> JobFailure:
+    """Print and record `failure`, unless one is already recorded. Returns the first one."""
+    try:
+        if store.add("failure/claims", 1) > 1:
+            # Exiting now could get the first reporter killed before it has printed its message.
+            poll(lambda: reported_failure(store) is not None, 5)
+            return reported_failure(store) or failure
+    except dist.DistError:  # machine 0 is gone, so each rank prints its own failure
+        failure.show()
+        return failure
+    failure.show()
+    with suppress(dist.DistError):
+        store.set("failure", json.dumps(failure))
+    return failure
+
+
+def reported_failure(store: dist.Store) -> JobFailure | None:
+    """Return the failure recorded in `store`, or None."""
+    return JobFailure(*json.loads(store.get("failure"))) if store.check(["failure"]) else None
+
+
+def wait_if_peer_failure(error: BaseException) -> None:
+    """If `error` only means that another rank died, wait so that its failure is reported first."""
+    if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+        time.sleep(1)

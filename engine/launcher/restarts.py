@@ -1,0 +1,19 @@
+"""Distinguishes the restart of a job from a new job."""
+
+import os
+
+_RESTART_COUNTS = ("HOOKLINE_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+
+
+def is_restart() -> bool:
+    """Return whether a launcher or a scheduler has restarted this job."""
+    return any(os.environ.get(name, "0") not in ("", "0") for name in _RESTART_COUNTS)
+
+
+def job_id() -> str:
+    """Return an id that all restarts of this job share, or `""` if it cannot be restarted."""
+    if slurm := os.environ.get("SLURM_JOB_ID"):
+        return f"slurm-{slurm}"
+    if torchrun := os.environ.get("TORCHELASTIC_RUN_ID"):
+        return f"torchrun-{os.getppid() if torchrun == 'none' else torchrun}"
+    return os.environ.get("HOOKLINE_JOB_ID", "")

@@ -1,0 +1,131 @@
+"""Calling the hooks in order, timing them, and naming the one that failed."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from tabulate import tabulate
+
+from engine import comm
+
+from .hook_base import EVENTS, HookBase, overrides
+from .hook_matching import describe_settings, match_hooks
+
+logger = logging.getLogger(__name__)
+
+
+def by_key(hooks: Iterable[HookBase]) -> dict[str, HookBase]:
+    """Return the hooks in running order, under keys such as `EvalHook` and `EvalHook#2`."""
+    seen: Counter[str] = Counter()
+    keyed = {}
+    for hook in hooks:
+        name = type(hook).__name__
+        seen[name] += 1
+        keyed[name if seen[name] == 1 else f"{name}#{seen[name]}"] = hook
+    return dict(sorted(keyed.items(), key=lambda item: item[1].priority))
+
+
+@dataclass(slots=True)
+class Call:
+    """One hook's method for one event, and the time spent in it."""
+
+    key: str
+    event: str
+    method: Callable[..., None]
+    seconds: float = 0.0
+
+
+class HookDispatcher:
+    """Lists each event's calls in advance, so that a step pays only for overridden methods.
+
+    Attributes:
+        hooks: the hooks by key, in running order.
+        calls: the calls by event. `after_step_and_epoch` has both calls of each hook in turn.
+        running: the key of the hook that was called last.
+        keys_on_rank_0: from `start` on, rank 0's key for each hook that all ranks have.
+    """
+
+    def __init__(self) -> None:
+        self.hooks: dict[str, HookBase] = {}
+        self.calls: dict[str, list[Call]] = {}
+        self.running = ""
+        self.keys_on_rank_0: dict[str, str] = {}
+        self._all_calls: dict[tuple[int, str], Call] = {}
+        self._settings: dict[int, str] = {}
+        self._started_at = perf_counter()
+        self.set_hooks([])
+
+    def set_hooks(self, hooks: Iterable[HookBase]) -> None:
+        self.hooks = by_key(hooks)
+        self._settings = {id(h): describe_settings(h) for h in self.hooks.values()} | self._settings
+        self.calls = {event: self._calls_for(event) for event in (*EVENTS, "secure_progress")}
+        self.calls["after_step_and_epoch"] = self._calls_for("after_step", "after_epoch")
+
+    def _calls_for(self, *events: str) -> list[Call]:
+        return [
+            self._all_calls.setdefault((id(hook), event), Call(key, event, getattr(hook, event)))
+            for key, hook in self.hooks.items()
+            for event in events
+            if overrides(hook, event)
+        ]
+
+    def start(self, hooks: Iterable[HookBase]) -> None:
+        """Reset the timers, and match `hooks` across the ranks. All ranks must call this."""
+        self._all_calls, self._started_at = {}, perf_counter()
+        self.set_hooks(hooks)
+        logger.info("Hooks, in order: %s", ", ".join(self.hooks) or "none")
+        self.keys_on_rank_0 = match_hooks(self.hooks, self._settings)
+
+    def on_all_ranks(self, hook: HookBase) -> bool:
+        shared = (self.hooks.get(key) for key in self.keys_on_rank_0)
+        return comm.get_world_size() == 1 or any(hook is each for each in shared)
+
+    def dispatch(self, event: str, *args: Any) -> None:
+        """Call every hook's method for `event`."""
+        self.run(self.calls[event], *args)
+
+    def dispatch_from(self, key_on_rank_0: str, event: str) -> None:
+        """Like `dispatch`, but skip the hooks that run before the one with this key."""
+        own_keys = {theirs: own for own, theirs in self.keys_on_rank_0.items()}
+        first, keys = own_keys.get(key_on_rank_0, key_on_rank_0), list(self.hooks)
+        remaining = keys[keys.index(first) :] if first in keys else []
+        self.run(call for call in self.calls[event] if call.key in remaining)
+
+    def run(self, calls: Iterable[Call], *args: Any) -> None:
+        """Make `calls`. An exception gets a note that names the hook and the event."""
+        started = perf_counter()
+        for call in calls:
+            self.running = call.key
+            try:
+                call.method(*args)
+            except Exception as error:
+                note = f"(in the hook {call.key}, during {call.event})"
+                error.__notes__ = [*getattr(error, "__notes__", ()), note]
+                raise
+            now = perf_counter()
+            call.seconds += now - started
+            started = now
+
+    def run_despite_errors(self, calls: Iterable[Call], *args: Any) -> list[Exception]:
+        """Make all `calls` after a failure. Their own errors are logged and returned."""
+        errors = []
+        for call in calls:
+            try:
+                self.run([call], *args)
+            except Exception as error:
+                logger.warning("%s.%s failed too: %s", call.key, call.event, error)
+                errors.append(error)
+        return errors
+
+    def log_times(self) -> None:
+        """Log the time that each hook has taken since `start`."""
+        total = perf_counter() - self._started_at
+        spent = dict.fromkeys(self.hooks, 0.0)
+        for call in self._all_calls.values():
+            spent[call.key] = spent.get(call.key, 0.0) + call.seconds
+        if rows := [(key, seconds, seconds / total) for key, seconds in spent.items()]:
+            table = tabulate(rows, ["hook", "seconds", "share"], floatfmt=("", ".3f", ".1%"))
+            logger.info("Time in hooks:\n%s", table)

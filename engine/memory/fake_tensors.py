@@ -1,0 +1,86 @@
+"""Runs a model on fake tensors, which have shapes but take no memory.
+
+`FakeTensor` is private. The public `meta` device would not select the CPU's or CUDA's kernels.
+"""
+
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from .torch_internals import OperatorMode, flatten_tensors, result_types, writes_in_place
+
+_SMALL_BYTES = 64 * 1024
+_READ_VALUE = torch.ops.aten._local_scalar_dense.default
+
+
+class FakeLargeTensors(OperatorMode):
+    """A context in which large or uninitialized tensors, and results computed from them, are fake.
+
+    Small tensors stay real, because torch keeps state in them: DDP's bucket order, a device mesh,
+    an optimizer's step count. Reading the values of a fake tensor raises an error.
+
+    Attributes:
+        building: while this is set, the truth value of a fake tensor is False instead of an error.
+            Initializers such as `trunc_normal_` draw again until no value is out of range.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.building = True
+        self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def like(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """A new fake tensor with the shape, strides and dtype of `tensor`."""
+        # A tracker ignores operators inside the fake mode, but it sees the clone.
+        return self._faked(torch.empty_like, (tensor,), {"device": device}).clone()
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self._result(operator, args, kwargs)
+        # `Module.to` swaps fake parameters, which fails while this memo refers to them.
+        self._fake_mode.fake_tensor_converter.tensor_memo.clear()
+        return result
+
+    def _result(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs = flatten_tensors(*args, *kwargs.values())
+        if any(map(is_fake, inputs)):
+            if operator is _READ_VALUE and self.building and inputs[0].dtype == torch.bool:
+                return False
+            if writes_in_place(operator) and not result_types(operator):
+                return None  # there are no values to change, and not all such kernels can be faked
+        elif _makes_tensors(operator) and not any(tensor.is_meta for tensor in inputs):
+            try:
+                result = self._faked(operator, args, kwargs)
+            except (RuntimeError, NotImplementedError):  # its shape depends on the values
+                return operator(*args, **kwargs)
+            if _is_worth_faking(operator, inputs, flatten_tensors(result)):
+                return result
+        return operator(*args, **kwargs)
+
+    def _faked(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._fake_mode:
+            return function(*args, **kwargs)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def _makes_tensors(operator: Any) -> bool:
+    if operator.namespace != "aten" or operator.is_view or writes_in_place(operator):
+        return False
+    return any("Tensor" in kind for kind in result_types(operator))
+
+
+def _is_worth_faking(operator: Any, inputs: list[torch.Tensor], made: list[torch.Tensor]) -> bool:
+    if any(tensor.is_meta for tensor in made):
+        return False
+    if "empty" in operator.__name__ and made[0].is_floating_point():
+        return True
+    # Real data that a model reads as it is built, such as labels to count, must keep its values.
+    data_bytes = sum(_bytes(tensor) for tensor in inputs if not tensor.is_floating_point())
+    return sum(map(_bytes, made)) > max(_SMALL_BYTES, 8 * data_bytes)
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()

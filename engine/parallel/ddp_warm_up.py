@@ -1,0 +1,102 @@
+"""Making DDP rebuild its buckets before the first step.
+
+DDP rebuilds them after its first backward pass, which changes the order in which gradients are
+summed. Without a warm-up, the first step after a resume would differ from the unbroken run's.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from engine.utils import preserved_random_state
+
+from .buffers import preserved_buffers
+from .wrappers import Transparent
+
+
+@dataclass
+class _CommHook:
+    state: Any
+    hook: Callable[[Any, dist.GradBucket], torch.futures.Future[torch.Tensor]]
+    enabled: bool = True
+
+    def run(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        return self.hook(self.state, bucket) if self.enabled else noop_hook(None, bucket)
+
+
+class WarmableDDP(Transparent):
+    """A mix-in for DDP whose communication hook, which may have state, skips the warm-up."""
+
+    def register_comm_hook(self, state: Any, hook: Any) -> None:
+        wrapped = _CommHook(state, hook)
+        super().register_comm_hook(wrapped, _CommHook.run)  # type: ignore[misc]
+        vars(self)["_wrapped_comm_hook"] = wrapped
+
+
+def needs_real_batch(ddp: DistributedDataParallel) -> bool:
+    """Return whether DDP would mistake a dummy pass for the model's own graph."""
+    return ddp.static_graph or any(getattr(m, "sparse", False) is True for m in ddp.modules())
+
+
+def warm_up_with_dummy_pass(ddp: DistributedDataParallel) -> None:
+    """Run a backward pass through the sum of the parameters. The model itself is not called."""
+    model = ddp.module
+    ddp.module = _SumOfParameters(model)
+    try:
+        with _gradient_hooks_disabled(ddp):
+            ddp.forward(None).backward()  # calling `ddp` would run the hooks on the wrapper
+    finally:
+        ddp.module = model
+    model.zero_grad()
+
+
+def warm_up_with_real_batch(model: nn.Module, forward_backward: Callable[[], object]) -> None:
+    """Run real passes, and restore the buffers and the random state afterwards."""
+    with preserved_buffers(model), preserved_random_state(), _gradient_hooks_disabled(model):
+        for _ in range(2):  # a static graph is recorded in the first, and rebuilt in the second
+            forward_backward()
+            model.zero_grad()
+
+
+class _SumOfParameters(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, _: object) -> torch.Tensor:
+        sums = [p.sum().float().cpu() for p in self.model.parameters() if p.requires_grad]
+        return torch.stack(sums).sum()
+
+
+@contextmanager
+def _gradient_hooks_disabled(model: nn.Module) -> Iterator[None]:
+    """Keep the gradient hooks of parameters, modules and DDP from running in the block.
+
+    torch has no public way to list hooks, so this empties the dicts that hold them.
+    """
+    tables = [
+        table
+        for parameter in model.parameters()
+        for table in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
+    ]
+    tables += [t for m in model.modules() for t in (m._backward_hooks, m._backward_pre_hooks)]
+    saved = [(table, dict(table)) for table in tables if table]
+    comm_hooks = [hook for m in model.modules() if (hook := vars(m).get("_wrapped_comm_hook"))]
+    for table, _ in saved:
+        table.clear()
+    for hook in comm_hooks:
+        hook.enabled = False
+    try:
+        yield
+    finally:
+        for table, hooks in saved:
+            table.update(hooks)
+        for hook in comm_hooks:
+            hook.enabled = True
