@@ -97,6 +97,12 @@ class DeclaresDeterminism(Protocol):
     deterministic: bool
 
 
+class DeclaresShard(Protocol):
+    """A data set that holds only this rank's samples, if `is_shard` is true."""
+
+    is_shard: bool
+
+
 class HasEpochSize(Protocol):
     """An endless loader with `epoch_size` samples in each epoch, over all ranks."""
 

@@ -16,12 +16,14 @@ from torch.optim import LBFGS, Optimizer
 from engine import comm
 from engine.data.feed import make_feed
 from engine.events import EventStorage, get_event_storage
-from engine.launcher.watchdog import watchdog
+from engine.launcher.failure import set_iteration
+from engine.launcher.watchdog import Phase, set_timeouts, watched_as
 from engine.loop import saved_state
+from engine.loop.data_failure import LoadGuard, StepStart
 from engine.loop.dispatcher import HookDispatcher
 from engine.loop.hook_base import HookBase, check_hook
 from engine.loop.state import StepResult, TrainState
-from engine.loop.stop import StopController
+from engine.loop.stop import StopController, is_agreed
 from engine.parallel import Objective, Strategy, strategy_of
 from engine.parallel.objective import Losses, LossNames
 from engine.protocols import Stateful
@@ -32,7 +34,7 @@ from engine.utils import InputError, report_progress
 from engine.utils.current_run import current_run
 from engine.utils.devices import device_of
 from engine.utils.logger import ensure_logger
-from engine.utils.signals import Interrupted
+from engine.utils.registry import is_built_in
 from engine.utils.tensors import detached_copy
 
 logger = logging.getLogger(__name__)
@@ -109,19 +111,17 @@ class TrainerBase:
         self.start_iter, self.max_iter, self.error = start_iter, max_iter, None
         self.storage = EventStorage()
         self._go_to_iteration(start_iter)
-        with self.storage, self._stopping.catching_signals(), watchdog(self.watchdog_timeout):
+        set_timeouts(usual=self.watchdog_timeout)
+        with self.storage, self._stopping.catching_signals(), watched_as(Phase.STEPS):
             try:
                 self._begin()
                 while self.finished_iter < self._stopping.last_iter:
                     self._go_to_iteration(self.finished_iter + 1)
-                    self.before_step()
-                    result = self.run_step()
-                    self._close_step(result)
-                    self._stopping.poll()  # what the ranks published after the previous step
+                    self._close_step(self._take_step())
+                    self._stopping.poll()
                     self._share_losses_if_due()
                     self.after_step()
-                    self._stopping.raise_if_interrupted()
-                    self._stopping.publish()
+                    self._stopping.end_step()
                 self._go_to_iteration(self.finished_iter + 1)
                 self._stopping.pending = None  # it must not stop a run that resumes from here
             except BaseException as error:
@@ -158,9 +158,11 @@ class TrainerBase:
         self._go_to_iteration(self.finished_iter)
         self.after_step()
         self.unfinished_hook = ""
-        self._stopping.poll()
-        self._stopping.raise_if_interrupted()
-        self._stopping.publish()
+        self._stopping.end_step()
+
+    def _take_step(self) -> StepResult | None:
+        self.before_step()
+        return self.run_step()
 
     def _prepare_steps(self) -> None:
         """Do a subclass's setup that draws random numbers, before the saved ones are restored."""
@@ -211,8 +213,9 @@ class TrainerBase:
 
     def on_exception(self, error: BaseException) -> None:
         self.error = error
+        set_iteration(error, self.iter)
         calls = self._dispatcher.calls["on_exception"]
-        if _is_agreed_stop(error):
+        if is_agreed(error):
             # An error in one hook must not keep the checkpoint hook from saving.
             errors = self._dispatcher.run_despite_errors(calls, error)
             comm.synchronize()  # the first rank to exit ends the job, so all wait for the save
@@ -232,7 +235,7 @@ class TrainerBase:
             self.on_exception(error)
             raise
         finally:
-            with nullcontext() if _is_agreed_stop(self.error) else comm.collectives_disabled():
+            with nullcontext() if is_agreed(self.error) else comm.collectives_disabled():
                 self._dispatcher.run_despite_errors(remaining)
 
     # For hooks
@@ -348,13 +351,21 @@ class SimpleTrainer(TrainerBase):
         self.precision = precision or Precision()
         self.accumulate_steps = accumulate_steps
         self.gather_metric_period = gather_metric_period
-        self._data_loader_iter = make_feed(data_loader, device_of(model))
+        self._has_own_step = not (is_built_in(self.run_step) and is_built_in(self.before_step))
+        self._loading = LoadGuard(self._stopping)
+        self._step_start = StepStart(self._train_state, self._dispatcher)
+        self._data_loader_iter = make_feed(data_loader, device_of(model), guard=self._loading)
         self._optimizers = OptimizerState(self.objectives, self.strategy)
         self._loss_names = LossNames()
 
+    def train(self, start_iter: int, max_iter: int) -> Any:
+        with self._loading.training():
+            return super().train(start_iter, max_iter)
+
     def run_step(self) -> StepResult | None:
         started = time.perf_counter()
-        micro_batches = [next(self._data_loader_iter) for _ in range(self.accumulate_steps)]
+        with self._loading:
+            micro_batches = [next(self._data_loader_iter) for _ in range(self.accumulate_steps)]
         data_time = time.perf_counter() - started
         losses: dict[str, Losses] = {}
         applied: Any = True
@@ -400,7 +411,8 @@ class SimpleTrainer(TrainerBase):
 
     @data_loader.setter
     def data_loader(self, data_loader: Iterable[Any]) -> None:
-        self._data_loader_iter = make_feed(data_loader, device_of(self.model), self.finished_epochs)
+        device, epoch = device_of(self.model), self.finished_epochs
+        self._data_loader_iter = make_feed(data_loader, device, epoch, self._loading)
 
     def reset_data_loader(self, data_loader_builder: Callable[[], Iterable[Any]]) -> None:
         """Continue with the loader that `data_loader_builder()` returns."""
@@ -424,6 +436,18 @@ class SimpleTrainer(TrainerBase):
         self.strategy.warm_up(self.model)
         self._data_loader_iter.start()
         self.ranks_share_epochs = self._data_loader_iter.ends_epochs_together()
+
+    def _take_step(self) -> StepResult | None:
+        """If the data fails to load, return to the end of the previous step, which can be saved."""
+        self._step_start.record(self._has_own_step or self._data_loader_iter.may_draw)
+        self.before_step()
+        self._data_loader_iter.mark()
+        try:
+            return self._loading.run(self.run_step)
+        except BaseException as error:
+            if is_agreed(error):
+                self._step_start.restore(self._data_loader_iter)
+            raise
 
     def _close_step(self, result: StepResult | None) -> None:
         self._train_state.finished_epochs = self._data_loader_iter.epoch
@@ -470,11 +494,6 @@ class AMPTrainer(SimpleTrainer):
 def _model_of(trainer: TrainerBase) -> nn.Module | None:
     """A subclass of `TrainerBase` need not have a model."""
     return getattr(trainer, "model", None)
-
-
-def _is_agreed_stop(error: BaseException | None) -> bool:
-    """All ranks raise this error at the same iteration, so collectives still work."""
-    return isinstance(error, Interrupted) and error.agreed
 
 
 def _copies(losses: Mapping[str, Any], prefix: str = "") -> Losses:

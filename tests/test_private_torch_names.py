@@ -31,6 +31,7 @@ GLOBALS = {
     "torch.storage._load_from_bytes",
     "torch.utils._python_dispatch.TorchDispatchMode",
     "torch.utils._python_dispatch._disable_current_modes",
+    "torch.utils.data._utils.signal_handling._set_SIGCHLD_handler",
 }
 
 # Attributes of torch's objects, by the class that defines them.

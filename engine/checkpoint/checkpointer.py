@@ -24,6 +24,7 @@ from engine.utils.devices import device_of
 from engine.utils.file_io import report_write_errors, write_text
 
 from .archive import FORMAT_VERSION
+from .classes import classes_in, classes_of, require_same_classes
 from .matching import match_weights
 from .serialization import DEVICES_KEY, from_plain, record_devices, restore_devices, to_plain
 from .sources import POINTER, Source, find_checkpoint, has_checkpoint, read_pointer
@@ -251,6 +252,9 @@ class DetectionCheckpointer(Checkpointer):
         """Like `load`, for a file that has been read."""
         names = list(self.checkpointables) if names is None else names
         targets = {key: self.checkpointables[key] for key in names if key in content}
+        if source.exact and (classes := classes_of(self.model)):
+            metadata = from_plain(content.get("metadata", {}), source.trusted)
+            require_same_classes(classes_in(metadata), classes, "the model")
         for key, each in targets.items():
             if implements(each, ReviewsState):
                 each.review_state_dict(content[key])

@@ -20,6 +20,7 @@ class Key:
     items: type | None = None
     optional: type | None = None
     free_form: bool = False
+    per_machine: bool = False
 
     def default_value(self) -> Any:
         return self.default() if callable(self.default) else self.default
@@ -38,6 +39,7 @@ def define_key(
     minimum: float | None = None,
     items: type | None = None,
     optional: type | None = None,
+    per_machine: bool = False,
 ) -> None:
     """Add a key to every config that `get_cfg` makes.
 
@@ -49,11 +51,12 @@ def define_key(
         minimum: the smallest value allowed (for a tuple or list, of each element).
         items: the type of the elements of a tuple or list.
         optional: the key's type, if it may also be None.
+        per_machine: whether the ranks of a job may have different values.
     """
     if isinstance(default, dict):
         raise InputError(f"The default of {name} is a mapping. Use define_section for it.")
     load_tasks()
-    add_key(Key(name, default, doc, choices, minimum, items, optional))
+    add_key(Key(name, default, doc, choices, minimum, items, optional, per_machine=per_machine))
 
 
 def define_section(name: str, doc: str) -> None:

@@ -25,22 +25,25 @@ def best_device(ranks: int = 1) -> str:
 
 # fmt: off
 key("VERSION", 2, "The config format, as in Detectron2.", choices=(2,))
-key("OUTPUT_DIR", "./output", "The run folder: a local path or `s3://bucket/prefix`.")
+key("OUTPUT_DIR", "./output", "The run folder: a local path or `s3://bucket/prefix`.",
+    per_machine=True)
 key("SEED", -1, "Seeds everything. A negative value picks a seed, which `config.yaml` records.")
-key("IMPORTS", (), "Module names or `.py` paths, imported on every rank first.", items=str)
+key("IMPORTS", (), "Module names or `.py` paths, imported on every rank first.", items=str,
+    per_machine=True)
 key("HOOKS", [], "Extra hooks: a list of `{NAME, arguments...}`.", items=dict)
-key("WRITERS", [], "Extra writers: a list of `{NAME, arguments...}`.", items=dict)
+key("WRITERS", [], "Extra writers: a list of `{NAME, arguments...}`.", items=dict, per_machine=True)
 key("LOG_PERIOD", 20, "Iterations between two writes of the metrics.", minimum=1)
 key("DETERMINISTIC", False, "Ask torch for deterministic kernels, for exact bits on CUDA.")
-key("CUDNN_BENCHMARK", False, "Let cuDNN time its algorithms; helps when shapes are fixed.")
+key("CUDNN_BENCHMARK", False, "Let cuDNN time its algorithms; helps when shapes are fixed.",
+    per_machine=True)
 key("FLOAT32_PRECISION", "", "For float32 products; `high` allows TF32. Empty keeps torch's own.",
     choices=("", "highest", "high", "medium"))
 
 key("MODEL.META_ARCHITECTURE", "", "A name in `META_ARCH_REGISTRY`, built as `Name(cfg)`.")
 key("MODEL.ARGS", {}, "Free-form settings for the model.", free_form=True)
-key("MODEL.WEIGHTS", "", "A path or URL of weights to start from.")
+key("MODEL.WEIGHTS", "", "A path or URL of weights to start from.", per_machine=True)
 key("MODEL.DEVICE", best_device, "`cuda`, `cuda:N` for one rank, `mps` or `cpu`. The default is "
-    "the best one present; on a Mac, `cpu` for several ranks.")
+    "the best one present; on a Mac, `cpu` for several ranks.", per_machine=True)
 key("MODEL.DTYPE", "float32", "The type in which the weights are kept.",
     choices=("float32", "bfloat16", "float16"))
 key("MODEL.SYNC_BN", False, "Compute BatchNorm statistics over all ranks, on CPU too.")
@@ -57,8 +60,9 @@ key("DATASETS.TRAIN", (), "Names or paths of the training sets, which are joined
 key("DATASETS.TEST", (), "Names or paths of the sets to evaluate, one by one.", items=str)
 
 key("DATALOADER.NUM_WORKERS", -1, "Loader processes for each rank; -1 chooses from the free cores.",
-    minimum=-1)
-key("DATALOADER.PREFETCH_FACTOR", 2, "Batches that each worker keeps ready.", minimum=1)
+    minimum=-1, per_machine=True)
+key("DATALOADER.PREFETCH_FACTOR", 2, "Batches that each worker keeps ready.", minimum=1,
+    per_machine=True)
 key("DATALOADER.SAMPLER_TRAIN", "TrainingSampler", "How training samples are drawn.",
     choices=("TrainingSampler", "RepeatFactorTrainingSampler"))
 key("DATALOADER.REPEAT_THRESHOLD", 0.0, "Classes rarer than this are repeated.", minimum=0)
@@ -134,7 +138,8 @@ key("PARALLEL.DDP.COMPRESSION", "", "Send gradients in this type.",
     choices=("", "float16", "bfloat16"))
 key("PARALLEL.DDP.SHARED_MEMORY", True, "CPU ranks of one machine sum gradients in shared memory.")
 key("PARALLEL.DDP.WRAPPER", "", "The dotted name of a class to use in place of torch's DDP.")
-key("PARALLEL.DP.DEVICES", (), "The GPUs that `dp` uses; empty for all of the rank's.", items=int)
+key("PARALLEL.DP.DEVICES", (), "The GPUs that `dp` uses; empty for all of the rank's.", items=int,
+    per_machine=True)
 key("PARALLEL.DP.BATCH_DIM", 0, "The dimension along which `dp` splits tensors.", minimum=0)
 key("PARALLEL.PIPELINE.STAGES", 0, "The number of stages; 0 for one on each rank.", minimum=0)
 key("PARALLEL.PIPELINE.CHUNKS", 4, "The number of chunks in each micro-batch.", minimum=1)
@@ -143,6 +148,8 @@ key("PARALLEL.PIPELINE.SCHEDULE", "1f1b", "The order of forward and backward pas
 key("PARALLEL.PIPELINE.BALANCE", (), "The number of layers in each stage; empty balances them by "
     "measured memory.", items=int)
 
-key("WATCHDOG.TIMEOUT", 1800.0, "Seconds without progress, once training has begun, before a hang "
-    "is reported; 0 turns the watchdog off.", minimum=0)
+key("WATCHDOG.TIMEOUT", 1800.0, "Seconds without progress before a hang is reported; 0 turns the "
+    "watchdog off.", minimum=0, per_machine=True)
+key("WATCHDOG.SCORING_TIMEOUT", 0.0, "The same for an evaluator's `evaluate`, which may be long "
+    "and silent; 0 is ten times `TIMEOUT`.", minimum=0, per_machine=True)
 # fmt: on

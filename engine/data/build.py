@@ -18,7 +18,8 @@ from .datasets import DatasetFromList
 from .fetching import Fetcher
 from .iterable import plain_loader
 from .loaders import EvaluationLoader, TrainLoader
-from .samplers import RepeatFactorTrainingSampler, StreamSampler, TrainingSampler
+from .samplers import RepeatFactorTrainingSampler, ShardSampler, StreamSampler, TrainingSampler
+from .summaries import is_shard
 
 _MAX_AUTO_WORKERS = 8
 
@@ -72,6 +73,7 @@ def build_train_loader(
     if sampler is None and not isinstance(fetcher.dataset, IterableDataset):
         sampler = _build_sampler(cfg, fetcher.dataset)
     if isinstance(sampler, StreamSampler):
+        sampler = ShardSampler(sampler) if is_shard(fetcher.dataset) else sampler
         return TrainLoader(fetcher, sampler, **options)
     return plain_loader(fetcher, sampler=sampler, drop_last=True, **options)
 

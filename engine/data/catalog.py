@@ -9,6 +9,8 @@ from engine.utils import InputError, did_you_mean
 from engine.utils.errors import UnknownNameError
 from engine.utils.registry import load_tasks
 
+from .summaries import record_summary
+
 _Entry = TypeVar("_Entry")
 
 
@@ -69,7 +71,9 @@ class _DatasetCatalog(_Catalog[Callable[[], Any]]):
     def get(self, name: str) -> Any:  # type: ignore[override]
         """Load the data set called `name`."""
         self.resolve(name)
-        return self[name]()
+        dataset = self[name]()
+        record_summary(name, dataset, vars(MetadataCatalog.data.get(name, Metadata())))
+        return dataset
 
 
 class Metadata(SimpleNamespace):

@@ -11,6 +11,7 @@ from engine.protocols import DeclaresDeterminism, FetchesBatches, HasCollate, im
 from engine.utils.random_state import preserved_cpu_generators, seed_cpu_generators
 
 from .counter_random import CounterRandom
+from .failed_samples import note_batch, note_sample
 
 
 @dataclass
@@ -42,9 +43,11 @@ class Fetcher:
     def __call__(self, indices: torch.Tensor, random: CounterRandom) -> Any:
         dataset = self.dataset
         if self.batched:
-            if implements(dataset, FetchesBatches):
-                return dataset.fetch_batch(indices, random)
-            return [tensor.index_select(0, indices.to(tensor.device)) for tensor in dataset.tensors]
+            try:
+                return self._fetch_whole(indices, random)
+            except Exception as error:
+                note_batch(error, indices.tolist())
+                raise
 
         deterministic = implements(dataset, DeclaresDeterminism) and dataset.deterministic
         seed_each = self.mapper or not deterministic
@@ -53,8 +56,26 @@ class Fetcher:
             for index, seed in zip(indices.tolist(), random.seeds(), strict=True):
                 if seed_each or not samples:  # the collate function may draw, too
                     seed_cpu_generators(seed)
-                samples.append(self.mapper(dataset[index]) if self.mapper else dataset[index])
-            return self.collate(samples)
+                samples.append(self._fetch_one(index))
+            try:
+                return self.collate(samples)
+            except Exception as error:
+                note_batch(error, indices.tolist())
+                raise
+
+    def _fetch_whole(self, indices: torch.Tensor, random: CounterRandom) -> Any:
+        if implements(self.dataset, FetchesBatches):
+            return self.dataset.fetch_batch(indices, random)
+        return [each.index_select(0, indices.to(each.device)) for each in self.dataset.tensors]
+
+    def _fetch_one(self, index: int | None, sample: Any = None) -> Any:
+        """Read and map a sample. Without an `index`, map the given one."""
+        try:
+            sample = sample if index is None else self.dataset[index]
+            return self.mapper(sample) if self.mapper else sample
+        except Exception as error:
+            note_sample(error, self.dataset, index, sample)
+            raise
 
     def collate(self, samples: list[Any]) -> Any:
         if self.collate_fn is None and implements(self.dataset, HasCollate):
@@ -63,4 +84,4 @@ class Fetcher:
 
     def map_and_collate(self, samples: list[Any]) -> Any:
         """Map and collate samples that a torch `DataLoader` has read."""
-        return self.collate(list(map(self.mapper, samples)) if self.mapper else samples)
+        return self.collate([self._fetch_one(None, sample) for sample in samples])

@@ -15,6 +15,7 @@ from .counter_random import CounterRandom
 from .fetching import Fetcher
 from .prefetch import on_device
 from .samplers import InferenceSampler, StreamSampler
+from .summaries import is_shard
 from .workers import start_iterator
 
 
@@ -91,11 +92,15 @@ class TrainLoader(BatchLoader):
             yield batch
 
     def state_dict(self) -> dict[str, int]:
-        return {"position": self.position, "seed": self.sampler.seed}
+        return {"position": self.position, "seed": self.sampler.seed, "epoch_size": self.epoch_size}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        """Load a saved position. It applies to iterators that are created afterwards."""
-        self.position = state["position"]
+        """Load a saved position. It applies to iterators that are created afterwards.
+
+        If the epochs had another size, the position is scaled, so that their count is kept.
+        """
+        saved_size = state.get("epoch_size", self.epoch_size)
+        self.position = state["position"] * self.epoch_size // saved_size
         self.sampler.seed = state["seed"]
 
 
@@ -108,7 +113,8 @@ class EvaluationLoader(BatchLoader):
     def __init__(self, fetcher: Fetcher, **options: Any) -> None:
         super().__init__(fetcher, **options)
         size, step = len(self.dataset), self.batch_size
-        share = InferenceSampler(math.ceil(size / step))
+        count = math.ceil(size / step)
+        share = range(count) if is_shard(self.dataset) else InferenceSampler(count)
         self._batches = [range(i * step, min((i + 1) * step, size)) for i in share]
 
     def fetch(self, positions: range) -> Any:

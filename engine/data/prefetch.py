@@ -36,5 +36,9 @@ def _on_side_stream(batches: Iterator[Any], device: torch.device) -> Iterator[An
         # The next copy may reuse freed memory, even of objects whose tensors were not found
         # above, so it waits for the work queued so far. It still overlaps with this batch's step.
         side.wait_stream(main)
-        upcoming = begin_copy()
+        try:
+            upcoming = begin_copy()
+        except Exception:
+            yield batch  # the error belongs to the next step
+            raise
         yield batch

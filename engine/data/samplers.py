@@ -117,6 +117,24 @@ class RepeatFactorTrainingSampler(StreamSampler):
         return torch.tensor([max((factors[c] for c in own), default=1.0) for own in present])
 
 
+class ShardSampler(StreamSampler):
+    """Gives each rank all of `base`, which samples that rank's own shard.
+
+    An epoch lasts as long as the longest shard, and shorter ones repeat a few samples in it. All
+    ranks must construct this.
+    """
+
+    def __init__(self, base: StreamSampler) -> None:
+        longest = max(comm.all_gather(base.epoch_size))
+        super().__init__(longest * current_mesh().data_size, base.seed)
+        self._base = base
+
+    def epoch_indices(self, epoch: int) -> torch.Tensor:
+        self._base.seed = self.seed  # a resume restores only this sampler's seed
+        own = self._base.epoch_indices(epoch)
+        return own[torch.arange(self.epoch_size) // self._mesh.data_size % len(own)]
+
+
 class InferenceSampler(Sampler[int]):
     """This rank's contiguous share of `range(size)`. Nothing is padded, so it may be empty."""
 

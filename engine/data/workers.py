@@ -1,29 +1,71 @@
-"""Loader workers that ignore a signal to the whole job, and exit when their rank does."""
+"""Loader workers that ignore a signal to the whole job, report errors, and exit with their rank."""
 
+import functools
 import os
+import pickle
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from engine.utils.signals import STOP_SIGNALS, stop_signals_blocked
+
+from .failed_samples import note_sample_in_traceback
 
 
 def start_iterator(loader: Iterable[Any]) -> Iterator[Any]:
     """Return `iter(loader)`. Its workers ignore stop signals, so the run can still be saved."""
     if not isinstance(loader, DataLoader) or not loader.num_workers:
         return iter(loader)
-    user_init = loader.worker_init_fn
+    user_init, user_collate = loader.worker_init_fn, loader.collate_fn
     loader.worker_init_fn = _WorkerInit(os.getpid(), user_init)
+    loader.collate_fn = functools.partial(_collate_and_pickle, user_collate)
     try:
         with stop_signals_blocked():  # the workers inherit the mask
             return iter(loader)
     finally:
-        loader.worker_init_fn = user_init
+        loader.worker_init_fn, loader.collate_fn = user_init, user_collate
+
+
+def _collate_and_pickle(collate: Callable[[Any], Any], samples: Any) -> Any:
+    """Pickle the batch where torch passes an error on to the rank.
+
+    The worker's queue would do it in a thread that drops the batch on an error, such as a full
+    `/dev/shm`, and the rank would wait for ever.
+    """
+    batch = collate(samples)
+    return _Pickled(bytes(ForkingPickler.dumps(batch))) if get_worker_info() else batch
+
+
+@dataclass
+class _Pickled:
+    """Unpickles as the object that `data` holds."""
+
+    data: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.data,)
+
+
+def _name_failed_samples(dataset: Any) -> None:
+    """Wrap the method that torch fetches a batch with, since only a traceback's text is sent."""
+    fetch = getattr(dataset, "__getitems__", None)
+
+    def fetch_and_name(indices: list[Any]) -> Any:
+        try:
+            return fetch(indices) if fetch else [dataset[index] for index in indices]
+        except Exception as error:
+            note_sample_in_traceback(error)
+            raise
+
+    with suppress(TypeError):  # a built-in type, such as a list
+        vars(dataset)["__getitems__"] = fetch_and_name
 
 
 @dataclass
@@ -40,6 +82,8 @@ class _WorkerInit:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         if self.user_init:
             self.user_init(worker_id)
+        if worker := get_worker_info():
+            _name_failed_samples(worker.dataset)
 
     def _exit_with_rank(self) -> None:
         """Exit when the rank sends SIGTERM or has ended. Ignore signals from other processes."""

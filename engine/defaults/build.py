@@ -13,6 +13,7 @@ from engine.hooks import HOOK_REGISTRY
 from engine.hooks.memory import OutOfMemoryReport
 from engine.hooks.summary import ModelSummary
 from engine.hooks.timing import RunStatistics
+from engine.solver.build import with_length
 from engine.train_loop import HookBase
 from engine.utils import InputError
 from engine.utils.file_io import is_remote
@@ -54,6 +55,21 @@ def default_hooks(trainer: Any) -> list[HookBase]:
         built.append(RunStatistics(solver.IMS_PER_BATCH, cfg.LOG_PERIOD))
         built.append(hooks.PeriodicWriter(trainer.build_writers(), cfg.LOG_PERIOD))
     return built
+
+
+def change_length(trainer: Any, iterations: int) -> None:
+    """Give a `DefaultTrainer` that has not trained yet another length, with its schedules."""
+    trainer.cfg = cfg = with_length(trainer.cfg, iterations)
+    trainer.max_iter = iterations
+    others = [objective.optimizer for objective in trainer.objectives[1:]]
+    scheduling = [hook for hook in trainer.hooks if isinstance(hook, hooks.LRScheduler)]
+    pairs = [(hook.optimizer, hook.scheduler) for hook in scheduling if hook.optimizer in others]
+    for optimizer, scheduler in [(trainer.optimizer, trainer.scheduler), *pairs]:
+        for group in optimizer.param_groups:
+            group["lr"] = group.get("initial_lr", group["lr"])
+        rebuilt = trainer.build_lr_scheduler(cfg, optimizer)
+        if rebuilt is not None and type(rebuilt) is type(scheduler):
+            vars(scheduler).update(vars(rebuilt))  # in place, since hooks hold it
 
 
 def configured_hooks(cfg: CfgNode, model: Any, checkpointer: Any) -> list[HookBase]:

@@ -9,6 +9,7 @@ from typing import Any
 from engine.config import CfgNode, get_cfg
 from engine.config.schema import best_device
 from engine.launcher import DEFAULT_TIMEOUT, launch
+from engine.launcher.watchdog import Timeouts, Watchdog, watch_shutdown
 from engine.utils import did_you_mean, exit_on_bad_input
 
 _DESCRIPTION = "Each KEY VALUE or KEY=VALUE overrides a key of the config, as in SEED 1."
@@ -75,8 +76,10 @@ def load_config(args: argparse.Namespace) -> CfgNode:
 
 def launch_from_args(main_func: Callable[[argparse.Namespace], Any], args: Any) -> None:
     """Run `main_func(args)` on every rank of the job that the flags and the config describe."""
-    with exit_on_bad_input():
+    with exit_on_bad_input(), Watchdog(Timeouts()):  # the config may have to be downloaded
         cfg = load_config(args)
+    timeouts = Timeouts(cfg.WATCHDOG.TIMEOUT, cfg.WATCHDOG.SCORING_TIMEOUT)
+    watch_shutdown(timeouts)
     launch(
         main_func,
         args.num_gpus,
@@ -84,8 +87,9 @@ def launch_from_args(main_func: Callable[[argparse.Namespace], Any], args: Any) 
         args.machine_rank,
         args.dist_url,
         args=(args,),
-        timeout=max(DEFAULT_TIMEOUT, timedelta(seconds=min(2 * cfg.WATCHDOG.TIMEOUT, 1e8))),
+        timeout=max(DEFAULT_TIMEOUT, timedelta(seconds=min(2 * timeouts.limit(scoring=True), 1e8))),
         max_restarts=args.max_restarts,
         device=cfg.MODEL.DEVICE,
         devices_per_rank=cfg.PARALLEL.DEVICES_PER_RANK,
+        hang_timeouts=timeouts,
     )

@@ -10,12 +10,15 @@ import torch
 from engine import comm
 from engine.checkpoint.sources import has_checkpoint
 from engine.config import CfgNode, import_user_modules
+from engine.launcher.watchdog import set_timeouts
 from engine.run import Run
 from engine.utils import InputError, seed_all_rng, setup_logger
 from engine.utils.current_run import set_current_run
 from engine.utils.devices import select_device
 from engine.utils.logger import drop_log_files
 from engine.utils.random_state import new_seed
+
+from .rank_agreement import check_configs
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +37,9 @@ def default_setup(cfg: CfgNode, args: Any) -> None:
     drop_log_files()  # those of an earlier run in this process
     setup_logger(distributed_rank=rank)
     select_device(cfg.MODEL.DEVICE)
+    set_timeouts(usual=cfg.WATCHDOG.TIMEOUT, scoring=cfg.WATCHDOG.SCORING_TIMEOUT)
     import_user_modules(cfg.IMPORTS)
+    check_configs(cfg)
 
     if training and cfg.OUTPUT_DIR:
         _open_run(cfg, args)

@@ -12,9 +12,11 @@ from torch.optim import Optimizer
 
 from engine import comm, solver
 from engine.checkpoint import DetectionCheckpointer
+from engine.checkpoint.classes import classes_of
 from engine.config import CfgNode, import_user_modules
 from engine.data import DatasetCatalog, build_test_loader, build_train_loader
 from engine.data.build import use_model_collate
+from engine.data.summaries import recording_summaries
 from engine.evaluation import (
     DatasetEvaluator,
     inference_on_dataset,
@@ -23,6 +25,7 @@ from engine.evaluation import (
 )
 from engine.evaluation.results import check_expectations, write_results
 from engine.events import WRITER_REGISTRY, EventWriter
+from engine.launcher.watchdog import set_timeouts
 from engine.modeling.build import build_model, compile_model, model_class
 from engine.parallel import build_strategy, strategy_of, unwrap_model
 from engine.protocols import (
@@ -33,7 +36,7 @@ from engine.protocols import (
     implements,
 )
 from engine.run import Run, check_output_dir
-from engine.solver.build import complete_optimizer
+from engine.solver.build import complete_optimizer, steps_per_epoch
 from engine.train_loop import HookBase, SimpleTrainer
 from engine.utils import InputError, preserved_random_state
 from engine.utils.current_run import announce_write
@@ -41,7 +44,9 @@ from engine.utils.logger import ensure_logger
 
 from . import build
 from .config_changes import config_state, review_changes
+from .data_changes import TrainingData
 from .eval_only import load_for_evaluation
+from .rank_agreement import check_configs, check_datasets, check_models
 
 logger = logging.getLogger(__name__)
 
@@ -62,13 +67,22 @@ class DefaultTrainer(SimpleTrainer):
     def __init__(self, cfg: CfgNode) -> None:
         ensure_logger(comm.get_rank())
         import_user_modules(cfg.IMPORTS)
+        check_configs(cfg)
+        set_timeouts(usual=cfg.WATCHDOG.TIMEOUT, scoring=cfg.WATCHDOG.SCORING_TIMEOUT)
         scaled_to = cfg.SOLVER.SCALE_TO_WORLD_SIZE or comm.get_world_size()
         self._given_cfg = cfg
         self._config_state = config_state(cfg, scaled_to if cfg.SOLVER.REFERENCE_WORLD_SIZE else 0)
         cfg = self.auto_scale_workers(cfg, scaled_to)
 
-        model = self.prepare_model(cfg, training=True)
-        loader = self.build_loader_for(cfg, model)
+        with recording_summaries() as loaded:
+            model = self.prepare_model(cfg, training=True)
+            loader = self.build_loader_for(cfg, model)
+        check_datasets("DATASETS.TRAIN", cfg.DATASETS.TRAIN, loaded)
+        # A model that names its classes may match those of the data to them by name.
+        names = () if classes_of(unwrap_model(model)) else cfg.DATASETS.TRAIN
+        datasets = [loaded[name] for name in names if name in loaded]
+        self._training_data = TrainingData.of(loader, steps_per_epoch(cfg, loader), datasets)
+        self._max_epochs = cfg.SOLVER.MAX_EPOCHS
         self.cfg = cfg = solver.resolve_epochs(cfg, loader)
         super().__init__(
             model,
@@ -167,6 +181,7 @@ class DefaultTrainer(SimpleTrainer):
         strategy = build_strategy(cfg)
         with strategy.building():
             model = cls.build_model(cfg)
+        check_models(model)
         compile_model(cfg, model)
 
         def example_batch() -> Any:
@@ -219,7 +234,7 @@ class DefaultTrainer(SimpleTrainer):
         strategy, results = strategy_of(model), {}
         for index, name in enumerate(names):
             with preserved_random_state(), strategy.mesh.as_current():
-                loader = cls.build_test_loader(cfg, name)
+                loader = cls._checked_test_loader(cfg, name)
                 evaluator = given[index] if given else cls.build_evaluator(cfg, name)
             with strategy.evaluation(model):
                 results[name] = comm.broadcast(inference_on_dataset(model, loader, evaluator))
@@ -228,6 +243,13 @@ class DefaultTrainer(SimpleTrainer):
         if results and cfg.OUTPUT_DIR and comm.is_main_process():
             write_results(cfg.OUTPUT_DIR, results)
         return results[names[0]] if len(results) == 1 else results
+
+    @classmethod
+    def _checked_test_loader(cls, cfg: CfgNode, name: str) -> Any:
+        with recording_summaries() as loaded:
+            loader = cls.build_test_loader(cfg, name)
+        check_datasets(f"DATASETS.TEST[{cfg.DATASETS.TEST.index(name)}]", [name], loaded)
+        return loader
 
     @classmethod
     def evaluate(cls, cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
@@ -254,6 +276,8 @@ class DefaultTrainer(SimpleTrainer):
                 for name in self.cfg.DATASETS.TEST:
                     if not self._overrides("build_test_loader"):
                         DatasetCatalog.resolve(name)
+                        if comm.get_world_size() > 1:
+                            self._checked_test_loader(self.cfg, name)
                     self.build_evaluator(self.cfg, name)
 
     def _overrides(self, method: str) -> bool:
@@ -263,9 +287,13 @@ class DefaultTrainer(SimpleTrainer):
     # The saved state
 
     def review_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Log the config's changes since a checkpoint, and refuse those that cannot apply."""
+        """Log the changes to the config and the data, and refuse those that cannot apply."""
         if "config" in state_dict:
             review_changes(state_dict["config"], self._config_state)
+        self._training_data.continue_from(state_dict, self._max_epochs)
+        if self._max_epochs and self._training_data.first_iteration:
+            build.change_length(self, self._training_data.length(self._max_epochs))
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"config": self._config_state}
+        records = {"config": self._config_state, "training_data": self._training_data.state_dict()}
+        return super().state_dict() | records

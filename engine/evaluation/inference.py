@@ -11,6 +11,7 @@ from torch import nn
 
 from engine.data.build import use_model_collate
 from engine.data.workers import start_iterator
+from engine.launcher.watchdog import Phase, watched_as
 from engine.parallel import strategy_of
 from engine.utils import preserved_random_state, report_progress
 
@@ -61,7 +62,7 @@ def inference_on_dataset(
             call("before_inference")
             yield batch
 
-    with preserved_random_state():
+    with preserved_random_state(), watched_as(Phase.STEPS):
         evaluator.reset()
         with torch.no_grad(), ExitStack() as stack:
             if isinstance(model, nn.Module):
@@ -73,7 +74,8 @@ def inference_on_dataset(
                 if strategy.mesh.model_rank == 0:  # the others have the same samples
                     evaluator.process(inputs, outputs)
             call("on_end")
-        return evaluator.evaluate() or {}
+        with watched_as(Phase.SCORING):
+            return evaluator.evaluate() or {}
 
 
 def with_progress(loader: Any) -> Iterator[Any]:

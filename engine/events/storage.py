@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from engine.utils import report_progress
+
 from .history import History
 from .step_losses import StepLosses
 
@@ -172,6 +174,7 @@ class EventStorage:
     def step(self) -> None:
         """Advance to the next iteration. Only a loop without a trainer needs to call this."""
         self.iter += 1
+        report_progress()
 
     @property
     def iteration(self) -> int:

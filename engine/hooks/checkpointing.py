@@ -7,15 +7,16 @@ from engine.checkpoint import DetectionCheckpointer
 from engine.checkpoint.checkpointer import SaveOptions
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.loop.period import Period
-from engine.utils.signals import Interrupted
+from engine.loop.stop import is_agreed
 
 from .checks import require_whole_model
 
 
 @HOOK_REGISTRY.register()
 class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
-    """Saves every `period` in the background, and at the end, on a signal and before evaluation.
+    """Saves every `period`, in the background.
 
+    It also saves at the end, before an evaluation, on a signal, and when data fails to load.
     Register it on every rank so that a run resumes exactly. It also works on rank 0 alone.
     """
 
@@ -53,7 +54,7 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
         self.save_numbered(self.trainer.iter, self._options(), keep=False)
 
     def on_exception(self, error: BaseException) -> None:
-        if isinstance(error, Interrupted) and error.agreed:
+        if is_agreed(error):
             if self._saved_at != self.trainer.finished_iter:
                 self.save_numbered(self.trainer.finished_iter, self._options())
             self._wait()

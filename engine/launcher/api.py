@@ -1,7 +1,5 @@
 """`launch`, which starts a job on one machine or several, under torchrun or under SLURM."""
 
-import os
-import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,6 +9,7 @@ from engine.utils import InputError, exit_on_bad_input
 from . import slurm
 from .placement import plan_placement, torchrun_placement
 from .rank import Job, run_single_rank, run_under_torchrun
+from .watchdog import Timeouts
 
 # The watchdog detects hangs. A rank may have to wait for hours while another one evaluates.
 DEFAULT_TIMEOUT = timedelta(hours=24)
@@ -28,6 +27,7 @@ def launch(
     max_restarts: int | None = None,
     device: str | None = None,
     devices_per_rank: int = 1,
+    hang_timeouts: Timeouts | None = None,
 ) -> None:
     """Run `main_func(*args)` once for each device, with `engine.comm` set up.
 
@@ -43,29 +43,27 @@ def launch(
             it is taken from `args[0]`, if that came from `default_argument_parser`.
         device: `cuda`, `mps` or `cpu`; by default CUDA if it is available.
         devices_per_rank: how many of the GPUs each rank gets.
+        hang_timeouts: the watchdog's, until `default_setup` or a trainer sets them.
     """
     if max_restarts is None:
         max_restarts = getattr(args[0], "max_restarts", 0) if args else 0
-    job = Job(main_func, tuple(args), timeout)
-    try:
-        with exit_on_bad_input():
-            if max_restarts < 0:
-                raise InputError(f"--max-restarts is {max_restarts}. Use 0 or more.")
-            if placement := torchrun_placement(device, devices_per_rank):
-                if max_restarts:
-                    raise InputError("Under torchrun, give --max-restarts to torchrun itself.")
-                return run_under_torchrun(job, placement)
-            placement = plan_placement(
-                num_gpus_per_machine, num_machines, machine_rank, dist_url, device, devices_per_rank
-            )
-            machine_rank = placement.launcher
-            if placement.launchers * placement.ranks == 1 and not max_restarts:
-                return run_single_rank(job, placement)
+    job = Job(main_func, tuple(args), timeout, hang_timeouts or Timeouts())
+    with exit_on_bad_input():
+        if max_restarts < 0:
+            raise InputError(f"--max-restarts is {max_restarts}. Use 0 or more.")
+        if placement := torchrun_placement(device, devices_per_rank):
+            if max_restarts:
+                raise InputError("Under torchrun, give --max-restarts to torchrun itself.")
+            return run_under_torchrun(job, placement)
+        placement = plan_placement(
+            num_gpus_per_machine, num_machines, machine_rank, dist_url, device, devices_per_rank
+        )
+        if placement.launchers * placement.ranks > 1 or max_restarts:
             from .supervisor import supervise  # torch's elastic agent takes time to import
 
-            supervise(job, placement, max_restarts)
-    except SystemExit as end:
-        if machine_rank == 0 and "TORCHELASTIC_RUN_ID" not in os.environ:
-            sys.stdout.flush()
+            return supervise(job, placement, max_restarts)
+        try:
+            run_single_rank(job, placement)
+        except SystemExit as end:
             slurm.requeue_after_time_limit(end.code)
-        raise
+            raise

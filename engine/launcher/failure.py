@@ -1,6 +1,8 @@
 """Reports a job's failure once. The first process to notice records it in the job's store."""
 
+import hashlib
 import json
+import re
 import signal
 import sys
 import time
@@ -10,33 +12,43 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from engine import comm
 from engine.utils import InputError
 from engine.utils.errors import EXIT_BAD_INPUT, EXIT_FAILED, RunError
+from engine.utils.notes import note_exhausted_resource, notes_of
 from engine.utils.signals import STOP_SIGNALS, Interrupted
 
 from .rendezvous import poll
 
 
 class JobFailure(NamedTuple):
-    """An exit code and the reason for it."""
+    """An exit code and the reason for it.
+
+    Attributes:
+        fingerprint: equal for the same exception at the same iteration; empty for other failures.
+    """
 
     code: int
     message: str
+    fingerprint: str = ""
 
     @classmethod
     def from_exception(cls, error: BaseException, rank: int) -> "JobFailure":
-        notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
+        if isinstance(error, OtherRankFailed):
+            return error.failure
+        note_exhausted_resource(error)
+        notes = "".join(f"\n{note}" for note in notes_of(error))
         if isinstance(error, Interrupted):
             return cls(128 + error.signal, f"Stopped by {signal.Signals(error.signal).name}.")
         if isinstance(error, InputError):
             return cls(EXIT_BAD_INPUT, f"error: {error}{notes}")
         if isinstance(error, RunError):
-            return cls(EXIT_FAILED, f"error: {error}{notes}")
+            return cls(EXIT_FAILED, f"error: {error}{notes}", _fingerprint(error))
         if isinstance(error, SystemExit) and isinstance(error.code, int):
             return cls(error.code, f"Rank {rank} exited with code {error.code}.")
         text = "".join(traceback.format_exception(error)).rstrip()
         notes = "" if sys.version_info >= (3, 11) else notes  # newer tracebacks show them
-        return cls(EXIT_FAILED, f"Rank {rank} failed:\n{text}{notes}")
+        return cls(EXIT_FAILED, f"Rank {rank} failed:\n{text}{notes}", _fingerprint(error))
 
     @property
     def is_interruption(self) -> bool:
@@ -53,13 +65,39 @@ class JobFailure(NamedTuple):
             print(clear_line + self.message, file=sys.stderr, flush=True)
 
 
+class OtherRankFailed(SystemExit):
+    """Raised on the ranks that stop with the one that failed. Collectives still work."""
+
+    agreed = True
+
+    def __init__(self, failure: JobFailure) -> None:
+        super().__init__(failure.code)
+        self.failure = failure
+
+
+def set_iteration(error: BaseException, iteration: int) -> None:
+    """Record the iteration at which `error` ended training."""
+    vars(error).setdefault("_hookline_iteration", iteration)
+
+
+def _fingerprint(error: BaseException) -> str:
+    iteration = vars(error).get("_hookline_iteration")
+    if iteration is None or _is_peer_failure(error):
+        return ""
+    place = traceback.format_tb(error.__traceback__)[-1:]
+    text = re.sub(r"0x[0-9a-f]+|\d+", "", str(error))  # without addresses and process ids
+    described = ascii((iteration, comm.get_world_size(), type(error).__name__, place, text))
+    return hashlib.sha256(described.encode()).hexdigest()
+
+
 def report_failure(store: dist.Store, failure: JobFailure) -> JobFailure:
     """Print and record `failure`, unless one is already recorded. Returns the first one."""
     try:
         if store.add("failure/claims", 1) > 1:
             # Exiting now could get the first reporter killed before it has printed its message.
             poll(lambda: reported_failure(store) is not None, 5)
-            return reported_failure(store) or failure
+            if first := reported_failure(store):
+                return first
     except dist.DistError:  # machine 0 is gone, so each rank prints its own failure
         failure.show()
         return failure
@@ -76,5 +114,9 @@ def reported_failure(store: dist.Store) -> JobFailure | None:
 
 def wait_if_peer_failure(error: BaseException) -> None:
     """If `error` only means that another rank died, wait so that its failure is reported first."""
-    if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+    if _is_peer_failure(error):
         time.sleep(1)
+
+
+def _is_peer_failure(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or "gloo" in str(error).lower()

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,29 +19,41 @@ from engine.utils.signals import Interrupted, stop_signals
 
 from .cores import share_cores
 from .failure import JobFailure, report_failure, wait_if_peer_failure
+from .interfaces import choose_interface
 from .placement import Placement
 from .rendezvous import StoreAddress
-from .watchdog import job_store
+from .watchdog import Timeouts, Watchdog
 
 
 @dataclass(frozen=True)
 class Job:
-    """The function that every rank runs, and the timeout of its collectives."""
+    """The function that every rank runs, the timeout of its collectives, and the watchdog's."""
 
     main_func: Callable[..., Any]
     args: tuple[Any, ...]
     timeout: timedelta
+    hang_timeouts: Timeouts
+
+
+@dataclass(frozen=True)
+class RankPlace:
+    """A rank's place in the job. It is its launcher's `index`-th."""
+
+    rank: int
+    world_size: int
+    index: int
+    master: StoreAddress
 
 
 def run_single_rank(job: Job, placement: Placement) -> None:
     """Run a one-rank job in this process. Unexpected exceptions propagate, for debuggers."""
     store = dist.HashStore()
     try:
-        with stop_signals.handled(), job_store(store):
+        with stop_signals.handled(), Watchdog(job.hang_timeouts, store):
             if placement.first_gpu:
                 torch.cuda.set_device(placement.gpu_of(0))
             job.main_func(*job.args)
-        release_logs()
+            release_logs()
     except (Exception, Interrupted) as error:
         failure = JobFailure.from_exception(error, rank=0)
         log_to_files_only(logging.ERROR, failure.message)
@@ -53,26 +64,27 @@ def run_single_rank(job: Job, placement: Placement) -> None:
 
 def run_under_torchrun(job: Job, placement: Placement) -> None:
     """Run the rank that torchrun assigned to this process."""
-    store, rank, world_size = next(dist.rendezvous("env://", timeout=job.timeout))
+    with Watchdog(job.hang_timeouts):
+        store, rank, world_size = next(dist.rendezvous("env://", timeout=job.timeout))
     # torchrun's store outlives a restart, and still has the addresses of the dead ranks.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = dist.PrefixStore(f"hookline/{attempt}", store)
-    if StoreAddress(os.environ["MASTER_ADDR"]).is_loopback:
-        bind_collectives_to_loopback()
-    if code := run_rank(job, placement, store, rank, world_size, index=0):
+    place = RankPlace(rank, world_size, 0, StoreAddress(os.environ["MASTER_ADDR"]))
+    with Watchdog(job.hang_timeouts, store, rank, world_size):
+        code = run_rank(job, placement, store, place)
+    if code:
         raise SystemExit(code)
 
 
-def run_rank(
-    job: Job, placement: Placement, store: dist.Store, rank: int, world_size: int, index: int
-) -> int:
-    """Run the job as its launcher's `index`-th rank. Returns the exit code."""
+def run_rank(job: Job, placement: Placement, store: dist.Store, place: RankPlace) -> int:
+    """Run the job as one of several ranks, or under a launcher. Returns the exit code."""
     try:
-        with stop_signals.handled(), job_store(store):
+        with stop_signals.handled():
             if placement.uses_cuda:
-                torch.cuda.set_device(placement.gpu_of(index))
-            if world_size > 1:
-                _join_process_groups(job, placement, store, rank, world_size)
+                torch.cuda.set_device(placement.gpu_of(place.index))
+            choose_interface(place.master, store, place.rank, place.world_size)
+            if place.world_size > 1:
+                _join_process_groups(job, placement, store, place.rank, place.world_size)
                 share_cores()
             try:
                 job.main_func(*job.args)
@@ -81,20 +93,13 @@ def run_rank(
                     raise
     except BaseException as error:
         wait_if_peer_failure(error)
-        failure = report_failure(store, JobFailure.from_exception(error, rank))
+        failure = report_failure(store, JobFailure.from_exception(error, place.rank))
         log_to_files_only(logging.ERROR, failure.message)
         return failure.code
     release_logs()
     if dist.is_initialized():
         dist.destroy_process_group()
     return 0
-
-
-def bind_collectives_to_loopback() -> None:
-    """Make gloo and NCCL listen on loopback only, for a job on one machine."""
-    interfaces = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interfaces else ():
-        os.environ.setdefault(variable, interfaces[0])
 
 
 def _join_process_groups(

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from engine.utils import InputError
 
 RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
+_SILENT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -79,12 +81,12 @@ class StoreAddress:
         )
         return store, replace(self, port=port)
 
-    def connect(self) -> dist.Store:
+    def connect(self, timeout: timedelta = RENDEZVOUS_TIMEOUT) -> dist.Store:
         """Connect to the store, waiting until machine 0 has started it."""
         if self.file:
             return dist.FileStore(self.file)
-        wait_until(self._is_listening, f"machine 0 at {self.host}:{self.port}")
-        return dist.TCPStore(self.host, self.port, timeout=RENDEZVOUS_TIMEOUT)
+        wait_until(self._is_listening, lambda: f"machine 0 at {self.host}:{self.port}")
+        return dist.TCPStore(self.host, self.port, timeout=timeout)
 
     def _is_listening(self) -> bool:
         try:
@@ -98,11 +100,15 @@ class StoreAddress:
         return True
 
 
-def wait_until(ready: Callable[[], bool], awaited: str) -> None:
+def wait_until(ready: Callable[[], bool], awaited: Callable[[], str]) -> None:
     """Poll `ready`. Unlike torch's own waits, this can be interrupted by Ctrl-C."""
-    if not poll(ready, RENDEZVOUS_TIMEOUT.total_seconds()):
+    if poll(ready, _SILENT_SECONDS):
+        return
+    message = f"Waiting up to {RENDEZVOUS_TIMEOUT} for {awaited()}."
+    print(message, "If a machine was lost, run its command again.", file=sys.stderr, flush=True)
+    if not poll(ready, RENDEZVOUS_TIMEOUT.total_seconds() - _SILENT_SECONDS):
         raise InputError(
-            f"Waited {RENDEZVOUS_TIMEOUT} for {awaited}. Check that every machine was started "
+            f"Waited {RENDEZVOUS_TIMEOUT} for {awaited()}. Check that every machine was started "
             "with the same --num-machines and --dist-url."
         )
 

@@ -110,6 +110,7 @@ def requeue_after_time_limit(exit_code: object) -> None:
         state = _scontrol("show", "job", job).stdout
         if not re.search(r"JobState=TIMEOUT|Reason=TimeLimit", state):
             return
+    sys.stdout.flush()
     print(f"Requeueing SLURM job {job}.", file=sys.stderr, flush=True)
     answer = _scontrol("requeue", job)
     if answer.returncode > 0:

@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import sys
-import uuid
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -12,23 +11,24 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.elastic.agent.server import api as elastic
 from torch.distributed.elastic.events import Event, EventSource
-from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
-from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from engine.utils import InputError
 from engine.utils.errors import EXIT_FAILED
-from engine.utils.signals import STOP_SIGNALS, Interrupted
+from engine.utils.signals import Interrupted, handle_stop_signals
 
+from . import slurm
 from .failure import JobFailure, report_failure, reported_failure
+from .membership import JobHistory, Rendezvous, round_store
 from .placement import Placement
 from .processes import start_fork_server, start_rank_process
-from .rank import Job, bind_collectives_to_loopback, run_rank
-from .rendezvous import RENDEZVOUS_TIMEOUT, StoreAddress, poll, wait_until
+from .rank import Job, RankPlace, run_rank
+from .rendezvous import poll
+from .watchdog import Watchdog
 
 # The seconds that ranks get to close their files once the job is over. A save on a stop signal
 # does not count against this: the job is over only when that is done.
 _GRACE_AFTER_FAILURE = 3
 _GRACE_AFTER_SIGNAL = 10
+_SECONDS_FOR_REQUEUE = 130
 
 
 def supervise(job: Job, placement: Placement, max_restarts: int) -> None:
@@ -36,58 +36,28 @@ def supervise(job: Job, placement: Placement, max_restarts: int) -> None:
     start_fork_server()
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     supervisor = _Supervisor(job, placement, max_restarts)
-    previous = {number: signal.signal(number, supervisor.on_signal) for number in STOP_SIGNALS}
+    previous = handle_stop_signals(supervisor.on_signal)
     try:
         supervisor.run()
     except dist.DistError as error:
-        lost = JobFailure(EXIT_FAILED, f"error: Lost the connection to machine 0: {error}")
-        lost.show()
-        raise SystemExit(lost.code) from None
+        _lost_machine_0(error).show()
+        raise SystemExit(EXIT_FAILED) from None
+    except Interrupted as end:  # the launchers may not have met yet, so each one asks
+        slurm.requeue_after_time_limit(end.code)
+        raise
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-    if supervisor.failure:
-        raise SystemExit(supervisor.failure.code)
 
 
-class _Rendezvous(StaticTCPRendezvous):
-    """Joins the launchers at each attempt, under a key prefix that is new for that attempt."""
-
-    def __init__(self, placement: Placement) -> None:
-        self.address = StoreAddress.parse(placement.url)
-        self.attempt = -1
-        self._root: dist.Store | None = None
-        seconds = int(RENDEZVOUS_TIMEOUT.total_seconds())
-        super().__init__("", 0, placement.launcher, placement.launchers, "hookline", seconds)
-
-    def next_rendezvous(self) -> RendezvousInfo:
-        if self._root is None and self.rank == 0:
-            self._root, self.address = self.address.serve()
-        elif self._root is None:
-            self._root = self.address.connect()
-        self.attempt += 1
-        store = _attempt_store(self._root, self.attempt)
-        if store.add(f"launcher/{self.rank}", 1) > 1:
-            raise InputError(
-                f"--machine-rank {self.rank} has already joined this job. Give each machine its "
-                "own; with a file:// address, delete the file that an earlier job left."
-            )
-        store.add("joined", 1)
-        wait_until(lambda: store.add("joined", 0) >= self.world_size, "the other machines")
-        where = RendezvousStoreInfo(self.address.host, self.address.port)
-        return RendezvousInfo(store, self.rank, self.world_size, where)
-
-
-def _attempt_store(root: dist.Store, attempt: int) -> dist.Store:
-    return dist.PrefixStore(f"attempt/{attempt}", root)
-
-
-def _rank_main(
-    job: Job, placement: Placement, address: StoreAddress, attempt: int, *place: int
-) -> int:
-    if address.is_loopback:
-        bind_collectives_to_loopback()
-    return run_rank(job, placement, _attempt_store(address.connect(), attempt), *place)
+def _rank_main(job: Job, placement: Placement, round_number: int, place: RankPlace) -> int:
+    store = round_store(place.master.connect(), round_number)
+    # It is never stopped, since the exit handlers and the wait for threads may hang too.
+    watchdog = Watchdog(job.hang_timeouts, store, place.rank, place.world_size).__enter__()
+    code = run_rank(job, placement, store, place)
+    if not code:
+        watchdog.mark_finished()
+    return code
 
 
 class _Supervisor(elastic.SimpleElasticAgent):
@@ -99,12 +69,11 @@ class _Supervisor(elastic.SimpleElasticAgent):
     def __init__(self, job: Job, placement: Placement, max_restarts: int) -> None:
         self._job = job
         self._placement = placement
-        self._rdzv_handler = _Rendezvous(placement)
+        self._max_restarts = max_restarts
+        self._rdzv_handler = Rendezvous(placement, job.hang_timeouts.of_store, max_restarts > 0)
         self._processes: dict[int, BaseProcess] = {}
-        self._job_id = uuid.uuid4().hex
         self._signal = 0
         self._finished = False
-        self.failure: JobFailure | None = None
         spec = elastic.WorkerSpec(
             role="rank",
             local_world_size=placement.ranks,
@@ -125,39 +94,41 @@ class _Supervisor(elastic.SimpleElasticAgent):
 
     def _start_workers(self, worker_group: elastic.WorkerGroup) -> dict[int, Any]:
         rendezvous = self._rdzv_handler
-        if rendezvous.attempt:
-            allowed = worker_group.spec.max_restarts
-            print(f"Restarting ({rendezvous.attempt} of {allowed}).", file=sys.stderr, flush=True)
-        self.failure, self._finished = None, False
+        if restarts := rendezvous.history.restarts:
+            print(f"Restarting ({restarts} of {self._max_restarts}).", file=sys.stderr, flush=True)
+        self._finished = False
         for worker in worker_group.workers:
-            place = (worker.global_rank, worker.world_size, worker.local_rank)
-            self._processes[worker.global_rank] = start_rank_process(
+            rank, size, index = worker.global_rank, worker.world_size, worker.local_rank
+            place = RankPlace(rank, size, index, rendezvous.address)
+            self._processes[rank] = start_rank_process(
                 _rank_main,
-                (self._job, self._placement, rendezvous.address, rendezvous.attempt, *place),
+                (self._job, self._placement, rendezvous.round, place),
                 {
-                    "RANK": str(worker.global_rank),
-                    "WORLD_SIZE": str(worker.world_size),
-                    "LOCAL_RANK": str(worker.local_rank),
-                    "HOOKLINE_RESTART_COUNT": str(rendezvous.attempt),
-                    "HOOKLINE_JOB_ID": self._job_id,
+                    "RANK": str(rank),
+                    "WORLD_SIZE": str(size),
+                    "LOCAL_RANK": str(index),
+                    "HOOKLINE_RESTART_COUNT": str(restarts),
+                    "HOOKLINE_JOB_ID": rendezvous.history.job_id,
                 },
             )
         return dict(enumerate(process.pid for process in self._processes.values()))
 
     def _monitor_workers(self, worker_group: elastic.WorkerGroup) -> elastic.RunResult:
         store: Any = worker_group.store
-        self.failure = self._find_failure(store)
-        if self.failure:
-            self._wait_for_exit(store, self.failure)
-            if self._signal or not self.failure.is_restartable:
-                raise SystemExit(self.failure.code)
-            return elastic.RunResult(elastic.WorkerState.FAILED)
-        if not self._finished and all(each.exitcode == 0 for each in self._processes.values()):
-            self._finished = True
-            store.add("finished", 1)
-        if self._finished and store.add("finished", 0) == self._placement.launchers:
-            return elastic.RunResult(elastic.WorkerState.SUCCEEDED, dict.fromkeys(self._processes))
-        return elastic.RunResult(elastic.WorkerState.HEALTHY)
+        try:
+            self._rdzv_handler.heartbeat(store)
+            failure = self._find_failure(store)
+            if not failure and self._have_all_finished(store):
+                ranks = dict.fromkeys(self._processes)
+                return elastic.RunResult(elastic.WorkerState.SUCCEEDED, ranks)
+        except dist.DistError as error:
+            store, failure = dist.HashStore(), _lost_machine_0(error)
+            failure.show()
+            self._rdzv_handler.disconnect()
+        if not failure:
+            return elastic.RunResult(elastic.WorkerState.HEALTHY)
+        self._restart_or_exit(store, failure)
+        return elastic.RunResult(elastic.WorkerState.FAILED)
 
     def _find_failure(self, store: dist.Store) -> JobFailure | None:
         """Return the reported failure. If a rank died without reporting one, report its exit."""
@@ -166,14 +137,42 @@ class _Supervisor(elastic.SimpleElasticAgent):
                 return reported_failure(store) or report_failure(store, _exit_failure(rank, code))
         return reported_failure(store)
 
-    def _wait_for_exit(self, store: dist.Store, failure: JobFailure) -> None:
-        store.add("saw_failure", 1)
+    def _have_all_finished(self, store: dist.Store) -> bool:
+        if not self._finished and all(each.exitcode == 0 for each in self._processes.values()):
+            self._finished = True
+            store.add("finished", 1)
+        return self._finished and store.add("finished", 0) == self._placement.launchers
+
+    def _restart_or_exit(self, store: dist.Store, failure: JobFailure) -> None:
+        """Let the ranks end. Then return if they are to be restarted, or raise `SystemExit`."""
+        count, job_id, last_fingerprint = self._rdzv_handler.history
+        restarts = failure.is_restartable and not self._signal and count < self._max_restarts
+        if restarts and failure.fingerprint and failure.fingerprint == last_fingerprint:
+            restarts = False
+            message = (
+                "The same error at the same iteration came twice, so the job is not restarted."
+            )
+            print(message, file=sys.stderr, flush=True)
         if failure.is_interruption:
             self._signal_ranks(failure.code - 128)
+        if not restarts:
+            with suppress(dist.DistError):
+                self._leave_together(store, failure)
         grace = _GRACE_AFTER_SIGNAL if failure.is_interruption else _GRACE_AFTER_FAILURE
         poll(lambda: not any(process.is_alive() for process in self._processes.values()), grace)
+        if self._signal or not restarts:
+            raise SystemExit(failure.code)
+        self._rdzv_handler.history = JobHistory(count + 1, job_id, failure.fingerprint)
+
+    def _leave_together(self, store: dist.Store, failure: JobFailure) -> None:
+        # With KillOnBadExit, SLURM kills all tasks when one exits, so none may before the requeue.
+        if store.add("requeue/claims", 1) == 1:
+            slurm.requeue_after_time_limit(failure.code)
+            store.set("requeue/done", "")
+        poll(lambda: store.check(["requeue/done"]), _SECONDS_FOR_REQUEUE)
+        store.add("leaving", 1)
         if self._placement.launcher == 0:  # the store ends with this process
-            poll(lambda: store.add("saw_failure", 0) == self._placement.launchers, 5)
+            poll(lambda: store.add("leaving", 0) == self._placement.launchers, 5)
 
     def _signal_ranks(self, number: int) -> None:
         for process in self._processes.values():
@@ -192,6 +191,11 @@ class _Supervisor(elastic.SimpleElasticAgent):
 
     def _construct_event(self, state: str, source: EventSource, *_: Any, **__: Any) -> Event:
         return Event(state, source)  # torch's version asks DNS for the host's name every time
+
+
+def _lost_machine_0(error: dist.DistError) -> JobFailure:
+    cause = str(error).partition("\n")[0]
+    return JobFailure(EXIT_FAILED, f"error: Lost the connection to machine 0: {cause}")
 
 
 def _exit_failure(rank: int, code: int) -> JobFailure:

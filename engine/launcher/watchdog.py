@@ -1,147 +1,231 @@
-"""Ends a job in which no rank makes progress, and reports where each rank is stuck."""
+"""Ends a job in which no rank makes progress, and reports where each rank is stuck.
 
-import faulthandler
+Training and evaluation report their progress. Other code, such as a user's own loop or the loading
+of a data set, may not, so there a rank that computes or writes counts as making progress too.
+"""
+
 import json
 import logging
 import os
-import sys
 import threading
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from enum import Enum, auto
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from engine import comm
 from engine.utils.errors import EXIT_FAILED
 from engine.utils.logger import log_to_files_only
-from engine.utils.progress import progress_count
+from engine.utils.progress import progress_count, report_progress
+from engine.utils.signals import stop_signals_blocked
 
+from . import stacks
 from .failure import JobFailure, report_failure
-from .rendezvous import poll
+from .native_hangs import NativeHangMonitor
+from .rendezvous import RENDEZVOUS_TIMEOUT, poll
 
-# A rank whose innermost frame is in one of these is only waiting for the others.
-_WAITING_PLACES = (
-    "torch/distributed/",
-    "torch/autograd/",
-    "torch/nn/parallel/",
-    "torch/cuda/",
-    "engine/comm.py",
-    "engine/parallel/shared_",
-    "engine/events/step_losses.py",
-    "engine/loop/stop.py",
-)
-_STUCK = "stuck"
-_SECONDS_FOR_GPU_TO_FINISH = 0.5
+logger = logging.getLogger(__name__)
+
+_SCORING_FACTOR = 10
+_SHORTEST_STORE_TIMEOUT = 10
+_LONGEST_TIMEOUT = 1e6  # for sockets
 # Global because `launch` passes nothing to `main_func` but the user's arguments.
-_stores: list[dist.Store] = []
+_watchdogs: list["Watchdog"] = []
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """The seconds without progress after which a job hangs, as in the config's `WATCHDOG`."""
+
+    usual: float = 1800.0
+    scoring: float = 0.0
+
+    def limit(self, scoring: bool) -> float:
+        """Return the timeout that applies, or 0 if the watchdog is off."""
+        longer = self.usual and (self.scoring or _SCORING_FACTOR * self.usual)
+        return max(longer, self.usual) if scoring else self.usual
+
+    @property
+    def of_store(self) -> timedelta:
+        """How long machine 0 may be out of reach before it counts as lost."""
+        seconds = min(max(self.usual, _SHORTEST_STORE_TIMEOUT), _LONGEST_TIMEOUT)
+        return timedelta(seconds=seconds) if self.usual else RENDEZVOUS_TIMEOUT
+
+
+class Phase(Enum):
+    OTHER = auto()
+    STEPS = auto()  # of training or of an evaluation
+    SCORING = auto()
+
+
+def set_timeouts(**seconds: float) -> None:
+    """Change fields of the job's `Timeouts`. Outside `launch` there is no watchdog to change."""
+    for watchdog in _watchdogs[-1:]:
+        watchdog.change(watchdog.phase, replace(watchdog.timeouts, **seconds))
 
 
 @contextmanager
-def job_store(store: dist.Store) -> Iterator[None]:
-    """Set the store through which watchdogs started in the block communicate."""
-    _stores.append(store)
-    try:
-        yield
-    finally:
-        _stores.pop()
-
-
-@contextmanager
-def watchdog(timeout: float) -> Iterator[None]:
-    """End the job if, within the block, no rank reports progress for `timeout` seconds.
-
-    It does nothing outside `launch`, where the process belongs to the caller.
-    """
-    if not timeout or not _stores:
+def watched_as(phase: Phase) -> Iterator[None]:
+    """Tell the watchdog, if there is one, what the block does."""
+    if not _watchdogs:
         yield
         return
-    thread = _Watchdog(_stores[-1].clone(), timeout)  # a waiting collective holds the original
-    thread.start()
+    watchdog = _watchdogs[-1]
+    before = watchdog.phase
+    watchdog.change(phase, watchdog.timeouts)
     try:
         yield
     finally:
-        thread.finished.set()
-        thread.join()
-        faulthandler.cancel_dump_traceback_later()
+        watchdog.change(before, watchdog.timeouts)
 
 
-class _Watchdog(threading.Thread):
-    def __init__(self, store: dist.Store, timeout: float) -> None:
+def watch_shutdown(timeouts: Timeouts) -> None:
+    """Watch this process from the end of its main thread, while it waits for other threads."""
+    for thread in threading.enumerate():
+        if isinstance(thread, _ShutdownWatchdog):
+            thread.timeouts = timeouts
+            return
+    _ShutdownWatchdog(timeouts).start()
+
+
+class Watchdog(threading.Thread):
+    """Watches the thread that creates it, from `__enter__` on. The ranks share `store`."""
+
+    def __init__(
+        self,
+        timeouts: Timeouts,
+        store: dist.Store | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> None:
         super().__init__(name="watchdog", daemon=True)
-        self.finished = threading.Event()
-        self._store = store
-        self._timeout = min(timeout, 1e8)  # faulthandler takes no more
-        self._period = min(timeout / 5, 1.0)
-        self._rank, self._world_size = comm.get_rank(), comm.get_world_size()
-        self._watched = threading.get_ident()
+        self.timeouts, self.phase = timeouts, Phase.OTHER
+        self._store = _connect_again(store, timeouts.of_store) if store else dist.HashStore()
+        self._rank, self._world_size = rank, world_size
+        self._watched = threading.current_thread()
+        self._gpu: int | None = None
+        self._finished = threading.Event()
+        self._monitor: NativeHangMonitor | None = None
+        self._lock = threading.Lock()
+        self._claims_scoring = False
+        self._activity = stacks.Activity()
+        self._frames: object = None
+        self._seconds_at_line = 0.0
+
+    def __enter__(self) -> "Watchdog":
+        with stop_signals_blocked():  # its process must survive a signal to the whole job
+            self._monitor = NativeHangMonitor(self._rank)
+        self._monitor.start()
+        self.change(self.phase, self.timeouts)
+        self.start()
+        _watchdogs.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _watchdogs.remove(self)
+        self._finished.set()
+        if self._monitor:
+            self._monitor.stop()
+        self.join()
+
+    def change(self, phase: Phase, timeouts: Timeouts) -> None:
+        """Enter another phase. The others learn of it now, in case this rank keeps the GIL."""
+        report_progress()
+        self.phase, self.timeouts = phase, timeouts
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        if self._monitor:
+            self._monitor.set_timeout(timeouts.limit(phase is Phase.SCORING))
+        with suppress(dist.DistError):
+            self._claim_scoring()
+
+    def mark_finished(self) -> None:
+        """Keep this rank out of the report of another one that hangs after this one has exited."""
+        with suppress(dist.DistError):
+            self._store.set(f"stack/{self._rank}", json.dumps(stacks.Stack("finished")))
 
     def run(self) -> None:
         own = total = -1
         idle = 0.0  # summed rather than read from a clock, so that a suspended job has not hung
-        with suppress(dist.DistError):  # the launcher reports a lost store
-            while idle < self._timeout:
-                # This shows the stack even if native code hangs while it holds the GIL.
-                faulthandler.dump_traceback_later(self._timeout + 3, file=2)
-                if self.finished.wait(self._period):
-                    return
-                own, before = progress_count(), own
-                total, before = self._store.add("progress", int(own != before)), total
-                idle = idle + self._period if total == before else 0.0
-            faulthandler.cancel_dump_traceback_later()
-            failure = report_failure(self._store, JobFailure(EXIT_FAILED, self._report()))
-            log_to_files_only(logging.ERROR, failure.message)
-            os._exit(failure.code)
+        while not self._finished.wait(period := min(self.timeouts.usual / 5, 1.0) or 1.0):
+            own, before = progress_count(), own
+            progressed = own != before or self._works_silently(period)
+            try:
+                self._claim_scoring(is_overdue=idle >= self.timeouts.usual)
+                total, before = self._store.add("progress", int(progressed)), total
+                scoring = self._store.add("scoring", 0) > 0
+            except dist.DistError:  # machine 0 is out of reach, so this rank decides alone
+                self._store, self._claims_scoring = dist.HashStore(), False
+                continue
+            idle = idle + period if total == before else 0.0
+            if 0 < self.timeouts.limit(scoring) <= idle:
+                self._end_job(scoring)
 
-    def _report(self) -> str:
-        frames = traceback.extract_stack(sys._current_frames()[self._watched])
-        if self._gpu is not None and _is_blocked(self._gpu):
-            state = "waiting for the GPU"
-        else:
-            waiting = any(place in frames[-1].filename for place in _WAITING_PLACES)
-            state = "waiting" if waiting else _STUCK
-        keys = [f"stack/{rank}" for rank in range(self._world_size)]
-        self._store.set(keys[self._rank], json.dumps([state, "".join(frames.format())]))
-        poll(lambda: self._store.check(keys), 2 * self._period + 1 + _SECONDS_FOR_GPU_TO_FINISH)
-        stacks = {
-            rank: json.loads(self._store.get(key)) if self._store.check([key]) else None
-            for rank, key in enumerate(keys)
-        }
-        head = f"error: The job hangs: no progress for {self._timeout:g} s (WATCHDOG.TIMEOUT)."
-        return "\n".join([head, *_describe_stacks(stacks)])
+    def _claim_scoring(self, is_overdue: bool = False) -> None:
+        """Count this rank as scoring, unless it has long been waiting for another one."""
+        with self._lock:
+            claims = self.phase is Phase.SCORING and not (
+                is_overdue and stacks.is_in_collective(stacks.frames_of(self._watched))
+            )
+            if claims != self._claims_scoring:
+                self._store.add("scoring", 1 if claims else -1)
+                self._claims_scoring = claims
+
+    def _works_silently(self, period: float) -> bool:
+        if self.phase is not Phase.OTHER or not self.timeouts.usual:
+            return False
+        frames, before = stacks.frames_of(self._watched), self._frames
+        self._frames = frames
+        # NCCL keeps a core busy while it waits.
+        is_waiting = frames == before and stacks.is_in_collective(frames)
+        is_busy = self._activity.is_busy(period) and not is_waiting
+        seconds = self._seconds_at_line
+        self._seconds_at_line = seconds + period if is_busy and frames == before else 0.0
+        if seconds < self.timeouts.usual <= self._seconds_at_line:
+            message = "Rank %d has been at one line for %g s. It is busy, so the job goes on:\n%s"
+            logger.warning(message, self._rank, self.timeouts.usual, "".join(frames.format()))
+        return is_busy
+
+    def _end_job(self, scoring: bool) -> None:
+        key = "WATCHDOG.SCORING_TIMEOUT" if scoring else "WATCHDOG.TIMEOUT"
+        head = f"error: The job hangs: no progress for {self.timeouts.limit(scoring):g} s ({key})."
+        lines = stacks.describe_stacks(self._gather_stacks())
+        failure = report_failure(self._store, JobFailure(EXIT_FAILED, "\n".join([head, *lines])))
+        log_to_files_only(logging.ERROR, failure.message)
+        os._exit(failure.code)
+
+    def _gather_stacks(self) -> dict[int, stacks.Stack | None]:
+        found: dict[int, stacks.Stack | None] = dict.fromkeys(range(self._world_size))
+        found[self._rank] = stacks.capture_stack(self._watched, self._gpu)
+        keys = [f"stack/{rank}" for rank in found]
+        with suppress(dist.DistError):
+            self._store.set(keys[self._rank], json.dumps(found[self._rank]))
+            poll(lambda: self._store.check(keys), 3 + stacks.SECONDS_FOR_GPU_TO_FINISH)
+            for rank, key in enumerate(keys):
+                if self._store.check([key]):
+                    found[rank] = stacks.Stack(*json.loads(self._store.get(key)))
+        return found
 
 
-def _is_blocked(gpu: int) -> bool:
-    """Return whether `gpu` is blocked, for example on a collective that a rank never joined.
-
-    NCCL's collectives return at once, so a rank that waits for the others blocks at any later line
-    that needs its GPU. Its stack alone would make it look stuck.
-    """
-
-    def wait() -> None:
-        with suppress(RuntimeError):  # a GPU that has failed is not blocked
-            torch.cuda.synchronize(gpu)
-
-    # Unlike a query, which may block in the driver too, this releases the GIL.
-    thread = threading.Thread(target=wait, daemon=True)
-    thread.start()
-    thread.join(_SECONDS_FOR_GPU_TO_FINISH)
-    return thread.is_alive()
+class _ShutdownWatchdog(Watchdog):
+    def run(self) -> None:
+        self._watched = threading.main_thread()
+        # Python waits for thread pools while the main thread still counts as alive.
+        while [frame.name for frame in stacks.frames_of(self._watched)[:1]] != ["_shutdown"]:
+            self._watched.join(1)
+            if not self._watched.is_alive():
+                break
+        super().run()
 
 
-def _describe_stacks(stacks: dict[int, tuple[str, str] | None]) -> list[str]:
-    """Describe the ranks that are stuck or silent. If all are waiting, describe them all."""
-    stuck = {rank: each for rank, each in stacks.items() if each is None or each[0] == _STUCK}
-    groups: dict[str, list[int]] = {}
-    for rank, stack in (stuck or stacks).items():
-        if stack is None:
-            finding = "no answer; stopped, or stuck in native code."
-        else:
-            finding = f"{stack[0]} at\n{stack[1].rstrip()}"
-        groups.setdefault(finding, []).append(rank)
-    return [
-        f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: {finding}"
-        for finding, ranks in groups.items()
-    ]
+def _connect_again(store: Any, timeout: timedelta) -> dist.Store:
+    """A waiting collective holds the original. A socket gets its timeout when it connects."""
+    own_timeout = store.timeout
+    store.set_timeout(timeout)
+    try:
+        return store.clone()
+    finally:
+        store.set_timeout(own_timeout)

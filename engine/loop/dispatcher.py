@@ -10,6 +10,7 @@ from typing import Any
 from tabulate import tabulate
 
 from engine import comm
+from engine.utils.notes import add_note
 
 from .hook_base import EVENTS, HookBase, overrides
 from .hook_matching import describe_settings, match_hooks
@@ -102,8 +103,7 @@ class HookDispatcher:
             try:
                 call.method(*args)
             except Exception as error:
-                note = f"(in the hook {call.key}, during {call.event})"
-                error.__notes__ = [*getattr(error, "__notes__", ()), note]
+                add_note(error, f"(in the hook {call.key}, during {call.event})")
                 raise
             now = perf_counter()
             call.seconds += now - started

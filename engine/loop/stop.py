@@ -1,18 +1,18 @@
 """Stopping all ranks after the same iteration, on a hook's request or on a signal.
 
-After each step, every rank publishes one flag: whether it wants to stop. It polls the flags of the
-others after the next step's update. By then the gradient exchange has synchronized the ranks, so
-nobody waits. If a flag is set, the ranks exchange the details, and that step is the last:
+Once in each step, the ranks exchange one flag: whether they wanted to stop when the previous step
+ended. If a flag is set, they exchange the details, and that step is the last:
 
 - After a request, the loop ends normally, with the final checkpoint and evaluation.
 - After a signal, all ranks raise `Interrupted`, and the `PeriodicCheckpointer` hook saves in its
   `on_exception`.
+
+The same flag announces data that has failed to load; see `data_failure.py`.
 """
 
 import logging
 import math
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,8 @@ import torch
 import torch.distributed as dist
 
 from engine import comm
+from engine.launcher.failure import JobFailure, set_iteration
+from engine.parallel.shared_barrier import SharedMemoryBarrier
 from engine.utils import shared_memory
 from engine.utils.signals import Interrupted, stop_signals
 
@@ -28,6 +30,11 @@ from .state import TrainState
 logger = logging.getLogger(__name__)
 
 Request = tuple[int, str]  # the last iteration to run, and the reason
+
+
+def is_agreed(error: BaseException | None) -> bool:
+    """Return whether all ranks raise between the same two steps, so that collectives still work."""
+    return getattr(error, "agreed", False) is True
 
 
 class StopController:
@@ -46,14 +53,20 @@ class StopController:
         self._state = state
         self._signal = 0
         self._started = False
-        self._flags = _LocalFlag()
+        self._flag: bool | None = None  # None once this step has sent it
+        self._any_rank: Callable[[bool], bool] = bool
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """Record stop signals during the block, which spans all of `train`, instead of raising."""
+        """Record stop signals during the block, which spans all of `train`, instead of raising.
+
+        One that came too late to stop the training is raised at the block's end.
+        """
         self._started = False
         with stop_signals.handled(), stop_signals.deferred():
             yield
+            if stop_signals.received:
+                raise Interrupted(stop_signals.received)
 
     def request(self, reason: str) -> None:
         """Ask to stop after the next iteration or, if no step has started, before the first."""
@@ -67,92 +80,73 @@ class StopController:
     def start(self, max_iter: int) -> None:
         """Agree on what was requested before the first step. All ranks must call this."""
         self.last_iter, self.reason, self._signal = max_iter - 1, None, 0
-        self._flags = _create_flags()
+        self._any_rank = _create_exchange()
         self._agree()
-        self._flags.write(False)
-        self._started = True
+        self._flag, self._started = False, True
 
-    def poll(self) -> None:
-        """Read the flags from the previous step. If one is set, all ranks agree on the stop."""
-        if self._flags.any():
-            self._agree()
+    def poll(self, error: BaseException | None = None) -> JobFailure | None:
+        """Exchange the flags, unless this step has done so. All ranks must call this.
 
-    def raise_if_interrupted(self) -> None:
-        """Raise `Interrupted` if the ranks have agreed on a signal, unless training is complete."""
+        Args:
+            error: why this rank cannot run the step.
+
+        Returns:
+            The failure of the first rank that has an `error`.
+        """
+        flag, self._flag = self._flag, None
+        if flag is None or not self._any_rank(flag or error is not None):
+            return None
+        failure = self._agree(error)
+        if failure and self._signal:  # a signal to the whole job may have killed loader workers
+            raise Interrupted(self._signal, agreed=True)
+        return failure
+
+    def end_step(self) -> None:
+        """Raise `Interrupted` if the ranks have agreed on a signal, or else set the next flag."""
         if self._signal and self._state.iter < self.last_iter:
             raise Interrupted(self._signal, agreed=True)
+        self._flag = bool(self.pending or stop_signals.received)
 
-    def publish(self) -> None:
-        """Tell the other ranks, without waiting, whether this one wants to stop."""
-        if self._state.iter < self.last_iter:
-            self._flags.write(bool(self.pending or stop_signals.received))
-
-    def _agree(self) -> None:
-        by_rank = comm.all_gather((self.pending, stop_signals.received))
-        self._signal = max(signal for _, signal in by_rank)
-        self.add_requests(request for request, _ in by_rank)
+    def _agree(self, error: BaseException | None = None) -> JobFailure | None:
+        failure = None
+        if error is not None:
+            set_iteration(error, self._state.iter)
+            failure = JobFailure.from_exception(error, comm.get_rank())
+        by_rank = comm.all_gather((self.pending, stop_signals.received, failure))
+        requests, signals, failures = zip(*by_rank, strict=True)
+        self._signal = max(signals)
+        self.add_requests(requests)
         if self.pending and self.reason is None and self.pending[0] < self.last_iter:
             self.last_iter, self.reason = self.pending
             logger.info("Stopping after iteration %d: %s", *self.pending)
+        return next(filter(None, failures), None)
 
 
-class _LocalFlag:
-    """The flag of a single process. The subclasses reach other ranks."""
+class _SharedMemoryExchange:
+    """A rank alternates between two bytes, because it may be one turn ahead of the slowest."""
 
-    def __init__(self) -> None:
-        self._flag = False
-
-    def write(self, flag: bool) -> None:
-        """Set this rank's flag, without waiting."""
-        self._flag = flag
-
-    def any(self) -> bool:
-        """Return whether any rank's latest flag is set. Call this once after each `write`."""
-        return self._flag
-
-
-class _SharedMemoryFlags(_LocalFlag):
-    """Each write stores `2 * turn + flag`, so a reader can tell whether the flag is current.
-
-    A rank alternates between two words, because it may be one write ahead of the slowest reader.
-    """
-
-    def __init__(self, memory: Any) -> None:
-        self._words = memoryview(memory).cast("q")
+    def __init__(self, memory: Any, barrier: SharedMemoryBarrier) -> None:
+        self._memory, self._barrier = memory, barrier
         self._rank, self._ranks = comm.get_rank(), comm.get_world_size()
-        self._turn = 0
+        self._start = 0
 
-    def write(self, flag: bool) -> None:
-        self._turn += 1
-        self._words[self._turn % 2 * self._ranks + self._rank] = 2 * self._turn + flag
-
-    def any(self) -> bool:
-        start = self._turn % 2 * self._ranks
-        while min(words := self._words[start : start + self._ranks].tolist()) < 2 * self._turn:
-            time.sleep(0.0005)
-        return max(words) > 2 * self._turn
+    def __call__(self, flag: bool) -> bool:
+        start = self._start = self._ranks - self._start
+        self._memory[start + self._rank] = flag
+        self._barrier.wait()
+        return any(self._memory[start : start + self._ranks])
 
 
-class _GlooFlags(_LocalFlag):
-    """An asynchronous all-reduce, for ranks on several machines."""
-
-    def __init__(self) -> None:
-        self._flags = torch.zeros(1, dtype=torch.uint8)
-        self._work: Any = None
-
-    def write(self, flag: bool) -> None:
-        self._flags.fill_(flag)
-        self._work = dist.all_reduce(
-            self._flags, dist.ReduceOp.MAX, comm.control_group(), async_op=True
-        )
-
-    def any(self) -> bool:
-        self._work.wait()
-        return bool(self._flags.numpy()[0])
+def _exchange_over_gloo(flag: bool) -> bool:
+    flags = torch.tensor([flag], dtype=torch.uint8, device="cpu")
+    dist.all_reduce(flags, dist.ReduceOp.MAX, comm.control_group())
+    return bool(flags.numpy()[0])
 
 
-def _create_flags() -> _LocalFlag:
+def _create_exchange() -> Callable[[bool], bool]:
+    """Return a collective that takes this rank's flag, and tells whether any rank's is set."""
     if comm.get_world_size() == 1:
-        return _LocalFlag()
-    memory = shared_memory(2 * 8 * comm.get_world_size())
-    return _SharedMemoryFlags(memory) if memory else _GlooFlags()
+        return bool
+    memory = shared_memory(2 * comm.get_world_size())
+    barrier = SharedMemoryBarrier.create(comm.control_group()) if memory else None
+    return _SharedMemoryExchange(memory, barrier) if barrier else _exchange_over_gloo

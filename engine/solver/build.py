@@ -106,23 +106,32 @@ def build_precision(cfg: CfgNode) -> Precision:
     return Precision(dtype, torch.device(cfg.MODEL.DEVICE).type)
 
 
+def steps_per_epoch(cfg: CfgNode, data_loader: Any) -> float | None:
+    """Return the iterations in an epoch, or None if that is unknown. All ranks must call this."""
+    if implements(data_loader, HasEpochSize):
+        return data_loader.epoch_size / cfg.SOLVER.IMS_PER_BATCH
+    try:
+        own = len(data_loader)
+    except TypeError:
+        own = 0
+    return max(comm.all_gather(own)) / cfg.SOLVER.ACCUMULATE_STEPS or None
+
+
 def resolve_epochs(cfg: CfgNode, data_loader: Any) -> CfgNode:
     """Return `cfg`, or a copy with `SOLVER.MAX_EPOCHS` converted to `SOLVER.MAX_ITER`."""
-    solver = cfg.SOLVER
-    if not solver.MAX_EPOCHS:
+    if not cfg.SOLVER.MAX_EPOCHS:
         return cfg
-    if implements(data_loader, HasEpochSize):
-        steps_per_epoch = data_loader.epoch_size / solver.IMS_PER_BATCH
-    else:
-        try:
-            steps_per_epoch = max(comm.all_gather(len(data_loader))) / solver.ACCUMULATE_STEPS
-        except TypeError:
-            raise InputError(
-                "SOLVER.MAX_EPOCHS is set, but the training data has no length. Set "
-                "SOLVER.MAX_ITER instead."
-            ) from None
-    length = math.ceil(round(solver.MAX_EPOCHS * steps_per_epoch, 6))
-    return _edited(cfg, {"SOLVER.MAX_ITER": length})
+    if (steps := steps_per_epoch(cfg, data_loader)) is None:
+        raise InputError(
+            "SOLVER.MAX_EPOCHS is set, but the training data has no length. Set "
+            "SOLVER.MAX_ITER instead."
+        )
+    return with_length(cfg, math.ceil(round(cfg.SOLVER.MAX_EPOCHS * steps, 6)))
+
+
+def with_length(cfg: CfgNode, iterations: int) -> CfgNode:
+    """Return a copy of `cfg` with this `SOLVER.MAX_ITER`."""
+    return _edited(cfg, {"SOLVER.MAX_ITER": iterations})
 
 
 def auto_scale_workers(cfg: CfgNode, num_workers: int) -> CfgNode:

@@ -4,14 +4,24 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 # A child that is being forked still writes to the wake-up pipe, so one press can arrive twice.
 _SAME_PRESS_SECONDS = 0.2
 _END = 0  # no signal has this number
+
+
+def handle_stop_signals(handler: Callable[[int, Any], None]) -> dict[int, Any]:
+    """Install `handler`, and return the previous ones. Under `nohup`, SIGHUP stays ignored."""
+    return {
+        number: signal.signal(number, handler)
+        for number in STOP_SIGNALS
+        if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN)
+    }
 
 
 class Interrupted(SystemExit):
@@ -32,13 +42,14 @@ class _StopSignals:
 
     Attributes:
         received: the number of the first signal, or 0.
+        are_deferred: a signal is only recorded.
         supervised: a launcher forwards signals, so a repeated one is not a second Ctrl-C.
     """
 
     def __init__(self) -> None:
         self.received = 0
         self.supervised = False
-        self._deferred = False
+        self.are_deferred = False
         self._handling_pid = 0  # a forked child inherits the handlers, but must not use them
         os.register_at_fork(after_in_child=self._detach_wakeup_pipe)
 
@@ -53,7 +64,7 @@ class _StopSignals:
             yield
             return
         self._handling_pid, self.received = os.getpid(), 0
-        previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
+        previous = handle_stop_signals(self._on_signal)
         try:
             with nullcontext() if self.supervised else _exit_on_second_ctrl_c():
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -66,13 +77,13 @@ class _StopSignals:
     @contextmanager
     def deferred(self, deferred: bool = True) -> Iterator[None]:
         """Only record signals in the block. With False, raise for one at once, even if recorded."""
-        before, self._deferred = self._deferred, deferred
+        before, self.are_deferred = self.are_deferred, deferred
         try:
             if self.received and not deferred:
                 raise Interrupted(self.received)
             yield
         finally:
-            self._deferred = before
+            self.are_deferred = before
 
     def _on_signal(self, number: int, _frame: object) -> None:
         if self._handling_pid != os.getpid():
@@ -80,7 +91,7 @@ class _StopSignals:
             signal.raise_signal(number)
         elif not self.received:
             self.received = number
-            if not self._deferred:
+            if not self.are_deferred:
                 raise Interrupted(number)
         elif number == self.received == signal.SIGINT and not self.supervised:
             os._exit(128 + number)

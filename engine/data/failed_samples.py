@@ -1,0 +1,66 @@
+"""Adds to an exception the index and the file of the sample that failed to load."""
+
+import os
+import traceback
+from collections.abc import Iterator, Mapping, Sized
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from engine.utils.notes import add_note, notes_of
+
+_PREFIX = "(while loading "
+
+
+def note_sample(error: BaseException, dataset: Any, index: int | None, sample: Any = None) -> None:
+    """Name sample `index` of `dataset`. `sample` is its value, if only its mapping failed."""
+    entries = [sample, *([] if index is None else _entries(dataset, index))]
+    file = next(filter(None, map(_file_in, entries)), None)
+    name = "a sample" if index is None else f"sample {index}"
+    add_note(error, f"{_PREFIX}{name}, from {file})" if file else f"{_PREFIX}{name})")
+
+
+def note_batch(error: BaseException, indices: list[int]) -> None:
+    """Name the samples of a batch that is fetched or collated in one call."""
+    add_note(error, f"{_PREFIX}the batch of samples {', '.join(map(str, indices))})")
+
+
+def note_sample_in_traceback(error: BaseException) -> None:
+    """Name the sample of the outermost `__getitem__` that `error` has passed through."""
+    if any(note.startswith(_PREFIX) for note in notes_of(error)):
+        return
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        code = frame.f_code
+        if code.co_name == "__getitem__" and code.co_argcount >= 2:
+            dataset, index = map(frame.f_locals.get, code.co_varnames[:2])
+            if isinstance(dataset, Sized) and isinstance(index, Integral):
+                return note_sample(error, dataset, int(index))
+
+
+def _entries(dataset: Any, index: int) -> Iterator[Any]:
+    """Yield the sample's entry in each list that the data set keeps, such as one of paths."""
+    if not 0 <= index < len(dataset):
+        return
+    if isinstance(dataset, Subset):
+        yield from _entries(dataset.dataset, int(dataset.indices[index]))
+    elif isinstance(dataset, ConcatDataset):
+        for part, start in zip(dataset.datasets, [0, *dataset.cumulative_sizes], strict=False):
+            yield from _entries(part, index - start)
+    else:
+        for entries in getattr(dataset, "__dict__", {}).values():
+            is_list = isinstance(entries, list | tuple) or (
+                isinstance(entries, np.ndarray) and entries.ndim
+            )
+            if is_list and len(entries) == len(dataset):
+                yield entries[index]
+
+
+def _file_in(entry: Any) -> Any:
+    """Return the first existing file that `entry` is or holds."""
+    values = entry.values() if isinstance(entry, Mapping) else entry
+    for value in values if isinstance(entry, Mapping | list | tuple) else [entry]:
+        if isinstance(value, str | os.PathLike) and os.path.isfile(value):
+            return value
+    return None
