@@ -15,6 +15,8 @@ from engine import comm, launch
 from tests.runs import PYTHONPATH, SIMULATED, Run
 
 ROOT = Path(__file__).parents[1]
+# A loader that the garbage collector frees waits this long for each worker, by default 5 s.
+torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.2
 
 
 def pytest_collection_modifyitems(items):

@@ -17,6 +17,7 @@ from engine.data import DatasetCatalog, MetadataCatalog
 from engine.evaluation import EVALUATOR_REGISTRY, DatasetEvaluator
 from engine.hooks import HOOK_REGISTRY
 from engine.modeling import META_ARCH_REGISTRY
+from engine.utils import InputError
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -36,6 +37,25 @@ class Noisy(torch.utils.data.Dataset):
         return {"x": clean + self.noise * jitter, "y": clean[:2].sin(), "index": index}
 
 
+class Fragile(Noisy):
+    """Fails once for each file that appears in the folder `TEST_CUES`, as the file's name says."""
+
+    def __getitem__(self, index):
+        for cue in Path(os.environ["TEST_CUES"]).iterdir():
+            what, _, only_index = cue.name.partition("@")
+            if only_index not in ("", str(index)):
+                continue
+            try:
+                cue.unlink()
+            except FileNotFoundError:  # another process has taken it
+                continue
+            if what == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise (InputError if what == "unreadable" else KeyError)(f"{what} on cue")
+        return super().__getitem__(index)
+
+
+DatasetCatalog.register("fragile", lambda: Fragile(100, 0.1))
 DatasetCatalog.register("noisy", lambda: Noisy(100, 0.1))
 DatasetCatalog.register("clean", lambda: Noisy(25, 0.0))
 DatasetCatalog.register("two_samples", lambda: Noisy(2, 0.0))
@@ -145,10 +165,11 @@ class Fault(HookBase):
             raise ZeroDivisionError("the fault struck")
         if self.what == "hang":
             time.sleep(self.seconds)
-        elif self.what == "deadlock":  # in native code, which no signal interrupts
+        elif self.what in ("deadlock", "deadlock with the GIL"):  # no signal interrupts these
+            libc = (ctypes.CDLL if self.what == "deadlock" else ctypes.PyDLL)(None)
             mutex = ctypes.create_string_buffer(256)
             for _ in range(2):
-                ctypes.CDLL(None).pthread_mutex_lock(mutex)
+                libc.pthread_mutex_lock(mutex)
         elif self.what == "nan":
             cues["loss_factor"] = float("nan")
         elif self.what == "stop":
@@ -164,3 +185,15 @@ class Slow(HookBase):
 
     def after_step(self):
         time.sleep(self.seconds)
+
+
+@HOOK_REGISTRY.register()
+class Pause(HookBase):
+    """Waits before iteration `at` until the file `until` exists."""
+
+    def __init__(self, at, until):
+        self.at, self.until = at, until
+
+    def before_step(self):
+        while self.trainer.iter == self.at and not os.path.exists(self.until):
+            time.sleep(0.02)

@@ -73,11 +73,10 @@ class Run:
         assert code == expect, self.output
         return self
 
-    def start(self, *words, ranks=1, before=(), env=()):
+    def start(self, *words, ranks=1, before=(), env=(), **options):
         """Start tools/train_net.py as a user would, in a process group of its own."""
-        return Job(
-            [*before, ROOT / "tools" / "train_net.py", *self.words(*words, ranks=ranks)], env
-        )
+        script = ROOT / "tools" / "train_net.py"
+        return Job([*before, script, *self.words(*words, ranks=ranks)], env, **options)
 
     def checkpoint(self, name="model_final.pth"):
         return torch.load(self.folder / name, weights_only=True)
@@ -93,6 +92,12 @@ class Run:
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
         return [json.loads(line) for line in lines]
 
+    def starts(self):
+        """The first iteration of each launch."""
+        path = self.folder / "launches.json"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [json.loads(line)["iteration"] for line in lines]
+
     def iteration(self):
         return max((record["iteration"] for record in self.metrics()), default=-1)
 
@@ -104,14 +109,17 @@ class Run:
 
 
 class Job(subprocess.Popen):
-    """A launcher, with a mark in its environment by which all of its descendants are found."""
+    """A launcher, with a mark in its environment by which all of its descendants are found.
 
-    def __init__(self, arguments, env=()):
+    `under` is a command that runs the interpreter, such as `nohup`.
+    """
+
+    def __init__(self, arguments, env=(), under=(), stdout=subprocess.PIPE):
         self.mark = uuid.uuid4().hex
         super().__init__(
-            [sys.executable, *map(str, arguments)],
+            [*map(str, under), sys.executable, *map(str, arguments)],
             env={**os.environ, "PYTHONPATH": PYTHONPATH, "TEST_JOB": self.mark, **dict(env)},
-            stdout=subprocess.PIPE,
+            stdout=stdout,
             stderr=subprocess.STDOUT,
             text=True,
             start_new_session=True,

@@ -93,7 +93,12 @@ def watch_shutdown(timeouts: Timeouts) -> None:
 
 
 class Watchdog(threading.Thread):
-    """Watches the thread that creates it, from `__enter__` on. The ranks share `store`."""
+    """Watches the thread that creates it, from `__enter__` on.
+
+    Args:
+        store: the job's, which the ranks share. Without one, a wait for the network is watched,
+            and no hang that holds the GIL.
+    """
 
     def __init__(
         self,
@@ -105,6 +110,7 @@ class Watchdog(threading.Thread):
         super().__init__(name="watchdog", daemon=True)
         self.timeouts, self.phase = timeouts, Phase.OTHER
         self._store = _connect_again(store, timeouts.of_store) if store else dist.HashStore()
+        self._watches_job = store is not None
         self._rank, self._world_size = rank, world_size
         self._watched = threading.current_thread()
         self._gpu: int | None = None
@@ -117,9 +123,10 @@ class Watchdog(threading.Thread):
         self._seconds_at_line = 0.0
 
     def __enter__(self) -> "Watchdog":
-        with stop_signals_blocked():  # its process must survive a signal to the whole job
-            self._monitor = NativeHangMonitor(self._rank)
-        self._monitor.start()
+        if self._watches_job:
+            with stop_signals_blocked():  # its process must survive a signal to the whole job
+                self._monitor = NativeHangMonitor(self._rank)
+            self._monitor.start()
         self.change(self.phase, self.timeouts)
         self.start()
         _watchdogs.append(self)

@@ -203,5 +203,5 @@ def test_bad_input_in_a_worker_arrives_without_its_traceback():
         raise InputError("a.jpg cannot be read.")
 
     loader = build_train_loader(config("DATALOADER.NUM_WORKERS", 1), dataset=[0], mapper=refuse)
-    with pytest.raises(InputError, match=r"^a\.jpg cannot be read\.$"):
+    with pytest.raises(InputError, match=r"^a\.jpg cannot be read\.\n.while loading sample 0.$"):
         take(loader, 1)

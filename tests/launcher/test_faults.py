@@ -1,14 +1,9 @@
 """Whatever goes wrong ends the job, once, with the right code and the rank's name."""
 
-import json
-import re
-import time
-
 import pytest
 import torch
 
 from engine import DefaultTrainer, HookBase, comm, default_setup, load_config
-from engine.utils import report_progress
 from tests.runs import assert_same_bits, fault, with_hooks
 from tests.trainers import trainer_with
 
@@ -50,50 +45,28 @@ def test_non_finite_weights_behind_a_finite_loss_are_not_saved_either(run):
     assert run.latest()["iteration"] == 29
 
 
-@pytest.mark.parametrize("where", ["step", "evaluate"])
-def test_a_hang_is_reported_with_the_stuck_rank_and_its_stack(run, where):
-    run.train("WATCHDOG.TIMEOUT", 3, *fault("hang", 12, rank=1, where=where), ranks=3, expect=1)
-    assert re.findall(r"Ranks? [\d, ]+: \w+", run.output) == ["Rank 1: stuck"]
-    assert "in strike\n    time.sleep" in run.output
-
-
-def test_a_frozen_rank_is_named(run):
-    run.train("WATCHDOG.TIMEOUT", 3, *fault("SIGSTOP", 12, rank=1), ranks=2, expect=1)
-    assert "Rank 1: no answer" in run.output
-
-
-def evaluate_slowly_on_rank_0(args):
-    class Trainer(DefaultTrainer):
-        @classmethod
-        def test(cls, cfg, model):
-            for _ in range(25 * comm.is_main_process()):
-                time.sleep(0.2)
-                report_progress()
-            return {"done": 1}
-
-    trainer_with(args, trainer_class=Trainer).train()
-
-
-def test_a_long_evaluation_that_makes_progress_is_no_hang(run):
-    run.train("WATCHDOG.TIMEOUT", 3, "TEST.EVAL_PERIOD", 0, ranks=2, main=evaluate_slowly_on_rank_0)
-    assert run.metrics()[-1]["done"] == 1
-
-
 def test_restarts_after_a_crash_a_kill_and_a_hang_end_with_the_same_bits(run, unbroken, tmp_path):
     faults = [
         {"NAME": "Fault", "what": what, "at": at, "rank": at % 3, "once": str(tmp_path / what)}
         for what, at in [("raise", 3), ("SIGKILL", 22), ("hang", 35)]
     ]
-    run.train("--max-restarts", 3, "WATCHDOG.TIMEOUT", 3, *with_hooks(*faults), ranks=3)
+    run.train("--max-restarts", 3, "WATCHDOG.TIMEOUT", 2, *with_hooks(*faults), ranks=3)
     assert_same_bits(run, unbroken(ranks=3))
-    launches = map(json.loads, (run.folder / "launches.json").read_text().splitlines())
-    starts = [launch["iteration"] for launch in launches]
+    starts = run.starts()
     assert starts[0] == 0 and starts[1] in (15, 20) and starts[2] == 30
 
 
 def test_restarts_run_out(run):
-    run.train("--max-restarts", 1, *fault("raise", 12), expect=1)
-    assert run.output.count("the fault struck\n") == 2
+    run.train("--max-restarts", 2, *fault("SIGKILL", 12), expect=1)
+    assert run.output.count("Rank 0 was killed") == 3
+
+
+def test_the_same_exception_at_the_same_iteration_is_restarted_only_once(run, tmp_path):
+    always = {"NAME": "Fault", "what": "raise", "at": 13}
+    once = always | {"at": 12, "once": str(tmp_path / "once")}
+    run.train("--max-restarts", 9, *with_hooks(once, always), expect=1)
+    assert run.output.count("the fault struck\n") == 3
+    assert "came twice, so the job is not restarted" in run.output
 
 
 def test_bad_input_is_said_once_and_not_retried(run):

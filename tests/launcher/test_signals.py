@@ -15,10 +15,9 @@ WORKERS = ("DATALOADER.NUM_WORKERS", 1)
 @pytest.mark.parametrize(
     ("number", "send", "ranks"),
     [
-        (signal.SIGTERM, os.killpg, 2),
+        (signal.SIGHUP, os.killpg, 2),
         (signal.SIGINT, os.killpg, 2),
         (signal.SIGUSR1, os.kill, 2),
-        (signal.SIGTERM, os.killpg, 1),
     ],
 )
 def test_a_signal_saves_and_exits_with_its_code(run, number, send, ranks):
@@ -30,6 +29,18 @@ def test_a_signal_saves_and_exits_with_its_code(run, number, send, ranks):
     assert output.count(f"Stopped by {number.name}") == 1
     assert run.latest()["iteration"] == run.iteration()
     assert run.latest()["trainer"]["exact"]
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_under_nohup_a_hangup_is_ignored_and_a_signal_to_the_group_still_saves(run, ranks):
+    with run.start(*ENDLESS, *WORKERS, ranks=ranks, under=["nohup"]) as job:
+        job.wait_until(lambda: run.iteration() > 0)
+        os.killpg(job.pid, signal.SIGHUP)
+        hung_up_at = run.iteration()
+        job.wait_until(lambda: run.iteration() > hung_up_at + 20)
+        os.killpg(job.pid, signal.SIGTERM)
+        assert "Traceback" not in job.finish(128 + signal.SIGTERM)
+    assert run.latest()["iteration"] == run.iteration()
 
 
 def test_a_signal_during_a_long_evaluation_ends_it_at_once(run, unbroken):
