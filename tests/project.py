@@ -197,3 +197,18 @@ class Pause(HookBase):
     def before_step(self):
         while self.trainer.iter == self.at and not os.path.exists(self.until):
             time.sleep(0.02)
+
+
+@HOOK_REGISTRY.register()
+class RecordSteps(HookBase):
+    """Appends each iteration whose update is done to the file at `path`."""
+
+    priority = 0
+
+    def __init__(self, path):
+        self.path = path
+
+    def after_step(self):
+        if comm.is_main_process():
+            with open(self.path, "a") as file:
+                file.write(f"{self.trainer.iter}\n")

@@ -8,8 +8,7 @@ import json
 import sys
 import time
 import uuid
-from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
@@ -20,7 +19,7 @@ from engine.utils.errors import EXIT_FAILED
 
 from .failure import JobFailure, report_failure, reported_failure
 from .placement import Placement
-from .rendezvous import StoreAddress, poll, wait_until
+from .rendezvous import StoreAddress, TimedStore, poll, wait_until
 
 _SECONDS_WITHOUT_HEARTBEAT = 10
 
@@ -43,13 +42,18 @@ class Rendezvous(StaticTCPRendezvous):
     Args:
         timeout: how long the store may be out of reach before it counts as lost.
         reconnects: whether to wait for machine 0 to return, once it is lost.
+
+    Attributes:
+        round: the number of the current round.
+        store: that round's store.
     """
 
-    def __init__(self, placement: Placement, timeout: timedelta, reconnects: bool) -> None:
+    def __init__(self, placement: Placement, timeout: float, reconnects: bool) -> None:
         super().__init__("", 0, placement.launcher, placement.launchers, "hookline", 0)
         self.address = StoreAddress.parse(placement.url)
         self.history = JobHistory(0, uuid.uuid4().hex)
         self.round = -1
+        self.store: Any = None
         self._store_timeout = timeout
         self._reconnects = reconnects and placement.launcher > 0
         self._root: dist.Store | None = None
@@ -57,7 +61,8 @@ class Rendezvous(StaticTCPRendezvous):
     def next_rendezvous(self) -> RendezvousInfo:
         while True:
             try:
-                if self._join(store := self._next_round()):
+                store = self._next_round()
+                if self._join(self.store):
                     where = RendezvousStoreInfo(self.address.host, self.address.port)
                     return RendezvousInfo(store, self.rank, self.world_size, where)
             except dist.DistError:
@@ -70,20 +75,22 @@ class Rendezvous(StaticTCPRendezvous):
         """Connect again for the next round. By then, machine 0 may host a new store."""
         self._root, self.round = None, -1
 
-    def heartbeat(self, store: dist.Store) -> None:
+    def heartbeat(self) -> None:
         """Show that this launcher is alive. Call this every second or so."""
-        store.add(f"heartbeat/{self.rank}", 1)
+        self.store.add(f"heartbeat/{self.rank}", 1)
 
     def _next_round(self) -> dist.Store:
+        """Go to the next open round, and return its store as torch's agent needs it."""
         if self._root is None and self.rank == 0:
             self._root, self.address = self.address.serve()
         elif self._root is None:
-            self._root = self.address.connect(self._store_timeout)
+            self._root = self.address.connect()
         while True:
             self.round += 1
             store = round_store(self._root, self.round)
+            self.store = TimedStore(store, self._store_timeout) if self.rank else store
             # A file may hold the rounds of an earlier job, which may have finished.
-            if not reported_failure(store) and store.add("finished", 0) < self.world_size:
+            if not reported_failure(self.store) and self.store.add("finished", 0) < self.world_size:
                 return store
 
     def _join(self, store: dist.Store) -> bool:
@@ -104,7 +111,7 @@ class Rendezvous(StaticTCPRendezvous):
         store.set(keys[self.rank], json.dumps(self.history))
 
         def is_decided() -> bool:
-            self.heartbeat(store)
+            self.heartbeat()
             return store.check(keys) or reported_failure(store) is not None
 
         def missing() -> str:

@@ -1,13 +1,17 @@
 """The key-value store through which launchers and ranks find each other."""
 
+import functools
 import ipaddress
 import os
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from typing import Any
 from urllib.parse import urlparse
 
 import torch.distributed as dist
@@ -81,12 +85,12 @@ class StoreAddress:
         )
         return store, replace(self, port=port)
 
-    def connect(self, timeout: timedelta = RENDEZVOUS_TIMEOUT) -> dist.Store:
+    def connect(self) -> dist.Store:
         """Connect to the store, waiting until machine 0 has started it."""
         if self.file:
             return dist.FileStore(self.file)
         wait_until(self._is_listening, lambda: f"machine 0 at {self.host}:{self.port}")
-        return dist.TCPStore(self.host, self.port, timeout=timeout)
+        return dist.TCPStore(self.host, self.port, timeout=RENDEZVOUS_TIMEOUT)
 
     def _is_listening(self) -> bool:
         try:
@@ -98,6 +102,39 @@ class StoreAddress:
         except OSError:
             return False
         return True
+
+
+class TimedStore:
+    """Wraps a store whose calls would block for as long as its machine is out of reach.
+
+    A call raises `DistNetworkError` after `seconds`, as do all later ones. 0 is no limit.
+    """
+
+    def __init__(self, store: dist.Store, seconds: float) -> None:
+        self._store, self._seconds = store, seconds
+        self._is_lost = False
+
+    def __getattr__(self, name: str) -> Any:
+        return functools.partial(self._call, getattr(self._store, name))
+
+    def _call(self, method: Callable[..., Any], *args: Any) -> Any:
+        result: futures.Future[Any] = futures.Future()
+
+        def call() -> None:
+            try:
+                result.set_result(method(*args))
+            except Exception as error:
+                result.set_exception(error)
+
+        if not self._is_lost:
+            threading.Thread(target=call, name="store", daemon=True).start()
+        waited = 0  # summed rather than read from a clock, so that a suspension does not count
+        while not self._is_lost:
+            if futures.wait([result], timeout=1).done:
+                return result.result()
+            waited += 1
+            self._is_lost = 0 < self._seconds <= waited
+        raise dist.DistNetworkError(f"No answer for {self._seconds:g} s (WATCHDOG.TIMEOUT).")
 
 
 def wait_until(ready: Callable[[], bool], awaited: Callable[[], str]) -> None:

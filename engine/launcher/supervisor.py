@@ -114,9 +114,9 @@ class _Supervisor(elastic.SimpleElasticAgent):
         return dict(enumerate(process.pid for process in self._processes.values()))
 
     def _monitor_workers(self, worker_group: elastic.WorkerGroup) -> elastic.RunResult:
-        store: Any = worker_group.store
+        store = self._rdzv_handler.store
         try:
-            self._rdzv_handler.heartbeat(store)
+            self._rdzv_handler.heartbeat()
             failure = self._find_failure(store)
             if not failure and self._have_all_finished(store):
                 ranks = dict.fromkeys(self._processes)

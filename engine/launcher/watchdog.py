@@ -11,7 +11,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from enum import Enum, auto
 from typing import Any
 
@@ -26,13 +25,12 @@ from engine.utils.signals import stop_signals_blocked
 from . import stacks
 from .failure import JobFailure, report_failure
 from .native_hangs import NativeHangMonitor
-from .rendezvous import RENDEZVOUS_TIMEOUT, poll
+from .rendezvous import TimedStore, poll
 
 logger = logging.getLogger(__name__)
 
 _SCORING_FACTOR = 10
 _SHORTEST_STORE_TIMEOUT = 10
-_LONGEST_TIMEOUT = 1e6  # for sockets
 # Global because `launch` passes nothing to `main_func` but the user's arguments.
 _watchdogs: list["Watchdog"] = []
 
@@ -50,10 +48,9 @@ class Timeouts:
         return max(longer, self.usual) if scoring else self.usual
 
     @property
-    def of_store(self) -> timedelta:
-        """How long machine 0 may be out of reach before it counts as lost."""
-        seconds = min(max(self.usual, _SHORTEST_STORE_TIMEOUT), _LONGEST_TIMEOUT)
-        return timedelta(seconds=seconds) if self.usual else RENDEZVOUS_TIMEOUT
+    def of_store(self) -> float:
+        """How long machine 0 may be out of reach before it counts as lost, or 0 for no limit."""
+        return self.usual and max(self.usual, _SHORTEST_STORE_TIMEOUT)
 
 
 class Phase(Enum):
@@ -109,7 +106,10 @@ class Watchdog(threading.Thread):
     ) -> None:
         super().__init__(name="watchdog", daemon=True)
         self.timeouts, self.phase = timeouts, Phase.OTHER
-        self._store = _connect_again(store, timeouts.of_store) if store else dist.HashStore()
+        # A waiting collective holds the original store.
+        self._store: Any = store.clone() if store else dist.HashStore()
+        if world_size > 1:
+            self._store = TimedStore(self._store, timeouts.of_store)
         self._watches_job = store is not None
         self._rank, self._world_size = rank, world_size
         self._watched = threading.current_thread()
@@ -226,13 +226,3 @@ class _ShutdownWatchdog(Watchdog):
             if not self._watched.is_alive():
                 break
         super().run()
-
-
-def _connect_again(store: Any, timeout: timedelta) -> dist.Store:
-    """A waiting collective holds the original. A socket gets its timeout when it connects."""
-    own_timeout = store.timeout
-    store.set_timeout(timeout)
-    try:
-        return store.clone()
-    finally:
-        store.set_timeout(own_timeout)

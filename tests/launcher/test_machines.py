@@ -6,7 +6,9 @@ import time
 from contextlib import ExitStack
 
 import pytest
+import torch
 
+from engine.utils.devices import available_cores
 from tests.hosts import PORT, Hosts, can_make_hosts
 from tests.runs import Run, assert_rising, assert_same_bits, with_hooks
 
@@ -21,6 +23,9 @@ class Cluster:
     def start(self, index, *words, url=f"tcp://node0:{PORT}", **options):
         machine = ("--num-machines", 2, "--machine-rank", min(index, 1), "--dist-url", url)
         pause = {"NAME": "Pause", "at": 25, "until": str(self.gate)}
+        # The bits depend on the threads, and the reference's two ranks share one machine's cores.
+        threads = max(min(available_cores() // 2, torch.get_num_threads()), 1)
+        options["env"] = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
         job = Run(self.hosts.mount_point / "run").start(
             *machine, *with_hooks(pause), *words, under=self.hosts.command(index), **options
         )

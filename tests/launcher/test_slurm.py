@@ -89,6 +89,7 @@ class Cluster:
             "SlurmdParameters": "config_overrides",
             "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
             "MailProg": "/bin/true",
+            "KillOnBadExit": 1,
             "StateSaveLocation": folder,
             "SlurmdSpoolDir": f"{folder}/%n",
             "SlurmctldPidFile": f"{folder}/controller.pid",
@@ -126,9 +127,9 @@ class Cluster:
     def run(self, *command, **options):
         return subprocess.check_output(command, env=self.env, text=True, **options).strip()
 
-    def submit(self, run, words, *flags):
+    def submit(self, run, words, *flags, setup=""):
         command = shlex.join([sys.executable, str(ROOT / "tools" / "train_net.py"), *words])
-        script = f"#!/bin/sh\nsrun {command}\n"
+        script = f"#!/bin/sh\n{setup}\nsrun {command}\n"
         flags += ("--parsable", "--requeue", "--open-mode=append", f"--output={run.console}")
         return self.run("sbatch", *flags, input=script)
 
@@ -153,9 +154,15 @@ def cluster(tmp_path_factory):
         cluster.stop()
 
 
-def test_a_job_on_two_unequal_nodes_is_requeued_and_ends_with_the_same_bits(cluster, run, unbroken):
+def test_a_job_on_two_unequal_nodes_is_requeued_and_ends_with_the_same_bits(
+    cluster, run, unbroken, tmp_path
+):
+    # If any task exits while this slow controller is being asked, KillOnBadExit ends the job.
+    slow = tmp_path / "scontrol"
+    slow.write_text(f'#!/bin/sh\n[ $1 = requeue ] && sleep 3\n{shutil.which("scontrol")} "$@"\n')
+    slow.chmod(0o755)
     words = run.words(*with_hooks({"NAME": "Slow", "seconds": 0.1}))
-    job = cluster.submit(run, words, "--nodes=2", "--ntasks=3")
+    job = cluster.submit(run, words, "--nodes=2", "--ntasks=3", setup=f"PATH={tmp_path}:$PATH")
     wait_for(lambda: run.iteration() > 0)
     cluster.run("scancel", "--signal=USR1", job)  # what --signal=USR1@N sends near the time limit
     assert "Restarts=1" in cluster.finish(job, run)
