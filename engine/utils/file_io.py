@@ -60,19 +60,25 @@ def report_write_errors(path: str) -> Iterator[None]:
         ) from error
 
 
-def read_text(path: str, *, errors: str = "strict") -> str:
+def read_text(path: str, *, errors: str = "strict", max_bytes: int | None = None) -> str:
     """Read a local or remote text file, with universal newlines.
 
     Args:
         path: a UTF-8 file, or a UTF-16 file that starts with a byte order mark.
         errors: how to handle bytes that cannot be decoded, as in `open`.
+        max_bytes: refuse a larger file, without reading the rest of it.
 
     Raises:
         InputError: the file cannot be read or decoded.
     """
     try:
         with PathManager.open(os.fspath(path), "rb") as file:
-            raw = file.read()
+            raw = file.read() if max_bytes is None else file.read(max_bytes + 1)
+        if max_bytes is not None and len(raw) > max_bytes:
+            raise InputError(
+                f"{path} is larger than {max_bytes:,} bytes, which is the limit for this kind of "
+                "file. Check that it is the right file."
+            )
         # Version 0.1 accepted UTF-16, which Windows PowerShell writes, so such files must load.
         encoding = "utf-16" if raw[:2] in (BOM_UTF16_LE, BOM_UTF16_BE) else "utf-8-sig"
         return io.TextIOWrapper(io.BytesIO(raw), encoding, errors).read()
