@@ -2,11 +2,14 @@
 
 import os
 from pathlib import Path
+from typing import Any
 from urllib.parse import urljoin
 
 from ..utils import InputError, did_you_mean, read_text
 from ..utils.file_io import is_remote
 from .keys import KEYS, Key
+from .limits import MAX_BYTES, ConfigSize
+from .literals import infer_types
 from .values import coerce
 from .yaml_format import LocatedDict, errors_at, parse_yaml
 
@@ -21,18 +24,25 @@ def installed_configs() -> Path:
 
 def read_layers(path: str | os.PathLike) -> list[LocatedDict]:
     """Return the settings of a file's bases and then its own, in the order in which they apply."""
-    return _read(_locate(os.fspath(path), beside=""), ())
+    return _read(_locate(os.fspath(path), beside=""), (), ConfigSize())
 
 
-def _read(path: str, including: tuple[str, ...]) -> list[LocatedDict]:
+def read_saved_config(path: str) -> dict[str, Any]:
+    """Return a file that `CfgNode.dump` wrote, as plain values whose keys are not checked."""
+    settings = parse_yaml(read_text(path, max_bytes=MAX_BYTES), path)
+    with errors_at(path):
+        return infer_types(settings)
+
+
+def _read(path: str, including: tuple[str, ...], size: ConfigSize) -> list[LocatedDict]:
     if path.endswith(".py"):
         raise InputError(
             f"{path} is Python, but a config is a YAML file; Detectron2's LazyConfig is not "
             "supported. Name Python files in the config's IMPORTS."
         )
-    settings = parse_yaml(read_text(path), path)
+    settings = parse_yaml(read_text(path, max_bytes=MAX_BYTES), path, size)
     chain = (*including, path)
-    layers = [layer for base in _pop_bases(settings, chain) for layer in _read(base, chain)]
+    layers = [layer for base in _pop_bases(settings, chain) for layer in _read(base, chain, size)]
     if "IMPORTS" in settings and not is_remote(path):
         with errors_at(settings.locations["IMPORTS"]):
             names = coerce(KEYS["IMPORTS"], settings["IMPORTS"])

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+from .limits import MAX_DIGITS, check_depth
+
 NULLS = ("None", "null", "Null", "NULL", "~")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -28,6 +30,8 @@ class Unquoted(str):
 def parse_number(text: str) -> int | float | None:
     """Return the number in `text`, or None."""
     text = text.strip()
+    if len(text) > MAX_DIGITS:
+        return None
     if re.fullmatch(_WHOLE, text):
         return int(text)
     if re.fullmatch(_REAL, text):
@@ -39,7 +43,7 @@ def parse_number(text: str) -> int | float | None:
 
 def parse_whole_number(text: str) -> int | None:
     """Return the integer that `text` equals exactly, such as `1e4` or `90000.0`, or None."""
-    if not re.fullmatch(_REAL, text.strip()):
+    if len(text) > MAX_DIGITS or not re.fullmatch(_REAL, text.strip()):
         return None
     number = Decimal(text)
     return int(number) if number == int(number) else None
@@ -66,6 +70,7 @@ def split_outside_brackets(text: str, separator: str) -> list[Unquoted] | None:
             closers.append(char)
         elif char in _CLOSING:
             closers.append(_CLOSING[char])
+            check_depth(len(closers))
         elif char in _CLOSING.values():
             return None
         elif char == separator and not closers:

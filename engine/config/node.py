@@ -12,6 +12,7 @@ from .differences import same_value
 from .files import BASE_KEY, read_layers
 from .imports import import_user_modules
 from .keys import KEYS, is_section, names_under
+from .limits import ConfigSize
 from .literals import NULLS, Unquoted, infer_types, parse_collection
 from .overrides import DottedKey, nest, parse_overrides
 from .unknown_keys import UnknownKeyError, explain_section, explain_unknown, find_intended_key
@@ -186,7 +187,9 @@ def _merge(root: CfgNode, layers: Sequence[Mapping[Any, Any]]) -> None:
             is_located = isinstance(settings, LocatedDict)
             location = settings.locations[name] if is_located else outer_location
             if "." in str(name) and name not in node and not node.is_new_allowed():
-                merge_section(node, nest(str(name), value), path, location)
+                with errors_at(location):
+                    nested = nest(str(name), value)
+                merge_section(node, nested, path, location)
             elif not root.key_is_deprecated(dotted):
                 check_key(node, name, dotted, location)
                 with errors_at(location):
@@ -213,6 +216,9 @@ def _merge(root: CfgNode, layers: Sequence[Mapping[Any, Any]]) -> None:
 
     for layer in layers:
         merge_section(root, layer, root._prefix or "", "")
+    # Layers, dotted keys and brackets add up, and the result must load again from config.yaml.
+    with errors_at("The merged config"):
+        ConfigSize().add_settings(root)
 
 
 def _merge_value(node: CfgNode, name: Any, value: Any, dotted: str) -> Mapping | None:

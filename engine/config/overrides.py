@@ -6,7 +6,9 @@ from typing import Any
 
 from ..utils import InputError
 from .keys import KEYS
+from .limits import ConfigSize, check_depth
 from .literals import Unquoted, parse_name
+from .yaml_format import errors_at
 
 _USAGE = "Write overrides as KEY VALUE or KEY=VALUE, and put a value with spaces in quotes."
 
@@ -29,7 +31,13 @@ def parse_overrides(words: Iterable[Any]) -> list[Mapping[Any, Any]]:
                 raise InputError(f"The override {name} has no value. {_USAGE}")
             value = remaining.pop(0)
         pairs.append((name, Unquoted(value) if isinstance(value, str) else value))
-    return [nest(name, value) for name, value in pairs]
+    layers: list[Mapping[Any, Any]] = []
+    size = ConfigSize()
+    for name, value in pairs:
+        with errors_at(f"The override {name:.60}"):
+            layers.append(nest(name, value))
+            size.add_settings(layers[-1])
+    return layers
 
 
 class DottedKey(dict):
@@ -38,5 +46,6 @@ class DottedKey(dict):
 
 def nest(dotted: str, value: Any) -> DottedKey:
     """Return `{"A": {"B": value}}` for the key `A.B`."""
+    check_depth(dotted.count(".") + 1)
     name, dot, rest = dotted.partition(".")
     return DottedKey({parse_name(Unquoted(name)): nest(rest, value) if dot else value})

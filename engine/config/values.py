@@ -72,7 +72,7 @@ def _parse_sequence(key: Key, text: str) -> Any:
     items = literals.parse_items(text)
     if items is None and text.lstrip().startswith(("(", "[", "{")):
         raise InputError(
-            f"{key.name} is {text}, whose brackets, quotes or commas do not match. "
+            f"{key.name} is {text:.200}, whose brackets, quotes or commas do not match. "
             "Write it like [a, b]."
         )
     # A comma may be part of a path, so it separates only those names that are in quotes.
@@ -87,7 +87,7 @@ def _element(key: Key, kind: type | None, value: Any, subject: str) -> Any:
     convert, wanted = _CONVERTERS[kind]
     converted = convert(value)
     if converted is None:
-        found = "it has no value" if value is None else f"it is {value!r}"
+        found = "it has no value" if value is None else f"it is {value!r:.200}"
         raise InputError(f"{subject} must be {wanted}, but {found}.")
     return _check_limits(key, kind(converted), subject)
 

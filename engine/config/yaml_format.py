@@ -9,11 +9,13 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import yaml
 
 from ..utils import InputError
+from .limits import ConfigSize
 from .literals import Unquoted, infer_types, parse_name, split_outside_brackets
 
 _UNQUOTED_TAG = "!unquoted"
@@ -51,10 +53,13 @@ def errors_at(location: str) -> Iterator[None]:
         raise type(error)(f"{location}: {error}") from None
 
 
-def parse_yaml(text: str, source: str) -> LocatedDict:
-    """Parse a config. `source` names it in error messages."""
+def parse_yaml(text: str, source: str, size: ConfigSize | None = None) -> LocatedDict:
+    """Parse a config. `source` names it in errors, and `size` has counted the files before it."""
+    size = size or ConfigSize()
+    with errors_at(source):
+        size.add_file(text)
     try:
-        settings = _Loader(text, source).get_single_data()
+        settings = _Loader(text, source, size).get_single_data()
     except yaml.MarkedYAMLError as error:
         raise InputError(_explain(error, source)) from None
     except yaml.reader.ReaderError as error:
@@ -87,12 +92,35 @@ def _explain(error: yaml.MarkedYAMLError, source: str) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    def __init__(self, text: str, source: str) -> None:
+    def __init__(self, text: str, source: str, size: ConfigSize) -> None:
         super().__init__(_AROUND_KEY.sub(lambda found: found[0].replace("\xa0", " "), text))
-        self.source = source
+        self.source, self._size, self._depth = source, size, 0
 
-    def location(self, node: yaml.Node) -> str:
+    def location(self, node: Any) -> str:
         return f"{self.source}, line {node.start_mark.line + 1}"
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Count each node before it is built. PyYAML limits neither nesting nor aliases."""
+        event = self.peek_event()
+        with errors_at(self.location(event)):
+            if isinstance(event, yaml.AliasEvent) and event.anchor in self.anchors:
+                self._count_copy(self.anchors[event.anchor], self._depth)
+            else:
+                self._size.add_value(self._depth, getattr(event, "value", ""))
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def _count_copy(self, node: yaml.Node, depth: int) -> None:
+        if node.end_mark is None:  # it is still being composed
+            raise InputError("this alias is recursive: it is inside its own anchor. Remove it.")
+        if isinstance(node, yaml.ScalarNode):
+            self._size.add_settings(node.value, depth)
+            return
+        self._size.add_value(depth)
+        for child in chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            self._count_copy(child, depth + 1)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         if kind is yaml.ScalarNode and implicit[0] and value not in ("", "<<"):
@@ -156,11 +184,13 @@ class _Loader(yaml.SafeLoader):
     def _reject_split_tuples(self, node: yaml.CollectionNode, children: list[yaml.Node]) -> None:
         for child in children:
             opens = node.flow_style and child.tag == _UNQUOTED_TAG and child.value.startswith("(")
-            if opens and split_outside_brackets(child.value, ",") is None:
-                raise InputError(
-                    f"{self.location(child)}: inside [...] or {{...}}, YAML splits "
-                    f"{child.value}, ...) at its comma. Use square brackets instead."
-                )
+            if opens:
+                with errors_at(self.location(child)):
+                    if split_outside_brackets(child.value, ",") is None:
+                        raise InputError(
+                            f"inside [...] or {{...}}, YAML splits {child.value}, ...) at its "
+                            "comma. Use square brackets instead."
+                        )
 
 
 _Loader.yaml_constructors = {
@@ -190,7 +220,8 @@ class _Dumper(yaml.SafeDumper):
         self.write_indicator(f'"\\x{ord(text[0]):02X}{escaped}"', True)
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        needs_quotes = infer_types(Unquoted(text)) != text
+        # Text in brackets is not parsed here, because it may be nested past the limit.
+        needs_quotes = text.lstrip().startswith(tuple("([{")) or infer_types(Unquoted(text)) != text
         return self.represent_scalar(_STANDARD + "str", text, "'" if needs_quotes else None)
 
 
