@@ -20,13 +20,12 @@ import re
 from datetime import datetime
 from typing import Any
 
-import yaml
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from engine import comm
 from engine.checkpoint.sources import POINTER, RESUMABLE, read_pointer
-from engine.config import CfgNode
+from engine.config import CfgNode, read_saved_config
 from engine.launcher.restarts import is_restart, job_id
 from engine.utils import InputError, PathManager, read_text
 from engine.utils.current_run import RunFolder, current_run, register_run, run_in, set_current_run
@@ -97,14 +96,16 @@ class Run:
 
     def saved_config(self) -> dict[str, Any]:
         """Return the folder's `config.yaml` as plain values, or an empty dict if there is none."""
+        path, saved = self._file("config.yaml"), {}
         try:
-            saved = yaml.safe_load(self._read("config.yaml")) if comm.is_main_process() else None
-        except yaml.YAMLError as error:
+            if comm.is_main_process() and PathManager.isfile(path):
+                saved = read_saved_config(path)
+        except InputError as error:
             raise InputError(
-                f"{self._file('config.yaml')} is damaged, and the run's seed is read from it. Fix "
-                f"it or delete it.\n{error}"
+                f"{path} is damaged, and the run's seed is read from it. Fix it or delete it. "
+                f"{error}"
             ) from None
-        return comm.broadcast(saved if isinstance(saved, dict) else {})
+        return comm.broadcast(saved)
 
     def open(self, cfg: CfgNode, resume: bool) -> None:
         """Lock the folder and list an earlier run's files. All ranks must call this.
