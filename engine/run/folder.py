@@ -26,7 +26,6 @@ from torch.utils.hooks import RemovableHandle
 from engine import comm
 from engine.checkpoint.sources import POINTER, RESUMABLE, read_pointer
 from engine.config import CfgNode, read_saved_config
-from engine.launcher.restarts import is_restart, job_id
 from engine.utils import InputError, PathManager, read_text
 from engine.utils.current_run import RunFolder, current_run, register_run, run_in, set_current_run
 from engine.utils.file_io import (
@@ -40,6 +39,7 @@ from engine.utils.file_io import (
     write_text,
 )
 from engine.utils.logger import close_log_files, flush_logs
+from engine.utils.restarts import is_restart, job_id
 
 from .lock import FolderLock
 

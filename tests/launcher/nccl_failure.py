@@ -3,7 +3,7 @@
 import torch.distributed as dist
 
 from engine import comm, launch
-from engine.launcher.restarts import is_restart
+from engine.utils.restarts import is_restart
 
 
 def fail_as_nccl_does_then_look(args):
