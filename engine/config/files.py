@@ -1,12 +1,14 @@
 """Finds and reads a config file and its `_BASE_` files."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import urljoin
 
 from ..utils import InputError, did_you_mean, read_text
 from ..utils.file_io import is_remote
+from ..utils.launch_record import FoundFile, read_as_at_first_launch
 from .keys import KEYS, Key
 from .limits import MAX_BYTES, ConfigSize
 from .literals import infer_types
@@ -24,7 +26,7 @@ def installed_configs() -> Path:
 
 def read_layers(path: str | os.PathLike) -> list[LocatedDict]:
     """Return the settings of a file's bases and then its own, in the order in which they apply."""
-    return _read(_locate(os.fspath(path), beside=""), (), ConfigSize())
+    return _parse(_read(os.fspath(path), beside=""), (), ConfigSize())
 
 
 def read_saved_config(path: str) -> dict[str, Any]:
@@ -34,15 +36,26 @@ def read_saved_config(path: str) -> dict[str, Any]:
         return infer_types(settings)
 
 
-def _read(path: str, including: tuple[str, ...], size: ConfigSize) -> list[LocatedDict]:
-    if path.endswith(".py"):
-        raise InputError(
-            f"{path} is Python, but a config is a YAML file; Detectron2's LazyConfig is not "
-            "supported. Name Python files in the config's IMPORTS."
-        )
-    settings = parse_yaml(read_text(path, max_bytes=MAX_BYTES), path, size)
+def _read(name: str, beside: str) -> FoundFile:
+    """Find and read a file. A restarted job gets the file that its first launch got."""
+
+    def find_and_read() -> FoundFile:
+        path = _locate(name, beside)
+        if path.endswith(".py"):
+            raise InputError(
+                f"{path} is Python, but a config is a YAML file; Detectron2's LazyConfig is not "
+                "supported. Name Python files in the config's IMPORTS."
+            )
+        return path, read_text(path, max_bytes=MAX_BYTES)
+
+    return read_as_at_first_launch([name, beside], find_and_read)
+
+
+def _parse(file: FoundFile, including: tuple[str, ...], size: ConfigSize) -> list[LocatedDict]:
+    path, text = file
+    settings = parse_yaml(text, path, size)
     chain = (*including, path)
-    layers = [layer for base in _pop_bases(settings, chain) for layer in _read(base, chain, size)]
+    layers = [layer for base in _pop_bases(settings, chain) for layer in _parse(base, chain, size)]
     if "IMPORTS" in settings and not is_remote(path):
         with errors_at(settings.locations["IMPORTS"]):
             names = coerce(KEYS["IMPORTS"], settings["IMPORTS"])
@@ -50,19 +63,19 @@ def _read(path: str, including: tuple[str, ...], size: ConfigSize) -> list[Locat
     return [*layers, settings]
 
 
-def _pop_bases(settings: LocatedDict, chain: tuple[str, ...]) -> list[str]:
+def _pop_bases(settings: LocatedDict, chain: tuple[str, ...]) -> Iterator[FoundFile]:
+    """Read the bases one at a time, so that none is read once a limit is passed."""
     if BASE_KEY not in settings:
-        return []
+        return
     with errors_at(settings.locations[BASE_KEY]):
-        names = coerce(Key(BASE_KEY, (), items=str), settings.pop(BASE_KEY))
-        bases = [_locate(name, beside=chain[-1]) for name in names]
-        for base in bases:
-            if os.path.realpath(base) in map(os.path.realpath, chain):
+        for name in coerce(Key(BASE_KEY, (), items=str), settings.pop(BASE_KEY)):
+            path, text = _read(name, beside=chain[-1])
+            if os.path.realpath(path) in map(os.path.realpath, chain):
                 raise InputError(
-                    f"{BASE_KEY} forms a cycle: {' -> '.join((*chain, base))}. "
+                    f"{BASE_KEY} forms a cycle: {' -> '.join((*chain, path))}. "
                     f"Remove one of these {BASE_KEY} lines."
                 )
-    return bases
+            yield path, text
 
 
 def _locate(name: str, beside: str) -> str:

@@ -5,9 +5,14 @@ import os
 _RESTART_COUNTS = ("HOOKLINE_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 
+def restart_counts() -> list[str]:
+    """Return how often Hookline's launcher, torchrun and SLURM have each restarted this job."""
+    return [os.environ.get(name) or "0" for name in _RESTART_COUNTS]
+
+
 def is_restart() -> bool:
     """Return whether a launcher or a scheduler has restarted this job."""
-    return any(os.environ.get(name, "0") not in ("", "0") for name in _RESTART_COUNTS)
+    return any(count != "0" for count in restart_counts())
 
 
 def job_id() -> str:
