@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from engine.utils import InputError, exit_on_bad_input
+from engine.utils.launch_record import removing_launch_record
 
 from . import slurm
 from .placement import plan_placement, torchrun_placement
@@ -48,7 +49,7 @@ def launch(
         max_restarts = getattr(args[0], "max_restarts", 0) if args else 0
     job = Job(main_func, tuple(args), timeout)
     try:
-        with exit_on_bad_input():
+        with exit_on_bad_input(), removing_launch_record():
             if max_restarts < 0:
                 raise InputError(f"--max-restarts is {max_restarts}. Use 0 or more.")
             if placement := torchrun_placement(device, devices_per_rank):

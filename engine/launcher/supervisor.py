@@ -17,6 +17,7 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from engine.utils import InputError
 from engine.utils.errors import EXIT_FAILED
+from engine.utils.launch_record import remove_launch_record
 from engine.utils.signals import STOP_SIGNALS, Interrupted
 
 from .failure import JobFailure, report_failure, reported_failure
@@ -44,6 +45,7 @@ def supervise(job: Job, placement: Placement, max_restarts: int) -> None:
         lost.show()
         raise SystemExit(lost.code) from None
     finally:
+        remove_launch_record(supervisor.job_id)
         for number, handler in previous.items():
             signal.signal(number, handler)
     if supervisor.failure:
@@ -101,7 +103,7 @@ class _Supervisor(elastic.SimpleElasticAgent):
         self._placement = placement
         self._rdzv_handler = _Rendezvous(placement)
         self._processes: dict[int, BaseProcess] = {}
-        self._job_id = uuid.uuid4().hex
+        self.job_id = uuid.uuid4().hex if max_restarts else ""
         self._signal = 0
         self._finished = False
         self.failure: JobFailure | None = None
@@ -139,7 +141,7 @@ class _Supervisor(elastic.SimpleElasticAgent):
                     "WORLD_SIZE": str(worker.world_size),
                     "LOCAL_RANK": str(worker.local_rank),
                     "HOOKLINE_RESTART_COUNT": str(rendezvous.attempt),
-                    "HOOKLINE_JOB_ID": self._job_id,
+                    "HOOKLINE_JOB_ID": self.job_id,
                 },
             )
         return dict(enumerate(process.pid for process in self._processes.values()))
