@@ -56,7 +56,8 @@ def _open_run(cfg: CfgNode, args: Any) -> None:
     resume = run.should_resume(getattr(args, "resume", False))
     if hasattr(args, "resume"):
         args.resume = resume
-    continues = resume and comm.broadcast(has_checkpoint(cfg.OUTPUT_DIR))
+    restarted = run.should_resume(False)  # it keeps its seed even before the first checkpoint
+    continues = restarted or (resume and comm.broadcast(has_checkpoint(cfg.OUTPUT_DIR)))
     _fill_in_launch_values(cfg, run.saved_config() if continues else {})
     run.open(cfg, resume)
     set_current_run(run)
