@@ -25,6 +25,8 @@ from .coco_entries import (
 )
 from .image_search import ImageSearch, usual_roots
 
+_MAX_ID_DIGITS = 640  # `int` may refuse more
+
 
 def read_coco(path: str, image_root: str = "", extra_keys: Sequence[str] = ()) -> Annotations:
     """Read the classes and images, sorted by id. Without `image_root`, search near the file."""
@@ -38,7 +40,11 @@ def _argsort_ids(ids: Sequence[Any]) -> list[int]:
     def key(position: int) -> tuple[int, Any]:
         value = ids[position]
         if isinstance(value, str):
-            return (0, int(value)) if value.isdecimal() else (1, value)
+            return (
+                (0, int(value))
+                if value.isdecimal() and len(value) <= _MAX_ID_DIGITS
+                else (1, value)
+            )
         return 0, value
 
     return sorted(range(len(ids)), key=key)
@@ -92,7 +98,8 @@ class CocoFile:
         self.classes = list(dict.fromkeys(names))
         if len(self.classes) < len(names):
             self._repairs["categories of the same name merged"] = len(names) - len(self.classes)
-        self._labels = [self.classes.index(name) for name in names]
+        label_of = {name: label for label, name in enumerate(self.classes)}
+        self._labels = [label_of[name] for name in names]
         self._category_table = IdTable("category_id", categories)
         self._objects, uses = self._group_by_image()
 
@@ -121,7 +128,7 @@ class CocoFile:
 
     def _entry_error(self, section: str, index: int, error: EntryError) -> InputError:
         entry = self._store.get(self._sections[section][index])
-        known_as = f" (id {entry['id']!r})" if isinstance(entry, dict) and "id" in entry else ""
+        known_as = f" (id {entry['id']!r:.60})" if isinstance(entry, dict) and "id" in entry else ""
         return InputError(f"{self._path}, {section}[{index}]{known_as}: {error}")
 
     def _distinct(self, section: str, name: str) -> dict[Any, int]:

@@ -2,12 +2,14 @@
 
 import json
 import math
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from engine.utils import InputError, read_text
 
 from .annotations import Repairs
+from .limits import check_json_depth, check_json_size
 from .masks import mask_api, to_rle
 
 Size = tuple[int, int] | None
@@ -23,13 +25,27 @@ def size_of(record: dict[str, Any]) -> Size:
 
 
 def read_json(path: str, object_hook: Callable[[dict], Any] | None = None) -> Any:
-    text = read_text(path)
+    check_json_size(path)
     try:
+        text = read_text(path)
+        check_json_depth(path, text)
         return json.loads(text, object_hook=object_hook)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON "
             f"({error.msg}). Export the file again, in COCO's format."
+        ) from None
+    except InputError:
+        raise
+    except ValueError:  # from Python's limit on the digits of an integer
+        raise InputError(
+            f"{path} has an integer of more than {sys.get_int_max_str_digits():,} digits, which is "
+            "the limit. Export the file again, in COCO's format."
+        ) from None
+    except MemoryError:
+        raise InputError(
+            f"{path} does not fit in the memory that this job may use. Give the job more, or split "
+            "the file into several and list them all in DATASETS."
         ) from None
 
 
@@ -52,7 +68,7 @@ def numbers(values: Any, name: str) -> list[float]:
     """Finite floats from a list of numbers, which may be written as text."""
     try:
         converted = [*map(float, values)] if isinstance(values, list | tuple) else [math.nan]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         converted = [math.nan]
     if not math.isfinite(sum(converted)):
         raise EntryError(f"its {name} must be made of finite numbers, but is {values!r:.60}.")
@@ -82,8 +98,8 @@ class IdTable:
         if position is None:
             listed = "images" if self._name == "image_id" else "categories"
             raise EntryError(
-                f"its {self._name} {value!r} is not among the {listed}. Add it there, or remove "
-                "the entry."
+                f"its {self._name} {value!r:.60} is not among the {listed}. Add it there, or "
+                "remove the entry."
             )
         return position
 

@@ -7,6 +7,8 @@ from urllib.parse import unquote
 
 from engine.utils import InputError, PathManager
 
+from .limits import MAX_PATH_LENGTH
+
 
 def usual_roots(json_file: str, image_root: str = "") -> list[str]:
     """The folders to search for a COCO file's images: near the file, or in `image_root`."""
@@ -33,6 +35,11 @@ class ImageSearch:
 
     def find(self, written: str) -> str | None:
         """The path of the image, or None. Two different names never lead to one file."""
+        if len(written) > MAX_PATH_LENGTH:
+            raise InputError(
+                f"{self._source} lists a path of more than {MAX_PATH_LENGTH:,} characters, which "
+                f"is the limit: {written[:40]!r}... Check that it is the right file."
+            )
         name = written.replace("\\", "/")
         path = self._search(name) or ("%" in name and self._search(unquote(name)))
         if not path:

@@ -13,9 +13,12 @@ from .annotations import Annotations, Record, Repairs
 from .boxes import BoxMode
 from .coco_entries import EntryError, flag, numbers
 from .image_search import ImageSearch
+from .limits import MAX_SPLIT_BYTES, MAX_XML_BYTES, LimitedTreeBuilder
 
 # The split files of single classes follow each name with whether the class is in the image.
 _PRESENCE_COLUMN = re.compile(r"\s+(-1|0|1)$")
+# A wrong file may have millions of lines, and the search for each takes several system calls.
+_MAX_MISSING = 1000
 
 
 def voc_root(split_file: str) -> str | None:
@@ -30,7 +33,8 @@ def voc_root(split_file: str) -> str | None:
 
 def read_voc(split_file: str, class_names: Sequence[str] | None = None) -> Annotations:
     """The images of a split. The classes are `class_names`, or else all that occur, sorted."""
-    lines = [line.strip() for line in read_text(split_file).splitlines() if line.strip()]
+    text = read_text(split_file, max_bytes=MAX_SPLIT_BYTES)
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     if not lines:
         raise InputError(f"{split_file} lists no images. Put one image's name on each line.")
     root = voc_root(split_file)
@@ -55,7 +59,8 @@ def _annotation_files(split_file: str, root: str, lines: list[str]) -> dict[str,
     """The XML file of each image. A line may also be a file name or a path."""
     search = ImageSearch(split_file, [os.path.join(root, "Annotations")])
     files, missing = {}, []
-    for line in lines:
+    for line in dict.fromkeys(lines):
+        report_progress()
         for name in (line, _PRESENCE_COLUMN.sub("", line)):
             stem, extension = os.path.splitext(name)
             name = stem if extension.lower() in (*EXTENSIONS, ".xml") else name
@@ -65,24 +70,35 @@ def _annotation_files(split_file: str, root: str, lines: list[str]) -> dict[str,
                 break
         else:
             missing.append(line)
+            if len(missing) == _MAX_MISSING:
+                break
     if missing:
+        at_least = " (the search stopped there)" if len(missing) == _MAX_MISSING else ""
         raise InputError(
             f"{split_file} lists images that have no XML file in {root}/Annotations: "
-            f"{first_few(missing)}. Add the files, or remove the lines."
+            f"{first_few(missing)}{at_least}. Add the files, or remove the lines."
         )
     return files
 
 
 def _parse(path: str) -> ElementTree.Element:
+    def parse(content: str | bytes) -> ElementTree.Element:
+        parser = ElementTree.XMLParser(target=LimitedTreeBuilder(path))
+        return ElementTree.fromstring(content, parser)
+
     try:
         with PathManager.open(path, "rb") as file:
-            return ElementTree.fromstring(file.read())
+            raw = file.read(MAX_XML_BYTES + 1)
+        if len(raw) <= MAX_XML_BYTES:  # or else `read_text` refuses it
+            return parse(raw)
+    except InputError:
+        raise
     except (SyntaxError, ValueError, LookupError, OSError):
-        # Version 0.1 also read files with a wrong or unsupported declared encoding, or a blank
-        # line before the declaration. The parser accepts those only as stripped text.
-        text = read_text(path).lstrip()
+        pass
+    # Version 0.1 also read files with a wrong or unsupported declared encoding, or a blank line
+    # before the declaration. The parser accepts those only as stripped text.
     try:
-        return ElementTree.fromstring(text)
+        return parse(read_text(path, max_bytes=MAX_XML_BYTES).lstrip())
     except ElementTree.ParseError as error:
         raise InputError(f"{path} is not valid XML: {error}. Export it again.") from None
 
