@@ -5,6 +5,7 @@ from .catalog import DatasetCatalog, MetadataCatalog
 from .counter_random import CounterRandom
 from .datasets import DatasetFromList
 from .loaders import TrainLoader as TrainLoader
+from .reuse import once_per_trainer
 from .samplers import InferenceSampler, RepeatFactorTrainingSampler, StreamSampler, TrainingSampler
 
 __all__ = [
@@ -19,4 +20,5 @@ __all__ = [
     "build_test_loader",
     "build_train_loader",
     "load_dataset",
+    "once_per_trainer",
 ]
