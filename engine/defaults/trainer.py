@@ -15,6 +15,7 @@ from engine.checkpoint import DetectionCheckpointer
 from engine.config import CfgNode, import_user_modules
 from engine.data import DatasetCatalog, build_test_loader, build_train_loader
 from engine.data.build import use_model_collate
+from engine.data.reuse import reusing_data
 from engine.evaluation import (
     DatasetEvaluator,
     inference_on_dataset,
@@ -59,6 +60,7 @@ class DefaultTrainer(SimpleTrainer):
     `build_train_loader`, `build_test_loader` and `build_evaluator`.
     """
 
+    @reusing_data
     def __init__(self, cfg: CfgNode) -> None:
         ensure_logger(comm.get_rank())
         import_user_modules(cfg.IMPORTS)
@@ -100,6 +102,7 @@ class DefaultTrainer(SimpleTrainer):
         self.checkpointer.resume_or_load(self.cfg.MODEL.WEIGHTS, resume=resume)
         self.start_iter = self.iter + 1 if self.resumed else 0
 
+    @reusing_data
     def train(self) -> dict[str, Any]:  # type: ignore[override]
         """Train to `SOLVER.MAX_ITER`. Returns the final evaluation's results, on every rank."""
         with self._opened_run() if self.cfg.OUTPUT_DIR else nullcontext():
@@ -230,6 +233,7 @@ class DefaultTrainer(SimpleTrainer):
         return results[names[0]] if len(results) == 1 else results
 
     @classmethod
+    @reusing_data
     def evaluate(cls, cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
         """Run `test` on `MODEL.WEIGHTS` or, with `resume`, the latest checkpoint.
 
