@@ -39,7 +39,6 @@ def model_classes(cfg: CfgNode) -> tuple[str, ...]:
     """The classifier's class names: those of all training sets, in order of appearance."""
 
     def of_training_data() -> list[str]:
-        # load_dataset would count the samples, and so list every folder.
         with preserved_random_state(seed=0):
             lists = [class_names(name, DatasetCatalog.get(name)) for name in cfg.DATASETS.TRAIN]
         return list(dict.fromkeys(name for names in lists for name in names))

@@ -1,18 +1,19 @@
 """Registers the classification data sets: the digits, image folders and IDX files."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from engine.data import DatasetCatalog, DatasetFromList, MetadataCatalog
+from engine.data import DatasetCatalog, DatasetFromList, MetadataCatalog, once_per_trainer
 from engine.utils import InputError
 
-from ..vision.images import find_images, is_ignored
+from ..vision.images import find_images
 from ..vision.names import class_name
 from .arrays import ImageArrays
 from .idx import IDX_NAME, IdxImages
@@ -34,19 +35,33 @@ class Digits(ImageArrays):
         self.labels = rows[:, -1].clone()
 
 
+class _Listing(NamedTuple):
+    """The class folders that hold images, their `(path, label)` pairs, and the images in none."""
+
+    folders: list[str]
+    samples: DatasetFromList
+    loose_images: int
+
+
+def _list_images(root: str) -> _Listing:
+    by_folder, prefix = defaultdict(list), os.path.join(root, "")
+    for path in find_images(root):
+        folder, separator, _ = path.removeprefix(prefix).partition(os.sep)
+        by_folder[folder if separator else ""].append(path)
+    loose = by_folder.pop("", [])
+    folders = sorted(by_folder, key=lambda name: (class_name(name), name))
+    pairs = [(path, label) for label, name in enumerate(folders) for path in by_folder[name]]
+    return _Listing(folders, DatasetFromList(pairs), len(loose))
+
+
 class ImageFolder(Dataset):
     """`(path, label)` pairs from one subfolder per class. Folders without images are skipped."""
 
     deterministic = True
 
     def __init__(self, root: str) -> None:
-        folders = sorted(
-            (class_name(name), os.path.join(root, name))
-            for name in os.listdir(root)
-            if not is_ignored(name) and any(find_images(os.path.join(root, name)))
-        )
-        self.classes = [name for name, _ in folders]
-        self._folders = [path for _, path in folders]
+        folders, self.samples, _ = once_per_trainer(_list_images, root)
+        self.classes = [class_name(name) for name in folders]
         if not folders:
             raise InputError(
                 f"{root} holds no folders of images. For classification, give each class a folder "
@@ -55,14 +70,8 @@ class ImageFolder(Dataset):
         if len(folders) > 1 and {name.lower() for name in self.classes} <= _SPLIT_NAMES:
             raise InputError(
                 f"{root} holds splits ({', '.join(self.classes)}), not classes. "
-                f"Name one of them, such as {self._folders[0]}."
+                f"Name one of them, such as {os.path.join(root, folders[0])}."
             )
-
-    @cached_property
-    def samples(self) -> DatasetFromList:
-        """Listed on first use, because the class names alone are often enough."""
-        folders = enumerate(self._folders)
-        return DatasetFromList([(path, i) for i, folder in folders for path in find_images(folder)])
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -90,7 +99,8 @@ def _register(name: str, load: Callable[[], Any]) -> None:
 def _resolve_path(name: str) -> None:
     """`DATASETS` takes bare paths, with no key for their format, so the path has to tell it."""
     path = os.path.expanduser(name)
-    if any(find_images(path)):  # a folder without any may be meant for another task
+    listing = once_per_trainer(_list_images, path)
+    if listing.folders or listing.loose_images:  # a folder without images may be another task's
         _register(name, partial(ImageFolder, path))
     elif IDX_NAME.search(path):
         _register(name, partial(IdxImages, path))

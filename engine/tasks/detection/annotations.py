@@ -39,5 +39,5 @@ class Repairs(Counter[str]):
 
 @cache
 def warn_once(message: str) -> None:
-    """Log a warning once per process. A data set is read again for each evaluation."""
+    """Log a warning once per process. A data set may be read more than once."""
     logger.warning(message)

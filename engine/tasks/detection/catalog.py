@@ -1,11 +1,12 @@
 """Registers detection data sets in the catalog, and reads them from it."""
 
 import os
+import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from engine.data import DatasetCatalog, MetadataCatalog
+from engine.data import DatasetCatalog, MetadataCatalog, once_per_trainer
 from engine.utils import InputError, PathManager, preserved_random_state
 
 from ..vision.names import first_few
@@ -14,7 +15,7 @@ from .coco import read_coco
 from .voc import read_voc, voc_root
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _AnnotationFile:
     """A catalog entry that can also yield its records one at a time, to save memory."""
 
@@ -135,6 +136,22 @@ def read_annotations(name: str, image_root: str = "") -> Annotations:
     checked = (_checked(name, index, record, len(classes)) for index, record in enumerate(records))
     category_ids = [own_id.get(label, label) for label in range(len(classes))]
     return Annotations(list(classes), category_ids, _with_distinct_ids(name, checked))
+
+
+def read_test_annotations(name: str, image_root: str = "") -> Annotations:
+    """Like `read_annotations`, but a trainer reads a file only once for all its evaluations."""
+    DatasetCatalog.resolve(name)
+    entry = DatasetCatalog[name]
+    if not isinstance(entry, _AnnotationFile):
+        return read_annotations(name, image_root)
+    annotations, records = once_per_trainer(_read_pickled, entry, os.path.expanduser(image_root))
+    return replace(annotations, records=map(pickle.loads, records))
+
+
+def _read_pickled(entry: _AnnotationFile, image_root: str) -> tuple[Annotations, list[bytes]]:
+    """Pickled records take a fraction of the memory, and each reader gets its own copy."""
+    annotations = entry.read(image_root)
+    return replace(annotations, records=()), [pickle.dumps(one) for one in annotations.records]
 
 
 def _with_distinct_ids(name: str, records: Iterable[Record]) -> Iterator[Record]:

@@ -15,7 +15,7 @@ from engine.utils import InputError, atomic_write
 
 from .annotations import Annotations, Record
 from .boxes import BoxMode
-from .catalog import match_classes, read_annotations
+from .catalog import match_classes, read_test_annotations
 from .coco_eval import average_precision
 from .masks import encode
 
@@ -48,7 +48,7 @@ class COCOEvaluator(DatasetEvaluator):
     Each input needs its `image_id`. Each output is a dict of `boxes` (x0, y0, x1, y1 in the
     original image), `scores`, `labels` and perhaps `masks`. Label 1 is the first class, as in
     torchvision. If the output names the model's `classes`, they are matched to the data set's by
-    name; otherwise the labels are the data set's own. The ground truth is read at each evaluation.
+    name; otherwise the labels are the data set's own.
 
     Args:
         tasks: `bbox`, `segm` or both. By default `segm` is scored if the outputs have masks.
@@ -97,7 +97,7 @@ class COCOEvaluator(DatasetEvaluator):
         if not parts:
             return {}
         found = {image_id: part[image_id] for part in parts for image_id in part}
-        truth = read_annotations(self._name, self._image_root)
+        truth = read_test_annotations(self._name, self._image_root)
         wanted = None if img_ids is None else set(img_ids)
         records = [r for r in truth.records if wanted is None or r["image_id"] in wanted]
         if wanted is None and (unknown := found.keys() - {r["image_id"] for r in records}):

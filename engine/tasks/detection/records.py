@@ -12,13 +12,13 @@ import torch.distributed as dist
 from engine import comm
 from engine.config import CfgNode
 from engine.data import DatasetCatalog, MetadataCatalog
-from engine.utils import InputError, PathManager, shared_memory
+from engine.utils import InputError, PathManager, report_progress, shared_memory
 
 from ..vision.images import image_size
 from ..vision.model import choose_classes
 from ..vision.names import first_few
 from .annotations import Record, warn_once
-from .catalog import match_classes, read_annotations
+from .catalog import match_classes, read_annotations, read_test_annotations
 from .masks import has_mask
 
 _READ_METADATA = ("thing_classes", "thing_dataset_id_to_contiguous_id")
@@ -80,7 +80,7 @@ def training_records(cfg: CfgNode) -> PackedRecords:
     if not cfg.DATASETS.TRAIN:
         raise InputError("DATASETS.TRAIN is empty. Name a COCO .json or a Pascal VOC split file.")
     records = _training_sets.get(_key(cfg)) or _read_once(
-        cfg, cfg.DATASETS.TRAIN, cfg.MODEL.CLASSES, cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
+        cfg, cfg.DATASETS.TRAIN, cfg.MODEL.CLASSES, training=True
     )
     _training_sets[_key(cfg)] = PackedRecords(records.classes)
     return records
@@ -89,7 +89,7 @@ def training_records(cfg: CfgNode) -> PackedRecords:
 def evaluation_records(cfg: CfgNode, names: Sequence[str]) -> PackedRecords:
     """The data sets `names`, labelled with the model's classes. All ranks must call this."""
     known = cfg.MODEL.CLASSES or cfg.DATASETS.TRAIN
-    return _read_once(cfg, names, model_classes(cfg) if known else (), skip_empty=False)
+    return _read_once(cfg, names, model_classes(cfg) if known else (), training=False)
 
 
 def wants_masks(cfg: CfgNode) -> bool:
@@ -115,18 +115,18 @@ def _gc_disabled() -> Iterator[None]:
 
 
 def _read_once(
-    cfg: CfgNode, names: Sequence[str], classes: Sequence[str], skip_empty: bool
+    cfg: CfgNode, names: Sequence[str], classes: Sequence[str], training: bool
 ) -> PackedRecords:
     """Read the data sets on each machine's first rank, and share the result or the error."""
     if comm.get_local_size() == 1:
-        return _read(cfg, names, classes, skip_empty)
+        return _read(cfg, names, classes, training)
     group = comm.get_local_process_group()
     reader, reading = dist.get_global_rank(group, 0), comm.get_local_rank() == 0
     outcome: Any = None
     buffer = bytearray()
     if reading:
         try:
-            outcome = _read(cfg, names, classes, skip_empty)
+            outcome = _read(cfg, names, classes, training)
             buffer, outcome.buffer = outcome.buffer, b""
         except InputError as error:
             outcome = InputError(str(error))
@@ -151,12 +151,14 @@ def _read_once(
 
 @_gc_disabled()
 def _read(
-    cfg: CfgNode, names: Sequence[str], classes: Sequence[str], skip_empty: bool
+    cfg: CfgNode, names: Sequence[str], classes: Sequence[str], training: bool
 ) -> PackedRecords:
     """Concatenate the data sets. Without `classes`, use theirs in order of appearance."""
     packed = PackedRecords(classes)
+    read = read_annotations if training else read_test_annotations
+    skip_empty = training and cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
     for name in names:
-        annotations = read_annotations(name, cfg.DATASETS.IMAGE_ROOT)
+        annotations = read(name, cfg.DATASETS.IMAGE_ROOT)
         if not classes:
             packed.classes += [one for one in annotations.classes if one not in packed.classes]
         labels = match_classes(name, annotations.classes, packed.classes)
@@ -165,6 +167,7 @@ def _read(
             record = _relabelled(record, labels)
             if stats.add(record, skip_empty):
                 packed.append(_with_size(record))
+            report_progress()
         stats.check(wants_masks(cfg))
     return packed
 

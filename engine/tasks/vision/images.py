@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from engine.utils import InputError, PathManager, import_extra
+from engine.utils import InputError, PathManager, import_extra, report_progress
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Image
@@ -34,6 +34,7 @@ def is_ignored(name: str) -> bool:
 def find_images(folder: str) -> Iterator[str]:
     """The images in `folder` and below it, sorted by name."""
     for parent, folders, names in os.walk(folder, followlinks=True):
+        report_progress()
         folders[:] = sorted(name for name in folders if not is_ignored(name))
         for name in sorted(names):
             if name.lower().endswith(EXTENSIONS) and not is_ignored(name):

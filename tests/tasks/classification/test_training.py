@@ -9,6 +9,7 @@ from PIL import Image
 
 from engine import DefaultTrainer, default_setup
 from engine.config import get_cfg
+from engine.data import DatasetCatalog
 from engine.tasks.detection import DefaultPredictor, write_predictions
 
 CONFIGS = Path(__file__).parents[3] / "configs"
@@ -91,3 +92,36 @@ def test_fashion_mnist(train_net, tmp_path):
     train_net("--config-file", config, "--num-gpus", 2, "OUTPUT_DIR", tmp_path)
     (results,) = json.loads((tmp_path / "results.json").read_text()).values()
     assert results["classification"]["top1"] >= 93.4
+
+
+def test_a_trainer_lists_each_folder_once_and_a_later_one_sees_new_files(tmp_path, monkeypatch):
+    cfg = get_cfg()
+    cfg.merge_from_list(["MODEL.META_ARCHITECTURE", "ImageClassifier", "MODEL.DEVICE", "cpu"])
+    cfg.merge_from_list(["MODEL.BACKBONE.NAME", "mlp", "INPUT.SIZE", 4, "SOLVER.MAX_ITER", 3])
+    cfg.merge_from_list(["SOLVER.IMS_PER_BATCH", 2, "TEST.EVAL_PERIOD", 1])
+    data = tmp_path / "data"
+    cfg.DATASETS.TRAIN = (write_folders(data / "train", COLOURS, 2),)
+    cfg.DATASETS.TEST = (write_folders(data / "test", ["no"], 1),)
+    cfg.OUTPUT_DIR = str(tmp_path / "run")
+    folders, listed = sorted(str(path) for path in data.rglob("*") if path.is_dir()), []
+
+    def counting(function):
+        def list_folder(path="."):
+            listed.extend([str(path)] if str(path).startswith(str(data)) else [])
+            return function(path)
+
+        return list_folder
+
+    for name in ("scandir", "listdir"):
+        monkeypatch.setattr(os, name, counting(getattr(os, name)))
+    first = DefaultTrainer(cfg)
+    first.train()
+    assert sorted(listed) == folders
+
+    listed.clear()
+    DefaultTrainer.evaluate(cfg, resume=True)
+    assert sorted(listed) == [str(data / "test"), str(data / "test/no")]
+
+    shutil.copy(data / "train/no/0.JPG", data / "train/no/new.JPG")
+    assert len(DatasetCatalog.get(cfg.DATASETS.TRAIN[0])) == 7
+    assert [len(one.data_loader.dataset) for one in (first, DefaultTrainer(cfg))] == [6, 7]

@@ -195,3 +195,18 @@ def test_small_faster_rcnn_on_bccd(real_data, train_net, tmp_path):
         (results,) = json.loads((tmp_path / "results.json").read_text()).values()
         figures.append(results["bbox"]["AP50"])
     assert figures[0] == figures[1] == figures[2] >= 85
+
+
+def test_a_trainer_reads_each_annotation_file_once(write_shapes, tiny_cfg, tmp_path, monkeypatch):
+    files = [write_shapes(tmp_path / name, 2) for name in ("train", "test")]
+    cfg = tiny_cfg("DATASETS.TRAIN", files[:1], "DATASETS.TEST", files[1:], kind="FCOS")
+    cfg.merge_from_list(["SOLVER.MAX_ITER", 2, "TEST.EVAL_PERIOD", 1])
+    cfg.OUTPUT_DIR, opened, real_open = str(tmp_path / "run"), [], open
+
+    def counting_open(path, *args, **kwargs):
+        opened.append(path)
+        return real_open(path, *args, **kwargs)
+
+    monkeypatch.setattr("builtins.open", counting_open)
+    DefaultTrainer(cfg).train()
+    assert [opened.count(file) for file in files] == [1, 1]
