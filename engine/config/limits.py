@@ -38,6 +38,12 @@ class ConfigSize:
                 "limit. A file counts each time that it is named. Join some of them."
             )
         self.add_text(text)
+        # PyYAML would take ten seconds to reach the limit in a long list.
+        if max(text.count("\n"), text.count(",")) > MAX_VALUES:
+            raise InputError(
+                f"the file has more than {MAX_VALUES:,} lines or commas, which is the limit. "
+                f"{_CURE}"
+            )
 
     def add_text(self, text: str) -> None:
         self._characters += len(text)

@@ -16,6 +16,7 @@ NULLS = ("None", "null", "Null", "NULL", "~")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
+_TOKEN = re.compile(r"""[][(){}'",:]|\S[^][(){}'",:]*""")  # a punctuation mark, or other text
 # No leading zeros: YAML reads 010 as 8, people as 10, and 30,000 must not become (30, 0).
 _WHOLE = r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)"
 _REAL = rf"({_WHOLE}(\.[0-9]*)?|[-+]?\.[0-9]+)([eE][-+]?[0-9]{{1,3}})?"
@@ -61,22 +62,23 @@ def unquote(text: str) -> str:
 def split_outside_brackets(text: str, separator: str) -> list[Unquoted] | None:
     """Split at separators outside brackets and quotes. Returns None if those are unbalanced."""
     pieces, start, closers, previous = [], 0, list[str](), ","
-    for index, char in enumerate(text):
-        if closers and char == closers[-1]:
+    for found in _TOKEN.finditer(text):
+        index, token = found.start(), found[0]
+        if closers and token == closers[-1]:
             closers.pop()
         elif closers and closers[-1] in "'\"":
             continue
-        elif char in "'\"" and previous in "([{,:":  # elsewhere it is an apostrophe
-            closers.append(char)
-        elif char in _CLOSING:
-            closers.append(_CLOSING[char])
+        elif token in "'\"" and previous in "([{,:":  # elsewhere it is an apostrophe
+            closers.append(token)
+        elif token in _CLOSING:
+            closers.append(_CLOSING[token])
             check_depth(len(closers))
-        elif char in _CLOSING.values():
+        elif token in _CLOSING.values():
             return None
-        elif char == separator and not closers:
+        elif token == separator and not closers:
             pieces.append(text[start:index])
             start = index + 1
-        previous = previous if char.isspace() else char
+        previous = token
     return None if closers else [Unquoted(piece.strip()) for piece in (*pieces, text[start:])]
 
 

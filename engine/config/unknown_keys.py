@@ -44,7 +44,7 @@ def explain_unknown(name: str, node: Mapping[Any, Any], prefix: str | None) -> s
         return f"{name} is a Detectron2 key that Hookline does not use. {_DETECTRON2_ONLY[name]}"
     known = [*_all_names(node, prefix or ""), *(() if prefix is None else KEYS)]
     nearest = _nearest(name, known)
-    return f"unknown key {name}. " + (
+    return f"unknown key {name:.200}. " + (
         f"Did you mean {' or '.join(nearest)}?" if nearest else _ADD_IT
     )
 
@@ -53,7 +53,7 @@ def explain_section(name: str, value: Any) -> str:
     """Return the message for a section that was given a single value."""
     example = next(iter(names_under(f"{name}.")), "KEY")
     return (
-        f"{name} is a section, so it cannot be set to {value!r}. Set the keys in it, such as "
+        f"{name} is a section, so it cannot be set to {value!r:.200}. Set the keys in it, such as "
         f"{name}.{example}; in a file, indent them and put a space after each colon."
     )
 

@@ -34,7 +34,7 @@ FILES = {
     "merges": (aliases("{a: 1}", "{<<: [@, @, @, @, @, @, @, @, @]}", 12), MANY),
     "aliases of a tuple": (aliases("(" + "1," * 5000 + ")", "[@, @, @, @]", 4), MANY),
     "aliases of text": (aliases("x" * 50_000, "[@, @, @, @]", 4), LONG),
-    "long tuple": ("SOLVER:\n  STEPS: (" + "1," * 200_000 + ")", MANY),
+    "long tuple": ("SOLVER:\n  STEPS: (" + "(1,)," * 90_000 + ")", MANY),
     "recursive merge": (args("a: &a {b: {<<: *a}}"), "recursive"),
     "long integer": ("SEED: " + "9" * 5000, "must be a whole number"),
     "long float": ("SOLVER.GAMMA: " + "9" * 5000, "must be a number"),
@@ -68,6 +68,12 @@ def test_an_override_past_a_limit_is_refused(words, cause):
     with pytest.raises(InputError, match=cause) as refusal:
         get_cfg().merge_from_list(words)
     assert_one_line(refusal)
+
+
+@pytest.mark.parametrize("text", ["[" + "1," * 200_001 + "]", "\n- 1" * 200_001], ids=["[]", "-"])
+def test_a_long_list_is_refused_before_it_is_parsed(load, text):
+    with pytest.raises(InputError, match="more than 200,000 lines or commas"):
+        load("HOOKS: " + text)
 
 
 def test_kinds_of_nesting_add_up(load):
