@@ -125,8 +125,8 @@ def test_a_restart_before_the_first_checkpoint_keeps_the_config_and_the_chosen_s
     config.write_text(f"_BASE_: {ROOT}/tests/project.yaml\nSEED: -1\nSOLVER: {{MAX_ITER: 4}}")
     words = ("--config-file", config, "--max-restarts", 1)
     crash = fault("raise", 2, once=str(tmp_path / "once"))
-    run.train(*words, *crash, ranks=2, main=edit_the_config_after_the_crash)
+    run.train(*words, *crash, main=edit_the_config_after_the_crash)
     assert run.output.count("has changed since the job's first launch") == 1
     seed = (tmp_path / "seed").read_text()
-    assert_same_bits(run, new_run("unbroken").train("SEED", seed, "SOLVER.MAX_ITER", 4, ranks=2))
+    assert_same_bits(run, new_run("unbroken").train("SEED", seed, "SOLVER.MAX_ITER", 4))
     assert not records(cache)
