@@ -41,21 +41,21 @@ class Rendezvous(StaticTCPRendezvous):
 
     Args:
         timeout: how long the store may be out of reach before it counts as lost.
-        reconnects: whether to wait for machine 0 to return, once it is lost.
+        may_restart: whether the job has restarts. Only then is a lost machine 0 waited for.
 
     Attributes:
         round: the number of the current round.
         store: that round's store.
     """
 
-    def __init__(self, placement: Placement, timeout: float, reconnects: bool) -> None:
+    def __init__(self, placement: Placement, timeout: float, may_restart: bool) -> None:
         super().__init__("", 0, placement.launcher, placement.launchers, "hookline", 0)
         self.address = StoreAddress.parse(placement.url)
-        self.history = JobHistory(0, uuid.uuid4().hex)
+        self.history = JobHistory(0, uuid.uuid4().hex if may_restart else "")
         self.round = -1
         self.store: Any = None
         self._store_timeout = timeout
-        self._reconnects = reconnects and placement.launcher > 0
+        self._reconnects = may_restart and placement.launcher > 0
         self._root: dist.Store | None = None
 
     def next_rendezvous(self) -> RendezvousInfo:

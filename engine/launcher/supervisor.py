@@ -13,6 +13,7 @@ from torch.distributed.elastic.agent.server import api as elastic
 from torch.distributed.elastic.events import Event, EventSource
 
 from engine.utils.errors import EXIT_FAILED
+from engine.utils.launch_record import remove_launch_record
 from engine.utils.signals import Interrupted, handle_stop_signals
 
 from . import slurm
@@ -46,6 +47,7 @@ def supervise(job: Job, placement: Placement, max_restarts: int) -> None:
         slurm.requeue_after_time_limit(end.code)
         raise
     finally:
+        remove_launch_record(supervisor.rendezvous.history.job_id)
         for number, handler in previous.items():
             signal.signal(number, handler)
 
@@ -70,14 +72,14 @@ class _Supervisor(elastic.SimpleElasticAgent):
         self._job = job
         self._placement = placement
         self._max_restarts = max_restarts
-        self._rdzv_handler = Rendezvous(placement, job.hang_timeouts.of_store, max_restarts > 0)
+        self.rendezvous = Rendezvous(placement, job.hang_timeouts.of_store, max_restarts > 0)
         self._processes: dict[int, BaseProcess] = {}
         self._signal = 0
         self._finished = False
         spec = elastic.WorkerSpec(
             role="rank",
             local_world_size=placement.ranks,
-            rdzv_handler=self._rdzv_handler,
+            rdzv_handler=self.rendezvous,
             entrypoint=_rank_main,
             max_restarts=max_restarts,
             monitor_interval=0.05 if placement.launchers == 1 else 0.25,
@@ -93,7 +95,7 @@ class _Supervisor(elastic.SimpleElasticAgent):
         self._signal_ranks(number)
 
     def _start_workers(self, worker_group: elastic.WorkerGroup) -> dict[int, Any]:
-        rendezvous = self._rdzv_handler
+        rendezvous = self.rendezvous
         if restarts := rendezvous.history.restarts:
             print(f"Restarting ({restarts} of {self._max_restarts}).", file=sys.stderr, flush=True)
         self._finished = False
@@ -114,9 +116,9 @@ class _Supervisor(elastic.SimpleElasticAgent):
         return dict(enumerate(process.pid for process in self._processes.values()))
 
     def _monitor_workers(self, worker_group: elastic.WorkerGroup) -> elastic.RunResult:
-        store = self._rdzv_handler.store
+        store = self.rendezvous.store
         try:
-            self._rdzv_handler.heartbeat()
+            self.rendezvous.heartbeat()
             failure = self._find_failure(store)
             if not failure and self._have_all_finished(store):
                 ranks = dict.fromkeys(self._processes)
@@ -124,7 +126,7 @@ class _Supervisor(elastic.SimpleElasticAgent):
         except dist.DistError as error:
             store, failure = dist.HashStore(), _lost_machine_0(error)
             failure.show()
-            self._rdzv_handler.disconnect()
+            self.rendezvous.disconnect()
         if not failure:
             return elastic.RunResult(elastic.WorkerState.HEALTHY)
         self._restart_or_exit(store, failure)
@@ -145,7 +147,7 @@ class _Supervisor(elastic.SimpleElasticAgent):
 
     def _restart_or_exit(self, store: dist.Store, failure: JobFailure) -> None:
         """Let the ranks end. Then return if they are to be restarted, or raise `SystemExit`."""
-        count, job_id, last_fingerprint = self._rdzv_handler.history
+        count, job_id, last_fingerprint = self.rendezvous.history
         restarts = failure.is_restartable and not self._signal and count < self._max_restarts
         if restarts and failure.fingerprint and failure.fingerprint == last_fingerprint:
             restarts = False
@@ -162,7 +164,7 @@ class _Supervisor(elastic.SimpleElasticAgent):
         poll(lambda: not any(process.is_alive() for process in self._processes.values()), grace)
         if self._signal or not restarts:
             raise SystemExit(failure.code)
-        self._rdzv_handler.history = JobHistory(count + 1, job_id, failure.fingerprint)
+        self.rendezvous.history = JobHistory(count + 1, job_id, failure.fingerprint)
 
     def _leave_together(self, store: dist.Store, failure: JobFailure) -> None:
         # With KillOnBadExit, SLURM kills all tasks when one exits, so none may before the requeue.

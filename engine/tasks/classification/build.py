@@ -8,6 +8,7 @@ from torch.utils.data import ConcatDataset, Dataset
 
 from engine.config import CfgNode
 from engine.data import DatasetCatalog, load_dataset
+from engine.data.summaries import is_shard
 from engine.utils import InputError, did_you_mean, preserved_random_state
 
 from ..vision.config import flip_axes
@@ -21,6 +22,7 @@ from .transforms import CenterCrop, RandomCrop
 class _Transformed(Dataset):
     def __init__(self, name: str, pairs: Any, labels: list[int], transform: Callable) -> None:
         self.name, self.pairs, self.labels, self.transform = name, pairs, labels, transform
+        self.is_shard = is_shard(pairs)
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -39,7 +41,6 @@ def model_classes(cfg: CfgNode) -> tuple[str, ...]:
     """The classifier's class names: those of all training sets, in order of appearance."""
 
     def of_training_data() -> list[str]:
-        # load_dataset would count the samples, and so list every folder.
         with preserved_random_state(seed=0):
             lists = [class_names(name, DatasetCatalog.get(name)) for name in cfg.DATASETS.TRAIN]
         return list(dict.fromkeys(name for names in lists for name in names))
@@ -69,7 +70,7 @@ def build_dataset(cfg: CfgNode, names: Sequence[str], training: bool) -> Dataset
     datasets = [load_dataset(name) for name in names]
     labels = [match_labels(*pair, classes) for pair in zip(names, datasets, strict=True)]
 
-    in_memory = all(isinstance(dataset, ImageArrays) for dataset in datasets)
+    in_memory = all(isinstance(each, ImageArrays) and not is_shard(each) for each in datasets)
     if in_memory and len({dataset.images.shape[1:] for dataset in datasets}) == 1:
         images = torch.cat([dataset.images for dataset in datasets])
         targets = [torch.tensor(new)[d.labels] for new, d in zip(labels, datasets, strict=True)]

@@ -39,7 +39,7 @@ key("MODEL.PIXEL_STD", (), "Vision: each channel's divisor. Empty takes the back
     items=float)
 
 key("DATASETS.IMAGE_ROOT", "", "Detection: the folder of a COCO file's images, if they are not "
-    "near the file.")
+    "near the file.", per_machine=True)
 
 key("INPUT.RANDOM_FLIP", "horizontal", "Vision: the direction of random flips in training.",
     choices=("none", "horizontal", "vertical", "both"))
