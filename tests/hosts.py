@@ -1,4 +1,4 @@
-"""Machines for a test: network namespaces on one bridge, each with its own name, processes and disk.
+"""Test machines: network namespaces on one bridge, each with its own name, processes and disk.
 
 As on Ubuntu, each maps its own name to 127.0.1.1. Each also has an interface that leads nowhere.
 No address outside these namespaces can be reached from them.

@@ -7,6 +7,7 @@ from .datasets import DatasetFromList
 from .loaders import TrainLoader as TrainLoader
 from .reuse import once_per_trainer
 from .samplers import InferenceSampler, RepeatFactorTrainingSampler, StreamSampler, TrainingSampler
+from .summaries import is_shard, record_summary
 
 __all__ = [
     "CounterRandom",
@@ -19,6 +20,8 @@ __all__ = [
     "TrainingSampler",
     "build_test_loader",
     "build_train_loader",
+    "is_shard",
     "load_dataset",
     "once_per_trainer",
+    "record_summary",
 ]

@@ -35,7 +35,13 @@ def recording_summaries() -> Iterator[dict[str, DatasetSummary]]:
 
 
 def record_summary(name: str, dataset: Any, metadata: dict[str, Any]) -> None:
-    """Record the data set `name`, if summaries are being recorded."""
+    """Tell the trainer, which compares them, the size and the classes of the data set `name`.
+
+    `DatasetCatalog.get` calls this. Call it yourself if you read a data set in another way.
+
+    Args:
+        metadata: may have `classes` or `thing_classes`, which replace `dataset.classes`.
+    """
     if (summaries := _summaries.get()) is None:
         return
     named = [metadata.get(key) for key in ("classes", "thing_classes")]

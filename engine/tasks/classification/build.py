@@ -7,8 +7,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset
 
 from engine.config import CfgNode
-from engine.data import DatasetCatalog, load_dataset
-from engine.data.summaries import is_shard
+from engine.data import DatasetCatalog, is_shard, load_dataset
 from engine.utils import InputError, did_you_mean, preserved_random_state
 
 from ..vision.config import flip_axes

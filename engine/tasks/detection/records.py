@@ -11,8 +11,7 @@ import torch.distributed as dist
 
 from engine import comm
 from engine.config import CfgNode
-from engine.data import DatasetCatalog, MetadataCatalog
-from engine.data.summaries import record_summary
+from engine.data import DatasetCatalog, MetadataCatalog, record_summary
 from engine.utils import InputError, PathManager, report_progress, shared_memory
 
 from ..vision.images import image_size
