@@ -2,13 +2,24 @@
 
 import difflib
 import importlib
+import logging
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .urls import redact_urls
+
+logger = logging.getLogger(__name__)
+
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
+
+_warned: set[str] = set()
+
+
+def _redacted_message(error: BaseException) -> str:
+    return redact_urls(BaseException.__str__(error))
 
 
 class InputError(ValueError):
@@ -17,15 +28,21 @@ class InputError(ValueError):
     Under `launch` it is shown once, without a traceback, and the job exits with code 2.
     """
 
+    __str__ = _redacted_message
+
 
 class UnknownNameError(InputError, KeyError):
     """A name is not registered. It is a `KeyError`, which code written for Detectron2 expects."""
 
-    __str__ = ValueError.__str__
-
 
 class RunError(RuntimeError):
     """The run cannot continue. It is shown without a traceback, and the job exits with code 1."""
+
+    __str__ = _redacted_message
+
+
+class OutageError(RunError, OSError):
+    """Remote storage did not answer, even after retries. Whether the file exists is unknown."""
 
 
 class NonFiniteError(RunError, FloatingPointError):
@@ -41,12 +58,29 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
 
 @contextmanager
 def exit_on_bad_input() -> Iterator[None]:
-    """Print the message of an `InputError` and exit with code 2. Also works as a decorator."""
+    """Print the message of an `InputError` and exit with code 2. Also works as a decorator.
+
+    If the input is on remote storage that does not answer, the exit code is 1.
+    """
     try:
         yield
-    except InputError as error:
+    except (InputError, OutageError) as error:
         print(f"error: {error}", file=sys.stderr)
-        raise SystemExit(EXIT_BAD_INPUT) from None
+        raise SystemExit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED) from None
+
+
+@contextmanager
+def tolerate_errors(
+    problem: str, kinds: type[Exception] | tuple[type[Exception], ...] = OSError
+) -> Iterator[None]:
+    """Suppress an error in the block. The first one with this `problem` is logged as a warning."""
+    try:
+        yield
+    except kinds as error:
+        if problem not in _warned:
+            _warned.add(problem)  # first, because the warning may fail in the same way
+            cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+            logger.warning("%s: %s. The job goes on, and will not warn again.", problem, cause)
 
 
 def import_extra(module: str, extra: str) -> Any:
