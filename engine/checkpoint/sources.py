@@ -3,8 +3,10 @@
 import logging
 import os
 import re
+import socket
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch.distributed as dist
 
 from engine import comm
 from engine.utils import InputError, PathManager, did_you_mean, read_text
+from engine.utils.errors import OutageError
 from engine.utils.file_io import is_remote, list_folder
 
 from .archive import FORMAT_VERSION, read_checksum, verify_checksum
@@ -62,6 +65,8 @@ class Source:
         """Return the file's path on this machine, after downloading it if necessary."""
         try:
             return path_manager.get_local_path(self.path)
+        except (InputError, OutageError):
+            raise
         except OSError as error:
             raise InputError(f"Cannot fetch {self.path}: {error}.") from error
 
@@ -117,16 +122,59 @@ def find_checkpoint(
     """Read the newest good checkpoint in `folder` or, if it has none, the file at `path`.
 
     All ranks must call this. A checkpoint without the entry `needed` is not good.
-    """
 
+    Raises:
+        InputError: rank 0 has no checkpoint in `folder`, but another rank has one on its own disk.
+    """
     chosen = None
     if comm.is_main_process() and folder and has_checkpoint(folder):
         chosen = _newest_good(folder, path_manager, needed)
-    elif comm.is_main_process() and path:
+    if comm.broadcast(bool(folder) and not is_remote(folder)):
+        _compare_disks(folder, chosen, needed)
+    if comm.is_main_process() and path and not chosen:
         source = Source.parse(path)
         local_path = source.local_path(path_manager)
         chosen = source, local_path, source.read(local_path)
     return _read_on_all_ranks(chosen)
+
+
+def refuse_checkpoint_elsewhere(folder: str, is_here: bool) -> None:
+    """Raise `InputError` if any rank says that the run to resume `is_here`, in its `folder`.
+
+    All ranks must call this, when rank 0 does not have the run.
+    """
+    places = comm.all_gather(_place(folder) if is_here else "")
+    if any(places):
+        own = comm.broadcast(_place(folder))
+        raise InputError(
+            f"The run's checkpoint is in {next(filter(None, places))}, but is read from {own}, "
+            "which does not have it. Copy that folder's files there, or make that machine the "
+            "first, and run with --resume. To start a new run, move that folder away."
+        )
+
+
+def _compare_disks(folder: str, chosen: _Found | None, needed: str) -> None:
+    """Look for the checkpoints of a launch in which another machine had rank 0."""
+    if not comm.broadcast(chosen is not None):
+        return refuse_checkpoint_elsewhere(folder, bool(folder) and has_checkpoint(folder))
+    pointed = read_pointer(folder) if folder else ""
+    latest = pointed and (pointed, _identity(os.path.join(folder, pointed)))
+    own = -1, ""
+    if latest != comm.broadcast(latest) and latest:  # this is not rank 0's disk
+        with suppress(InputError):
+            source, _, content = _newest_good(folder, PathManager, needed)
+            own = content.get("iteration", -1), _place(source.path)
+    iteration, place = max(comm.all_gather(own))
+    if chosen and place and iteration > chosen[2].get("iteration", -1):
+        logger.warning(
+            f"Using {chosen[0].path}, but there is a later checkpoint, of iteration {iteration}: "
+            f"{place}. To use that one, stop the job, copy the files of its folder to "
+            f"{_place(folder)}, and run with --resume."
+        )
+
+
+def _place(path: str) -> str:
+    return f"{path} on {socket.gethostname()} (rank {comm.get_rank()})"
 
 
 def _newest_good(folder: str, path_manager: Any, needed: str) -> _Found:
@@ -137,8 +185,11 @@ def _newest_good(folder: str, path_manager: Any, needed: str) -> _Found:
     def good_ones(names: list[str]) -> Iterator[_Found]:
         for name in names:
             source = Source(os.path.join(folder, name))
+            if not path_manager.exists(source.path):
+                faults.append(f"{source.path} is missing.")
+                continue
+            path = source.local_path(path_manager)  # a failed download says nothing about the file
             try:
-                path = source.local_path(path_manager)
                 content = source.read(path)
                 if needed not in content:
                     raise InputError(f"{source.path} holds no {needed}'s state.")

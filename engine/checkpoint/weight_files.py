@@ -51,9 +51,10 @@ def read_weights(
     try:
         content = _load(path, name, trusted, verify)
     except ForbiddenPickleError as error:
+        option = "&trusted=True" if "?" in name else "?trusted=True"
         raise InputError(
             f"{name} was not loaded: its pickle {error}, and such a pickle can run any code. If "
-            f"you trust its source, put ?trusted=True after the path: {name}?trusted=True"
+            f"you trust its source, put {option} after the path: {name}{option}"
         ) from None
     except (ImportError, AttributeError) as error:
         raise InputError(

@@ -8,15 +8,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from engine.config import flatten
+from engine.events import has_event_storage
 from engine.utils.errors import EXIT_FAILED, InputError
-from engine.utils.file_io import report_write_errors, write_text
+from engine.utils.output_file import OutputFile
+from engine.utils.urls import redact_urls
 
 logger = logging.getLogger(__name__)
 
 
 def flatten_results_dict(results: Mapping[str, Any]) -> dict[str, Any]:
-    """Turn `{"a": {"b": 1}}` into `{"a/b": 1}`, to any depth."""
-    return flatten(results, "/")
+    """Turn `{"a": {"b": 1}}` into `{"a/b": 1}`, to any depth. URLs in names are redacted."""
+    return flatten(redact_urls(results), "/")
 
 
 def print_csv_format(results: Mapping[str, Any]) -> None:
@@ -41,10 +43,14 @@ def _formatted(value: Any) -> str:
 def write_results(output_dir: str, results: Mapping[str, Any]) -> None:
     """Save `{dataset: {task: {metric: value}}}` as the run's `results.json`."""
     text = json.dumps(
-        results, indent=2, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)
+        redact_urls(results),
+        indent=2,
+        default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x),
     )
-    with report_write_errors(path := os.path.join(output_dir, "results.json")):
-        write_text(path, text + "\n")
+    file = OutputFile.at(os.path.join(output_dir, "results.json"))
+    file.edit(lambda _: text + "\n")
+    if not has_event_storage():  # only training must not wait for an upload
+        file.flush()
 
 
 def check_expectations(rows: Sequence[Sequence[Any]]) -> None:
@@ -63,7 +69,7 @@ def verify_results(cfg: Any, results: Mapping[str, Any]) -> bool:
     found = flatten_results_dict(results)
     misses = []
     for task, metric, expected, tolerance in cfg.TEST.EXPECTED_RESULTS:
-        name = f"{task}/{metric}"
+        name = f"{redact_urls(task)}/{metric}"
         if name not in found:
             misses.append(f"{name} is not among the results ({', '.join(found)})")
         elif not abs(found[name] - expected) <= tolerance:

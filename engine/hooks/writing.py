@@ -6,11 +6,15 @@ from contextlib import ExitStack
 from engine.events import EventWriter
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.utils import InputError
+from engine.utils.errors import tolerate_errors
 
 
 @HOOK_REGISTRY.register()
 class PeriodicWriter(HookBase):
-    """Runs `writers` every `period` iterations, after each evaluation, and at the end."""
+    """Runs `writers` every `period` iterations, after each evaluation, and at the end.
+
+    A writer that raises `OSError` gets one warning, and is called again the next time.
+    """
 
     priority = Priority.WRITER
 
@@ -20,18 +24,18 @@ class PeriodicWriter(HookBase):
         if period < 1 or not all(isinstance(writer, EventWriter) for writer in self._writers):
             raise InputError("PeriodicWriter takes a list of EventWriters and a period above 0.")
         self._ready = False
-        self._every_step = [w.after_step for w in self._writers if hasattr(w, "after_step")]
+        self._every_step = [w for w in self._writers if hasattr(w, "after_step")]
 
     def before_train(self) -> None:
         trainer = self.trainer
         for writer in self._writers if trainer.resumed else ():
-            writer.rewind(trainer.start_iter - bool(trainer.unfinished_hook))
+            _call(writer, "rewind", trainer.start_iter - bool(trainer.unfinished_hook))
         self._ready = True
 
     def after_step(self) -> None:
         trainer = self.trainer
-        for call in self._every_step:
-            call()
+        for writer in self._every_step:
+            _call(writer, "after_step")
         due = (trainer.iter + 1) % self._period == 0 or trainer.is_last_step
         if due or trainer.storage.write_requested_at == trainer.iter:
             self._write()
@@ -39,10 +43,15 @@ class PeriodicWriter(HookBase):
     def after_train(self) -> None:
         with ExitStack() as closing:
             for writer in self._writers:
-                closing.callback(writer.close)
+                closing.callback(_call, writer, "close")
             if self._ready:  # a launch that failed before the rewind would repeat iterations
                 self._write()
 
     def _write(self) -> None:
         for writer in self._writers:
-            writer.write()
+            _call(writer, "write")
+
+
+def _call(writer: EventWriter, method: str, *args: int) -> None:
+    with tolerate_errors(f"{type(writer).__name__} failed"):
+        getattr(writer, method)(*args)

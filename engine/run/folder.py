@@ -12,11 +12,13 @@ A run goes through three steps:
 """
 
 import atexit
+import functools
 import itertools
 import json
 import logging
 import os
 import re
+import shlex
 from datetime import datetime
 from typing import Any
 
@@ -25,14 +27,20 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from engine import comm
-from engine.checkpoint.sources import POINTER, RESUMABLE, read_pointer
-from engine.config import CfgNode
+from engine.checkpoint.sources import (
+    POINTER,
+    RESUMABLE,
+    has_checkpoint,
+    read_pointer,
+    refuse_checkpoint_elsewhere,
+)
+from engine.config import CfgNode, flatten
+from engine.config.yaml_format import dump_yaml
 from engine.launcher.restarts import is_restart, job_id
 from engine.utils import InputError, PathManager, read_text
 from engine.utils.current_run import RunFolder, current_run, register_run, run_in, set_current_run
 from engine.utils.file_io import (
     PARTIAL_SUFFIX,
-    AppendOnlyFile,
     is_remote,
     is_writable_url,
     list_folder,
@@ -40,12 +48,16 @@ from engine.utils.file_io import (
     report_write_errors,
     write_text,
 )
-from engine.utils.logger import close_log_files, flush_logs
+from engine.utils.logger import flush_logs
+from engine.utils.output_file import OutputFile, close_output_files
+from engine.utils.urls import REDACTED, is_redacted, redact_urls
 
 from .lock import FolderLock
 
 logger = logging.getLogger(__name__)
 
+_LAUNCHES = "launches.json"
+_EARLIER_RUNS_SHOWN = 3
 _RUN_FILE = re.compile(
     r"config\.yaml|log\.txt(\.rank\d+)?|(metrics|results|launches|trackers)\.json|inference|wandb"
     rf"|events\.out\.tfevents\..*|model_(\d{{7,}}|final|best)\.pth|{POINTER}"
@@ -59,6 +71,20 @@ def check_output_dir(path: str) -> None:
             f"OUTPUT_DIR is {path}, where Hookline cannot write. Use a local folder or s3://, or "
             "register a handler for it with engine.utils.PathManager."
         )
+
+
+def redacted_dump(cfg: CfgNode) -> str:
+    """Return `cfg.dump()` without the passwords and signatures of URLs."""
+    return dump_yaml(redact_urls(yaml.safe_load(cfg.dump())))
+
+
+def _refuse_redacted_urls(cfg: CfgNode) -> None:
+    for key, value in flatten(cfg).items():
+        if is_redacted(str(value)):
+            raise InputError(
+                f"{key} is {value}. A saved config has {REDACTED} in place of a URL's password or "
+                f"signature, so a new run needs the whole URL. Give {key} again."
+            )
 
 
 class Run:
@@ -85,15 +111,24 @@ class Run:
         self._expects_resume = self.starts_on_write = False
         self._earlier_files: list[str] = []
         self._earlier_folder = ""
+        self._records: dict[str, str] = {}  # on rank 0, from `start` until the run ends
         self._step_hook: RemovableHandle | None = None
         self._outer: RunFolder | None = None
 
     def should_resume(self, asked: bool) -> bool:
-        """Return true if `asked`, or if a job that had started its run here was restarted."""
-        restarted = comm.is_main_process() and is_restart()
+        """Return true if `asked`, or if a job that had started its run here was restarted.
+
+        All ranks must call this. Raises `InputError` if only another machine's disk has the run.
+        """
+        reads = comm.is_main_process() or not is_remote(self.path)
+        restarted = reads and is_restart()
         if restarted and job_id():
-            restarted = json.dumps(job_id()) in self._read("launches.json")
-        return comm.broadcast(asked or restarted)
+            restarted = json.dumps(job_id()) in self._read(_LAUNCHES, errors="replace")
+        resumes = comm.broadcast(asked or restarted)
+        saved = reads and (resumes or restarted) and has_checkpoint(self.path)
+        if not comm.broadcast(saved):
+            refuse_checkpoint_elsewhere(self.path, saved)
+        return resumes
 
     def saved_config(self) -> dict[str, Any]:
         """Return the folder's `config.yaml` as plain values, or an empty dict if there is none."""
@@ -111,6 +146,7 @@ class Run:
 
         A second call before `start` only replaces `cfg` and `resume`.
         """
+        self._records = {}
         found = self._earlier_files, self._earlier_folder
         if comm.is_main_process() and self._cfg is None:
             found = self._lock_and_list(cfg)
@@ -133,9 +169,17 @@ class Run:
             self.start(resumed_at)
         # While a job resumes, a call without `resume` loads another model, such as a teacher.
         elif resume or not self._expects_resume:
+            _refuse_redacted_urls(self._cfg)
             self.is_decided, self.starts_on_write, self._expects_resume = True, True, False
             if self is current_run() and not self._step_hook:
                 self._step_hook = register_optimizer_step_pre_hook(self._on_optimizer_step)
+
+    def on_write(self, path: str) -> None:
+        """Prepare for a write to `path`, which is in the folder."""
+        if self.starts_on_write:
+            self.start(None)
+        elif os.path.basename(path) == POINTER:
+            self._secure_records()
 
     def _on_optimizer_step(self, *_: object) -> None:
         self._step_hook = None  # it cannot be removed while torch iterates over the hooks
@@ -163,8 +207,8 @@ class Run:
             for name in list_folder(self.path):
                 if name[0] == "." and name.endswith(PARTIAL_SUFFIX):
                     remove(self._file(name))
-            self._write_config(cfg)
-            self._record_launch(resumed_at)
+            self._write_records(cfg, resumed_at)
+            self._log_earlier_runs()
         self.holds_logs = False
         flush_logs()
 
@@ -174,7 +218,8 @@ class Run:
 
     def __exit__(self, *_: object) -> None:
         set_current_run(self._outer)
-        self.is_decided = False
+        self.is_decided, self._records = False, {}
+        close_output_files()
         if self._lock:
             self._lock.release()
 
@@ -198,7 +243,7 @@ class Run:
 
     def _move_earlier_run(self, cfg: CfgNode) -> CfgNode:
         """Move the earlier run's files, and return the config to save."""
-        close_log_files()
+        close_output_files()
         # Each rank moves its own log, which may be on another disk.
         logs = [f"log.txt.rank{rank}" for rank in range(comm.get_world_size())]
         names = [logs[comm.get_rank()]]
@@ -221,28 +266,59 @@ class Run:
         folder, name = os.path.split(cfg.MODEL.WEIGHTS.partition("?")[0])
         return name if os.path.realpath(folder) == os.path.realpath(self.path) else ""
 
+    def _log_earlier_runs(self) -> None:
+        """Say how to continue them, in case the launch that moved them only lacked `--resume`."""
+        matches = [re.fullmatch(r"earlier_run_(\d+)", name) for name in list_folder(self.path)]
+        newest_first = sorted(filter(None, matches), key=lambda match: -int(match[1]))
+        resumable = filter(has_checkpoint, (self._file(match[0]) for match in newest_first))
+        for folder in itertools.islice(resumable, _EARLIER_RUNS_SHOWN):
+            latest = read_pointer(folder) or "a checkpoint"
+            logger.warning(
+                f"A launch without --resume moved a run that had saved {latest}. To continue that "
+                "run instead, stop this job and end that run's command with: "
+                f"--resume OUTPUT_DIR {shlex.quote(folder)}"
+            )
+
     def _write_config(self, cfg: CfgNode) -> None:
         with report_write_errors(self._file("config.yaml")):
-            write_text(self._file("config.yaml"), cfg.dump())
+            write_text(self._file("config.yaml"), redacted_dump(cfg))
 
-    def _record_launch(self, resumed_at: int | None) -> None:
-        record = {
+    def _write_records(self, cfg: CfgNode, resumed_at: int | None) -> None:
+        """Write `config.yaml`, and add this launch to `launches.json`."""
+        config = redacted_dump(cfg)
+        if resumed_at is None:
+            self._write_config(cfg)
+        else:  # the file already has the seed, so the run can do without the new one
+            OutputFile.at(self._file("config.yaml")).edit(lambda _: config)
+        launch = {
             "iteration": resumed_at or 0,
             "resumed": resumed_at is not None,
             "time": datetime.now().astimezone().isoformat(timespec="seconds"),
             "world_size": comm.get_world_size(),
             "job": job_id(),
         }
-        launches = AppendOnlyFile(self._file("launches.json"))
-        with report_write_errors(launches.path):
-            launches.write(json.dumps(record) + "\n")
-            launches.close()
+        self._records = {"config.yaml": config, _LAUNCHES: json.dumps(launch) + "\n"}
+        OutputFile.at(self._file(_LAUNCHES)).append(self._records[_LAUNCHES])
+        self._secure_records()
+
+    def _secure_records(self) -> None:
+        """A restart needs these files, which a full disk may have delayed or a user deleted."""
+        for name, text in self._records.items():
+            file = OutputFile.at(self._file(name))
+            file.flush()
+            if not is_remote(self.path) and not os.path.exists(file.path):
+                file.edit(functools.partial(_or_else, text))
 
     def _file(self, name: str) -> str:
         return os.path.join(self.path, name)
 
-    def _read(self, name: str) -> str:
-        return read_text(self._file(name)) if PathManager.isfile(self._file(name)) else ""
+    def _read(self, name: str, errors: str = "strict") -> str:
+        path = self._file(name)
+        return read_text(path, errors=errors) if PathManager.isfile(path) else ""
+
+
+def _or_else(default: str, text: str) -> str:
+    return text or default
 
 
 def _set_weights(cfg: CfgNode, weights: str) -> None:

@@ -9,9 +9,10 @@ class RunFolder(Protocol):
     """The part of a `Run` that loggers, writers, checkpointers and trainers see."""
 
     holds_logs: bool
-    starts_on_write: bool
 
     def on_load(self, resume: bool, resumed_at: int | None) -> None: ...
+
+    def on_write(self, path: str) -> None: ...
 
     def start(self, resumed_at: int | None) -> None: ...
 
@@ -42,8 +43,8 @@ def current_run() -> RunFolder | None:
 def announce_write(path: str) -> None:
     """Call this before changing the file at `path`, which may belong to an earlier run."""
     for folder, run in list(_runs.items()):
-        if folder and run and run.starts_on_write and _real(path).is_relative_to(folder):
-            run.start(None)
+        if folder and run and _real(path).is_relative_to(folder):
+            run.on_write(path)
 
 
 def holds_log(path: str) -> bool:

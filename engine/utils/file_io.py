@@ -1,39 +1,27 @@
 """`PathManager`, and file operations that work on both local and remote storage."""
 
-import hashlib
 import io
-import math
 import os
 import shutil
 import tempfile
-import time
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any
+from typing import IO
 
 from iopath.common import file_io
 
 from .current_run import announce_write
-from .errors import InputError, RunError
+from .downloads import URLHandler
+from .errors import InputError, OutageError, RunError
 from .s3 import S3Handler
 
 PARTIAL_SUFFIX = ".partial"
 
-
-class _URLHandler(file_io.HTTPURLHandler):
-    """Caches each URL in its own folder, because iopath's cache ignores the host."""
-
-    def _get_local_path(self, path: str, force: bool = False, **kwargs: Any) -> str:
-        folder = hashlib.sha256(path.encode()).hexdigest()[:16]
-        kwargs.setdefault("cache_dir", os.path.join(file_io.get_cache_dir(), folder))
-        return super()._get_local_path(path, force=force, **kwargs)
-
-
 # Global because it is public: users register their own handlers on it.
 PathManager = file_io.PathManager()
 PathManager.set_logging(False)
-PathManager.register_handler(_URLHandler())
+PathManager.register_handler(URLHandler())
 PathManager.register_handler(S3Handler())
 
 
@@ -45,7 +33,7 @@ def is_remote(path: str) -> bool:
 def is_writable_url(path: str) -> bool:
     """Return whether a handler that can write is registered for the URL."""
     handlers = PathManager._path_handlers.items()  # iopath has no public accessor
-    return any(path.startswith(p) and not isinstance(h, _URLHandler) for p, h in handlers)
+    return any(path.startswith(p) and not isinstance(h, URLHandler) for p, h in handlers)
 
 
 @contextmanager
@@ -54,8 +42,9 @@ def report_write_errors(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        cause = str(error.strerror or error).rstrip(".")
         raise RunError(
-            f"Cannot save {path}: {error.strerror or error}. Earlier checkpoints are intact. "
+            f"Cannot save {path}: {cause}. Earlier checkpoints are intact. "
             "Free some disk space or fix the storage, then run again with --resume."
         ) from error
 
@@ -69,6 +58,7 @@ def read_text(path: str, *, errors: str = "strict") -> str:
 
     Raises:
         InputError: the file cannot be read or decoded.
+        OutageError: its remote storage does not answer.
     """
     try:
         with PathManager.open(os.fspath(path), "rb") as file:
@@ -76,6 +66,8 @@ def read_text(path: str, *, errors: str = "strict") -> str:
         # Version 0.1 accepted UTF-16, which Windows PowerShell writes, so such files must load.
         encoding = "utf-16" if raw[:2] in (BOM_UTF16_LE, BOM_UTF16_BE) else "utf-8-sig"
         return io.TextIOWrapper(io.BytesIO(raw), encoding, errors).read()
+    except (InputError, OutageError):
+        raise
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except UnicodeDecodeError as error:
@@ -101,6 +93,13 @@ def atomic_write(path: str) -> Iterator[IO[bytes]]:
     """
     path = os.fspath(path)
     announce_write(path)
+    with replacing(path) as file:
+        yield file
+
+
+@contextmanager
+def replacing(path: str) -> Iterator[IO[bytes]]:
+    """Like `atomic_write`, but it never starts a run, so any thread may call it."""
     if is_remote(path):
         with tempfile.NamedTemporaryFile(suffix=PARTIAL_SUFFIX) as staged:
             yield staged
@@ -149,46 +148,3 @@ def remove(path: str) -> None:
             remove(os.path.join(path, name))
     else:
         shutil.rmtree(path, ignore_errors=True)
-
-
-class AppendOnlyFile:
-    """Appends text to a local or remote file, which is opened at the first write.
-
-    A remote file has to be uploaded whole. That happens at most once in `upload_period` seconds,
-    and on `close`.
-    """
-
-    def __init__(self, path: str, upload_period: float = 30.0) -> None:
-        self.path = os.fspath(path)
-        self._upload_period = upload_period
-        self._uploaded_at = -math.inf
-        self._file: IO[bytes] | None = None
-        self._pending: list[str] = []
-
-    def write(self, text: str) -> None:
-        if is_remote(self.path):
-            self._pending.append(text)
-            if time.monotonic() - self._uploaded_at >= self._upload_period:
-                self.flush()
-            return
-        if self._file is None:
-            PathManager.mkdirs(os.path.dirname(os.path.abspath(self.path)))
-            self._file = PathManager.open(self.path, "ab", buffering=0)
-        self._file.write(text.encode(errors="backslashreplace"))
-
-    def flush(self) -> None:
-        """Upload the pending text of a remote file. A local file is unbuffered."""
-        if self._pending:
-            self._uploaded_at = time.monotonic()
-            write_text(self.path, self.read() + "".join(self._pending))
-            self._pending.clear()
-
-    def read(self) -> str:
-        """Return what has been written and flushed so far."""
-        return read_text(self.path, errors="replace") if PathManager.isfile(self.path) else ""
-
-    def close(self) -> None:
-        self.flush()
-        if self._file is not None:
-            self._file.close()
-            self._file = None

@@ -3,12 +3,14 @@
 import logging
 import os
 import sys
+from collections import deque
 from contextlib import suppress
 
 from tqdm import tqdm
 
 from .current_run import holds_log, stop_holding_logs
-from .file_io import AppendOnlyFile
+from .output_file import OutputFile, close_output_files
+from .urls import redact_urls
 
 _COLOURS = {logging.WARNING: "33", logging.ERROR: "31", logging.CRITICAL: "31"}
 
@@ -17,6 +19,9 @@ class _Formatter(logging.Formatter):
     def __init__(self, name: str, abbrev_name: str, color: bool) -> None:
         super().__init__(datefmt="%m/%d %H:%M:%S")
         self._name, self._abbrev_name, self._color = name, abbrev_name, color
+
+    def format(self, record: logging.LogRecord) -> str:
+        return redact_urls(super().format(record))
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         source = record.name.replace(self._name, self._abbrev_name, 1)
@@ -44,50 +49,44 @@ class LogFile(logging.Handler):
 
     def __init__(self, path: str) -> None:
         super().__init__()
-        self._file = AppendOnlyFile(path)
-        self._lines: list[str] = []
+        self._path = path
+        self._file = OutputFile.at(path)
+        self._lines: deque[str] = deque()
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        # The handler's lock is left out. Writing may log a warning or wait for a thread that does,
+        # and either could deadlock.
+        if accepted := bool(self.filter(record)):
+            self.emit(record)
+        return accepted
 
     def emit(self, record: logging.LogRecord) -> None:
         self._lines.append(self.format(record) + "\n")
         self.flush()
 
     def flush(self) -> None:
-        if self._lines and not holds_log(self._file.path):
-            lines, self._lines = self._lines, []
-            with suppress(OSError):  # a full disk is reported once, by the checkpointer
-                self._file.write("".join(lines))
-
-    def close_file(self) -> None:
-        """Close the file. A later record opens it again."""
-        with suppress(OSError):
-            self._file.close()
+        with suppress(IndexError):  # another thread took the last line
+            while self._lines and not holds_log(self._path):
+                self._file.append(self._lines.popleft())
 
     def close(self) -> None:
-        self.close_file()
-
-
-def _all_log_files() -> list[LogFile]:
-    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
-    handlers = [h for each in loggers if isinstance(each, logging.Logger) for h in each.handlers]
-    return [handler for handler in handlers if isinstance(handler, LogFile)]
-
-
-def close_log_files() -> None:
-    """Close the files of all loggers, so that they can be moved."""
-    for log in _all_log_files():
-        log.close_file()
+        """Close the file. A later record opens it again."""
+        self._file.close()
 
 
 def flush_logs() -> None:
     """Write the waiting records of the runs that have started."""
-    for log in _all_log_files():
-        log.flush()
+    for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
+        for handler in logger.handlers if isinstance(logger, logging.Logger) else ():
+            if isinstance(handler, LogFile):
+                handler.flush()
 
 
 def release_logs() -> None:
-    """Write all waiting records, even those of a run that never started."""
+    """Write all waiting records, even those of a run that never started, and finish the uploads."""
     stop_holding_logs()
     flush_logs()
+    close_output_files()
 
 
 def setup_logger(

@@ -281,3 +281,15 @@ def test_bad_arguments_are_refused_before_training(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "mlflow", None)
     with pytest.raises(InputError, match=r"hookline\[mlflow\]"):
         MLflowWriter(tmp_path, None)
+
+
+@pytest.mark.slow
+def test_a_tracker_gets_no_secret_and_works_without_its_file(tmp_path):
+    (tmp_path / "trackers.json").mkdir()
+    writer = WandbWriter(tmp_path, {"WEIGHTS": "https://host/w.pth?sig=SECRET"})
+    write([writer], range(3))
+    writer.close()
+    (points,) = wandb_runs(tmp_path).values()
+    assert [iteration for iteration, _ in points["loss"]] == [0, 1, 2]
+    sent = b"".join(file.read_bytes() for file in tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert b"w.pth?REDACTED" in sent and b"SECRET" not in sent

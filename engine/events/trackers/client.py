@@ -200,8 +200,8 @@ def _exit_with_parent(parent: int) -> None:
 
 
 def _main(parent: int) -> None:
-    # A scheduler signals every process of a job, and the last metrics come after that.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    # A scheduler or a terminal signals every process of a job, before the last metrics come.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     try:

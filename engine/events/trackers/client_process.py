@@ -36,13 +36,17 @@ class ClientProcess:
 
     Args:
         name: the tracker's name, for the log.
-        first_message: the tracker to open, and its arguments.
+        first_message: returns the tracker to open, and its arguments.
         history: returns the text of `metrics.json`, from which a client catches up.
         resumed: whether the first client must catch up too.
     """
 
     def __init__(
-        self, name: str, first_message: Message, history: Callable[[], str], resumed: bool
+        self,
+        name: str,
+        first_message: Callable[[], Message],
+        history: Callable[[], str],
+        resumed: bool,
     ) -> None:
         self._name = name
         self._first_message = first_message
@@ -102,7 +106,7 @@ class ClientProcess:
 
     def _run_client(self) -> str | None:
         """Run the client until it exits. Returns the error message, or None on success."""
-        initial = [self._first_message, ("history", self._history() if self._resumed else "")]
+        initial = [self._first_message(), ("history", self._history() if self._resumed else "")]
         self._resumed = True
         self._process = process = subprocess.Popen(
             [sys.executable, client.__file__, str(os.getpid())],

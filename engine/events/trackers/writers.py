@@ -11,13 +11,16 @@ from typing import Any
 import torch
 
 from engine import comm
-from engine.utils import InputError, import_extra, read_text
-from engine.utils.file_io import AppendOnlyFile, is_remote, write_text
+from engine.utils import InputError, import_extra
+from engine.utils.current_run import announce_write
+from engine.utils.file_io import is_remote
+from engine.utils.output_file import OutputFile
 from engine.utils.signals import Interrupted
+from engine.utils.urls import redact_urls
 
 from ..storage import get_event_storage
 from ..writers import WRITER_REGISTRY, ScalarWriter
-from .client_process import ClientProcess
+from .client_process import ClientProcess, Message
 
 
 class _TrackerWriter(ScalarWriter):
@@ -46,6 +49,11 @@ class _TrackerWriter(ScalarWriter):
         self._timeout = timeout
         # Convert to plain values, because the client cannot unpickle a `CfgNode`.
         self._arguments = json.loads(json.dumps({"config": cfg or {}, **options}, default=str))
+        # The other arguments say how to connect, and need their passwords.
+        for key in self._arguments.keys() & {"config", "name", "notes", "tags"}:
+            self._arguments[key] = redact_urls(self._arguments[key])
+        self._ids = OutputFile.at(os.path.join(self._output_dir, "trackers.json"))
+        self._run_id = ""
         self._resumed = False
         self._last_image = -1
         self._client: ClientProcess | None = None
@@ -69,25 +77,29 @@ class _TrackerWriter(ScalarWriter):
         if self._client is not None:
             client, self._client = self._client, None
             client.close(_exit_code(), self._timeout)
+            self._ids.close()
 
     def _get_client(self) -> ClientProcess:
         if self._client is None:
-            tracker = self.tracker, {"run_id": self._run_id(), **self._arguments}
-            history = AppendOnlyFile(os.path.join(self._output_dir, "metrics.json")).read
-            self._client = ClientProcess(type(self).__name__, tracker, history, self._resumed)
+            announce_write(self._ids.path)
+            if not self._resumed:
+                self._create_run_id()
+            history = OutputFile.at(os.path.join(self._output_dir, "metrics.json")).read
+            name = type(self).__name__
+            self._client = ClientProcess(name, self._first_message, history, self._resumed)
             self._resumed = True  # training that continues after `close` uses the same run
         return self._client
 
-    def _run_id(self) -> str:
-        path = os.path.join(self._output_dir, "trackers.json")
-        try:
-            ids = dict(json.loads(read_text(path)))
-        except (ValueError, TypeError):  # missing or damaged; a new run gets the whole history
-            ids = {}
-        if not (self._resumed and self.tracker in ids):
-            ids[self.tracker] = secrets.token_hex(8)
-            write_text(path, json.dumps(ids) + "\n")
-        return str(ids[self.tracker])
+    def _first_message(self) -> Message:
+        """The client's thread calls this, and calls it again later if the file cannot be read."""
+        self._run_id = self._run_id or _parse_ids(self._ids.read()).get(self.tracker, "")
+        if not self._run_id:
+            self._create_run_id()
+        return self.tracker, {"run_id": str(self._run_id), **self._arguments}
+
+    def _create_run_id(self) -> None:
+        self._run_id = run_id = secrets.token_hex(8)
+        self._ids.edit(lambda text: json.dumps(_parse_ids(text) | {self.tracker: run_id}) + "\n")
 
 
 @WRITER_REGISTRY.register()
@@ -160,6 +172,13 @@ class MLflowWriter(_TrackerWriter):
             "tags": {key: str(value) for key, value in (tags or {}).items()},
         }
         super().__init__(output_dir, cfg, timeout, window_size, options)
+
+
+def _parse_ids(text: str) -> dict[str, str]:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):  # missing or damaged; a new run gets the whole history
+        return {}
 
 
 def _exit_code() -> int:
