@@ -17,6 +17,7 @@ from engine import default_argument_parser, launch_from_args
 from engine.benchmark import memory, scaling, throughput
 from engine.benchmark.timing import TimingOptions, positive
 from engine.utils import exit_on_bad_input
+from engine.utils.console import tolerant_console
 
 EXAMPLES = """\
 examples:
@@ -42,6 +43,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+@tolerant_console()
 @exit_on_bad_input()
 def cli() -> None:
     args = build_parser().parse_args()

@@ -18,6 +18,7 @@ from engine import comm
 from engine.utils import InputError
 from engine.utils.devices import available_cores
 from engine.utils.file_io import write_text
+from engine.utils.urls import redact_urls
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,6 @@ def describe_hardware(device: str) -> str:
 
 def save_json(results: Mapping[str, Any], path: str) -> None:
     try:
-        write_text(path, json.dumps(results, indent=2) + "\n")
+        write_text(path, json.dumps(redact_urls(results), indent=2) + "\n")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error}. Give --json another path.") from error

@@ -7,7 +7,9 @@ import yaml
 from tabulate import tabulate
 
 from engine.config import CfgNode, differences
+from engine.run.folder import redacted_dump
 from engine.utils import InputError
+from engine.utils.urls import redact_urls
 
 logger = logging.getLogger(__name__)
 
@@ -17,12 +19,13 @@ _FIXED = ("MODEL.META_ARCHITECTURE", "SOLVER.OPTIMIZER")
 
 def config_state(cfg: CfgNode, scaled_to: int) -> dict[str, Any]:
     """Return the record of the config that a checkpoint stores."""
-    return {"text": cfg.dump(), "scaled_to": scaled_to}
+    return {"text": redacted_dump(cfg), "scaled_to": scaled_to}
 
 
 def review_changes(saved: dict[str, Any], current: dict[str, Any]) -> None:
     """Log how two `config_state`s differ, and raise for a change that cannot take effect."""
-    changes = differences(yaml.safe_load(saved["text"]), yaml.safe_load(current["text"]))
+    # A checkpoint of version 0.1 has whole URLs.
+    changes = differences(*(redact_urls(yaml.safe_load(s["text"])) for s in (saved, current)))
     table = (
         tabulate(changes, ["key", "checkpoint", "now"], disable_numparse=True) if changes else ""
     )

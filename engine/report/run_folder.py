@@ -11,6 +11,7 @@ import yaml
 from ..config.differences import flatten
 from ..utils import InputError, PathManager, read_text
 from ..utils.file_io import is_remote, list_folder
+from ..utils.urls import redact_urls
 from .history import History, is_iteration, json_lines, read_history
 
 
@@ -42,6 +43,7 @@ def read_runs(paths: Sequence[str]) -> list[Run]:
     runs = list(map(Run, _short_names(list(given)), given.values()))
     for run, its_files in zip(runs, files, strict=True):
         _read_files(run, its_files)
+        _redact(run)
     return runs
 
 
@@ -92,6 +94,17 @@ def _read_files(run: Run, files: dict[str, str]) -> None:
     if "metrics.json" not in files:
         run.notes.append("There is no metrics.json, so there are no curves.")
     run.restarts.sort()
+
+
+def _redact(run: Run) -> None:
+    """The files of version 0.1 and of Detectron2 have whole URLs."""
+    series = run.history.series
+    # In a metric's name, only the data set's own name shows where its URL ends.
+    for dataset in run.results:
+        series = {n.replace(dataset, redact_urls(dataset)): each for n, each in series.items()}
+    run.history.series = redact_urls(series)
+    for name in ("name", "path", "results", "config", "notes"):
+        setattr(run, name, redact_urls(getattr(run, name)))
 
 
 def _note_damage(run: Run, name: str, lines: list[int]) -> None:
