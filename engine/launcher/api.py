@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from engine.utils import InputError, exit_on_bad_input
+from engine.utils.console import tolerant_console
 
 from . import slurm
 from .placement import plan_placement, torchrun_placement
@@ -16,6 +17,7 @@ from .rank import Job, run_single_rank, run_under_torchrun
 DEFAULT_TIMEOUT = timedelta(hours=24)
 
 
+@tolerant_console()
 def launch(
     main_func: Callable[..., Any],
     num_gpus_per_machine: int,

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from engine import comm
 from engine.utils import InputError
+from engine.utils.console import tolerant_console
 from engine.utils.errors import RunError
 from engine.utils.logger import log_to_files_only, release_logs
 from engine.utils.signals import Interrupted, stop_signals
@@ -63,6 +64,7 @@ def run_under_torchrun(job: Job, placement: Placement) -> None:
         raise SystemExit(code)
 
 
+@tolerant_console()
 def run_rank(
     job: Job, placement: Placement, store: dist.Store, rank: int, world_size: int, index: int
 ) -> int:
