@@ -22,6 +22,7 @@ from engine.utils import InputError, PathManager
 from engine.utils.current_run import announce_write, run_in
 from engine.utils.devices import device_of
 from engine.utils.file_io import report_write_errors, write_text
+from engine.utils.urls import redact_urls
 
 from .archive import FORMAT_VERSION
 from .matching import match_weights
@@ -210,11 +211,11 @@ class DetectionCheckpointer(Checkpointer):
         """
         self._writer.wait()
         self.resumed = resumed = comm.broadcast(resume and self.has_checkpoint())
-        if resume and not resumed and self.save_dir:
-            logger.warning("There is no checkpoint in %s to resume: starting anew.", self.save_dir)
         # Resuming from a file of weights alone would silently restart the run at iteration 0.
         needed = "trainer" if "trainer" in self.checkpointables else "model"
         found = find_checkpoint(self.save_dir if resume else "", path, self.path_manager, needed)
+        if resume and not resumed and self.save_dir:
+            logger.warning("There is no checkpoint in %s to resume: starting anew.", self.save_dir)
         extras = {}
         if found:
             source, content = replace(found[0], exact=resumed), found[1]
@@ -293,7 +294,8 @@ class DetectionCheckpointer(Checkpointer):
         for key in [key for key in state if not isinstance(state[key], torch.Tensor)]:
             state[key] = from_plain(state[key], source.trusted)
         self._strategy.load_model_state(self.model, state)
-        logger.info("Loaded %d of %d weights from %s", len(state), len(shapes), source.path)
+        shown = redact_urls(source.path)  # the user's own log handlers get this record too
+        logger.info("Loaded %d of %d weights from %s", len(state), len(shapes), shown)
         if table := match.table():
             logger.warning("These did not load:\n%s", table)
 

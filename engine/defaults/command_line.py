@@ -10,6 +10,7 @@ from engine.config import CfgNode, get_cfg
 from engine.config.schema import best_device
 from engine.launcher import DEFAULT_TIMEOUT, launch
 from engine.utils import did_you_mean, exit_on_bad_input
+from engine.utils.urls import redact_urls
 
 _DESCRIPTION = "Each KEY VALUE or KEY=VALUE overrides a key of the config, as in SEED 1."
 _EXAMPLES = """\
@@ -32,7 +33,7 @@ class _Parser(argparse.ArgumentParser):
         parsed, unknown = self.parse_known_args(args, namespace)
         if unknown:
             flags = [flag for action in self._actions for flag in action.option_strings]
-            self.error(f"unknown flag {unknown[0]}.{did_you_mean(unknown[0], flags)}")
+            self.error(f"unknown flag {redact_urls(unknown[0])}.{did_you_mean(unknown[0], flags)}")
         return parsed
 
 

@@ -15,6 +15,7 @@ from engine.loop.saved_state import saved_hook_state
 from engine.modeling.build import model_class
 from engine.protocols import ConfiguresFromCheckpoint, implements
 from engine.utils import InputError
+from engine.utils.urls import redact_urls
 
 from .build import configured_hooks
 
@@ -44,7 +45,7 @@ def load_for_evaluation(
     weights = {key: content[key] for key in ("model", DEVICES_KEY) if key in content}
     checkpointer.restore(source, weights, [], strict=True)
     when = f" (iteration {content['iteration']})" if "iteration" in content else ""
-    logger.info("Evaluating the weights in %s%s", source.path, when)
+    logger.info("Evaluating the weights in %s%s", redact_urls(source.path), when)
 
     for key, hook in by_key(configured_hooks(cfg, model, checkpointer)).items():
         if overrides(hook, "before_eval_only"):
