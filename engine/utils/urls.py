@@ -8,7 +8,7 @@ from urllib.parse import unquote
 REDACTED = "REDACTED"
 
 # Database URLs may have an unescaped `/` or `@` in the password. Digits and a slash are a port.
-_PASSWORD = re.compile(r'(://[^\s"/:\[]*:)(?!\d+[/?#,\'])[^\s"@]+(?:@[^\s"/?@]*)*(?=@)')
+_PASSWORD = re.compile(r'(://[^\s"/:\[]*:)(?!\d+[/?#,\'])(?:(?!://)[^\s"@])+(?:@[^\s"/?@]*)*(?=@)')
 _TOKEN_AS_USER = re.compile(r'(https?://)[^\s"/:?@]+(?=:?@[^\s"/:@]*(?::\d+)?(?:[\s"\'/?]|$))')
 # It needs no scheme, because the errors of HTTP libraries quote only the path and the query.
 _QUERY = re.compile(r"""(?<=\?)[^\s"<>?]*[^\s"<>?'.,:;)\]}]""")
