@@ -61,6 +61,7 @@ def test_a_checkpoint_on_another_machine_alone_is_refused(train, new_run, unbrok
     assert f"later checkpoint, of iteration 39: {tmp_path}/b/model_final.pth on" in output
 
 
+@pytest.mark.slow
 def test_a_requeue_whose_first_machine_has_another_disk_is_refused(train, new_run, monkeypatch):
     new_run("c").train("SOLVER.MAX_ITER", 1)  # another job's run
     monkeypatch.setenv("SLURM_JOB_ID", "7")

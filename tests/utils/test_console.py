@@ -69,6 +69,7 @@ def print_into_a_closed_pipe(args):
     trainer.train()
 
 
+@pytest.mark.slow
 def test_a_rank_and_its_workers_outlive_a_closed_pipe(run):
     words = ("--max-restarts", 1, "DATALOADER.NUM_WORKERS", 1, "SOLVER.MAX_ITER", 2)
     assert "Restarting" not in run.train(*words, main=print_into_a_closed_pipe).output

@@ -130,6 +130,7 @@ def delete_the_folder_once(args):
     trainer_with(args, Delete()).train()
 
 
+@pytest.mark.slow
 def test_a_deleted_folder_comes_back_with_all_that_a_restart_needs(new_run, tmp_path):
     crash = fault("raise", 17, once=str(tmp_path / "once"))
     run = new_run().train("--max-restarts", 1, "SEED", -1, *crash, main=delete_the_folder_once)
