@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from engine.utils import InputError, exit_on_bad_input
+from engine.utils.console import tolerant_console
 from engine.utils.launch_record import removing_launch_record
 
 from . import slurm
@@ -16,6 +17,7 @@ from .watchdog import Timeouts
 DEFAULT_TIMEOUT = timedelta(hours=24)
 
 
+@tolerant_console()
 def launch(
     main_func: Callable[..., Any],
     num_gpus_per_machine: int,
