@@ -22,6 +22,7 @@ import shlex
 from datetime import datetime
 from typing import Any
 
+import yaml
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
