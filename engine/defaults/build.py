@@ -61,6 +61,9 @@ def change_length(trainer: Any, iterations: int) -> None:
     """Give a `DefaultTrainer` that has not trained yet another length, with its schedules."""
     trainer.cfg = cfg = with_length(trainer.cfg, iterations)
     trainer.max_iter = iterations
+    for hook in trainer.hooks:
+        if isinstance(hook, hooks.PeriodicWriter):
+            hook.set_length(iterations)
     others = [objective.optimizer for objective in trainer.objectives[1:]]
     scheduling = [hook for hook in trainer.hooks if isinstance(hook, hooks.LRScheduler)]
     pairs = [(hook.optimizer, hook.scheduler) for hook in scheduling if hook.optimizer in others]

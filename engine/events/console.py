@@ -30,6 +30,10 @@ class CommonMetricPrinter(EventWriter):
         self._bar: Any = None
         self._previous: tuple[int, float] | None = None
 
+    def set_length(self, max_iter: int) -> None:
+        """Replace `max_iter`, before training starts."""
+        self._max_iter = max_iter
+
     def after_step(self) -> None:
         """Advance the progress bar, without reading from the device."""
         if not self._on_terminal:

@@ -12,6 +12,7 @@ from engine import comm
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase
 from engine.loop.period import Period
 from engine.utils import PathManager
+from engine.utils.errors import tolerate_errors
 
 logger = logging.getLogger(__name__)
 
@@ -60,11 +61,11 @@ class TorchProfiler(HookBase):
             return
         profiler.stop()
         path = self._trace_path()
-        PathManager.mkdirs(os.path.dirname(path))
-        with tempfile.TemporaryDirectory() as folder:
+        with tolerate_errors("Cannot write a trace"), tempfile.TemporaryDirectory() as folder:
+            PathManager.mkdirs(os.path.dirname(path))
             profiler.export_chrome_trace(trace := os.path.join(folder, "trace.json"))
             PathManager.copy_from_local(trace, path, overwrite=True)
-        logger.info("Wrote a trace of this step to %s", path)
+            logger.info("Wrote a trace of this step to %s", path)
 
     def on_exception(self, error: BaseException) -> None:
         self.after_step()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 
-from engine.events import EventWriter
+from engine.events import CommonMetricPrinter, EventWriter
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.utils import InputError
 from engine.utils.errors import tolerate_errors
@@ -25,6 +25,12 @@ class PeriodicWriter(HookBase):
             raise InputError("PeriodicWriter takes a list of EventWriters and a period above 0.")
         self._ready = False
         self._every_step = [w for w in self._writers if hasattr(w, "after_step")]
+
+    def set_length(self, max_iter: int) -> None:
+        """Tell the console's writer that the run has another length than it was built for."""
+        for writer in self._writers:
+            if isinstance(writer, CommonMetricPrinter):
+                writer.set_length(max_iter)
 
     def before_train(self) -> None:
         trainer = self.trainer

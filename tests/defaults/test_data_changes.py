@@ -71,6 +71,7 @@ def test_another_size_keeps_the_epochs_that_are_left(run, data, size, length):
     assert (final["iteration"], final["trainer"]["finished_epochs"]) == (length - 1, 4)
     rates = {record["iteration"]: record.get("lr") for record in run.metrics()}
     cosine = 0.05 * (1 + torch.tensor(torch.pi * 26 / length).cos().item()) / 2
+    assert run.metrics()[-2]["eta_seconds"] == 0 < run.metrics()[-3]["eta_seconds"]
     assert rates[26] == pytest.approx(cosine, rel=1e-4)
 
 

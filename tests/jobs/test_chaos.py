@@ -109,7 +109,7 @@ class Chaos:
     def _launch(self):
         self.config.write_text(CONFIG)
         hooks = with_hooks(BEST, {"NAME": "RecordSteps", "path": str(self.steps)})
-        words = ("--config-file", self.config, "--resume", "--max-restarts", 1000, *WORDS, *hooks)
+        words = ("--config-file", self.config, "--resume", "--max-restarts", 30, *WORDS, *hooks)
         words += ("SOLVER.MAX_ITER", 10**6, "DATASETS.TRAIN", "fragile")
         words += ("WATCHDOG.TIMEOUT", HANG_SECONDS)
         launches, (reader, writer) = len(self.run.starts()), os.pipe()
