@@ -1,13 +1,14 @@
 """Adds to an exception the index and the file of the sample that failed to load."""
 
 import os
+import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sized
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 from engine.utils.notes import add_note, notes_of
 
@@ -19,12 +20,12 @@ def note_sample(error: BaseException, dataset: Any, index: int | None, sample: A
     entries = [sample, *([] if index is None else _entries(dataset, index))]
     file = next(filter(None, map(_file_in, entries)), None)
     name = "a sample" if index is None else f"sample {index}"
-    add_note(error, f"{_PREFIX}{name}, from {file})" if file else f"{_PREFIX}{name})")
+    _add(error, f"{_PREFIX}{name}, from {file})" if file else f"{_PREFIX}{name})")
 
 
 def note_batch(error: BaseException, indices: list[int]) -> None:
     """Name the samples of a batch that is fetched or collated in one call."""
-    add_note(error, f"{_PREFIX}the batch of samples {', '.join(map(str, indices))})")
+    _add(error, f"{_PREFIX}the batch of samples {', '.join(map(str, indices))})")
 
 
 def note_sample_in_traceback(error: BaseException) -> None:
@@ -37,6 +38,12 @@ def note_sample_in_traceback(error: BaseException) -> None:
             dataset, index = map(frame.f_locals.get, code.co_varnames[:2])
             if isinstance(dataset, Sized) and isinstance(index, Integral):
                 return note_sample(error, dataset, int(index))
+
+
+def _add(error: BaseException, note: str) -> None:
+    add_note(error, note)
+    if sys.version_info < (3, 11) and get_worker_info():  # its traceback leaves the notes out
+        print(f"{type(error).__name__} in a loader worker {note}", file=sys.stderr)
 
 
 def _entries(dataset: Any, index: int) -> Iterator[Any]:

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
 from engine import comm
 from engine.data.dead_workers import DeadWorkers
 from engine.data.failed_samples import note_sample_in_traceback
@@ -41,27 +43,32 @@ class LoadGuard:
         self._depth = 0
         self._awaits_data = False
         self._error: BaseException | None = None
-        self._all_ranks_load: bool | None = None
+        self._loads_first: bool | None = None
 
     def training(self) -> AbstractContextManager[None]:
-        """Return the context of all steps. The first of them shows whether all ranks load data."""
-        self._all_ranks_load = None
+        """Return the context of all steps. The first of them shows whether steps load data first."""
+        self._loads_first = None
         return self._dead_workers.postponed()
 
     def run(self, run_step: Callable[[], Any]) -> Any:
         """Return `run_step()`. If its data fails to load on any rank, raise on all of them."""
         self._awaits_data, self._depth = True, 0
         try:
-            result = run_step()
-            if self._all_ranks_load is None:  # a subclass's step may load on some ranks only
-                self._all_ranks_load = all(comm.all_gather(not self._awaits_data))
-            return result
+            return self._run_first(run_step) if self._loads_first is None else run_step()
         except Exception as error:  # an override of `run_step` has had its chance to catch it
             if self._awaits_data and error in (self._error, self._dead_workers.raised):
                 self._agree_on(error)
             raise
         finally:
             self._awaits_data, self._error = False, None
+
+    def _run_first(self, run_step: Callable[[], Any]) -> Any:
+        """A subclass's step may load on some ranks only, or after it has made an update."""
+        updated_first: list[bool] = []
+        with register_optimizer_step_pre_hook(lambda *_: updated_first.append(self._awaits_data)):
+            result = run_step()
+        self._loads_first = all(comm.all_gather(not (self._awaits_data or any(updated_first))))
+        return result
 
     def __enter__(self) -> None:
         self._dead_workers.raise_if_any()
@@ -79,14 +86,14 @@ class LoadGuard:
             note_exhausted_resource(error)
         elif self._awaits_data:
             self._awaits_data = False
-            if self._all_ranks_load and (failure := self._stopping.poll()):
+            if self._loads_first and (failure := self._stopping.poll()):
                 raise OtherRankFailed(failure)
 
     def _agree_on(self, error: Any) -> None:
-        if self._all_ranks_load:
+        if self._loads_first:
             self._stopping.poll(error)
             error.agreed = True
-        elif self._all_ranks_load is None and stop_signals.received:
+        elif self._loads_first is None and stop_signals.received:
             raise Interrupted(stop_signals.received)  # it has killed the loader's workers
 
 

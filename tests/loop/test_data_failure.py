@@ -163,17 +163,23 @@ def steps_that_handle_data_themselves(folder):
             super().run_step()
             next(self._data_loader_iter)
 
+    class UpdatingFirst(OwnStep):
+        def run_step(self):
+            self.optimizer.step()
+            super().run_step()
+
     errors = [
         train("", Drawing(3 if comm.get_rank() else -1, 0), Retrying)[1],
         train("", Drawing(-1, 0), LoadingOnRank0)[1],
         train(folder, Drawing(3, 0), FailingAfterAnUpdate)[1],
+        train(folder, Drawing(3, 0), UpdatingFirst)[1],
     ]
     return errors, os.listdir(folder)
 
 
 def test_a_step_may_retry_or_load_alone_and_half_a_step_is_never_saved(run_ranks, tmp_path):
     outcomes = run_ranks(steps_that_handle_data_themselves, 2, tmp_path)
-    assert outcomes == 2 * [([None, None, "OSError"], [])]
+    assert outcomes == 2 * [([None, None, "OSError", "OSError"], [])]
 
 
 def test_a_hook_whose_state_is_too_large_to_copy_is_named(caplog):
