@@ -447,6 +447,7 @@ class SimpleTrainer(TrainerBase):
         except BaseException as error:
             if is_agreed(error):
                 self._step_start.restore(self._data_loader_iter)
+                self.iter = self.storage.iter = self.finished_iter
             raise
 
     def _close_step(self, result: StepResult | None) -> None:

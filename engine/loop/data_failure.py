@@ -46,7 +46,7 @@ class LoadGuard:
         self._loads_first: bool | None = None
 
     def training(self) -> AbstractContextManager[None]:
-        """Return the context of all steps. The first of them shows whether steps load data first."""
+        """Return the context of all steps. The first one shows whether steps load data first."""
         self._loads_first = None
         return self._dead_workers.postponed()
 

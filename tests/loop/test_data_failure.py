@@ -51,7 +51,7 @@ def test_a_sample_that_fails_on_one_rank_is_named_and_loses_no_step(
     run.train(*words, ranks=2, expect=code)
     assert run.output.count(f"(while loading sample {index})") == 1
     assert ("Rank 1 failed" in run.output) == (what == "bug")
-    assert run.latest()["iteration"] == 2 and run.latest()["trainer"]["exact"]
+    assert run.latest()["iteration"] == run.iteration() == 2 and run.latest()["trainer"]["exact"]
     assert_same_bits(run.train("--resume", *words, ranks=2), unbroken(*accumulate, ranks=2))
     assert_rising(run)
 
