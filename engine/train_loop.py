@@ -5,8 +5,8 @@ import logging
 import operator
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,12 +17,13 @@ from engine import comm
 from engine.data.feed import make_feed
 from engine.events import EventStorage, get_event_storage
 from engine.launcher.failure import set_iteration
-from engine.launcher.watchdog import Phase, set_timeouts, watched_as
+from engine.launcher.watchdog import Phase, current_timeouts, set_timeouts, watched_as
 from engine.loop import saved_state
-from engine.loop.data_failure import LoadGuard, StepStart
+from engine.loop.data_failure import LoadGuard
 from engine.loop.dispatcher import HookDispatcher
 from engine.loop.hook_base import HookBase, check_hook
 from engine.loop.state import StepResult, TrainState
+from engine.loop.step_start import StepStart
 from engine.loop.stop import StopController, is_agreed
 from engine.parallel import Objective, Strategy, strategy_of
 from engine.parallel.objective import Losses, LossNames
@@ -34,7 +35,6 @@ from engine.utils import InputError, report_progress
 from engine.utils.current_run import current_run
 from engine.utils.devices import device_of
 from engine.utils.logger import ensure_logger
-from engine.utils.registry import is_built_in
 from engine.utils.tensors import detached_copy
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class TrainerBase:
         self.step_result: StepResult | None = None
         self.results: Any = None
         self.error: BaseException | None = None
-        self.watchdog_timeout = 1800.0
+        self.watchdog_timeout = current_timeouts().usual
         self._hooks: list[HookBase] = []
         self._loss_periods: set[int] = set()
         self._train_state = TrainState()
@@ -111,8 +111,7 @@ class TrainerBase:
         self.start_iter, self.max_iter, self.error = start_iter, max_iter, None
         self.storage = EventStorage()
         self._go_to_iteration(start_iter)
-        set_timeouts(usual=self.watchdog_timeout)
-        with self.storage, self._stopping.catching_signals(), watched_as(Phase.STEPS):
+        with self._training_context():
             try:
                 self._begin()
                 while self.finished_iter < self._stopping.last_iter:
@@ -133,6 +132,12 @@ class TrainerBase:
     def run_step(self) -> StepResult | None:
         """Make one update. The losses of a returned `StepResult` are recorded."""
         raise NotImplementedError
+
+    @contextmanager
+    def _training_context(self) -> Iterator[None]:
+        set_timeouts(usual=self.watchdog_timeout)
+        with self.storage, self._stopping.catching_signals(), watched_as(Phase.STEPS):
+            yield
 
     def _begin(self) -> None:
         ensure_logger(comm.get_rank())
@@ -351,21 +356,15 @@ class SimpleTrainer(TrainerBase):
         self.precision = precision or Precision()
         self.accumulate_steps = accumulate_steps
         self.gather_metric_period = gather_metric_period
-        self._has_own_step = not (is_built_in(self.run_step) and is_built_in(self.before_step))
-        self._loading = LoadGuard(self._stopping)
-        self._step_start = StepStart(self._train_state, self._dispatcher)
+        self._step_start = StepStart(weakref.proxy(self), self._train_state, self._dispatcher)
+        self._loading = LoadGuard(self._stopping, self._step_start)
         self._data_loader_iter = make_feed(data_loader, device_of(model), guard=self._loading)
         self._optimizers = OptimizerState(self.objectives, self.strategy)
         self._loss_names = LossNames()
 
-    def train(self, start_iter: int, max_iter: int) -> Any:
-        with self._loading.training():
-            return super().train(start_iter, max_iter)
-
     def run_step(self) -> StepResult | None:
         started = time.perf_counter()
-        with self._loading:
-            micro_batches = [next(self._data_loader_iter) for _ in range(self.accumulate_steps)]
+        micro_batches = self.next_batches(self.accumulate_steps)
         data_time = time.perf_counter() - started
         losses: dict[str, Losses] = {}
         applied: Any = True
@@ -380,6 +379,13 @@ class SimpleTrainer(TrainerBase):
         if (self.iter + 1) % self.gather_metric_period == 0:
             self.storage.losses.add(self.iter, result.losses, data_time)
         return result
+
+    def next_batches(self, count: int = 1) -> list[Any]:
+        """Return the loader's next `count` batches. In `run_step`, all ranks must call this.
+
+        If one fails to load on any rank, the run is saved as it was after the previous step.
+        """
+        return self._loading.load_together(self._data_loader_iter, count)
 
     def _compute_gradients(self, micro_batches: list[Any]) -> Losses:
         objective = self.objective
@@ -432,23 +438,22 @@ class SimpleTrainer(TrainerBase):
         """Record losses in the current storage, without reading them from the device."""
         get_event_storage().losses.add(cur_iter, _copies(loss_dict, prefix), data_time)
 
+    @contextmanager
+    def _training_context(self) -> Iterator[None]:
+        workers = self._loading.dead_workers
+        with super()._training_context(), workers.postponed(), self._step_start.training():
+            yield
+
     def _prepare_steps(self) -> None:
         self.strategy.warm_up(self.model)
         self._data_loader_iter.start()
         self.ranks_share_epochs = self._data_loader_iter.ends_epochs_together()
 
     def _take_step(self) -> StepResult | None:
-        """If the data fails to load, return to the end of the previous step, which can be saved."""
-        self._step_start.record(self._has_own_step or self._data_loader_iter.may_draw)
+        self._step_start.record()
         self.before_step()
         self._data_loader_iter.mark()
-        try:
-            return self._loading.run(self.run_step)
-        except BaseException as error:
-            if is_agreed(error):
-                self._step_start.restore(self._data_loader_iter)
-                self.iter = self.storage.iter = self.finished_iter
-            raise
+        return self._loading.run(self.run_step)
 
     def _close_step(self, result: StepResult | None) -> None:
         self._train_state.finished_epochs = self._data_loader_iter.epoch

@@ -54,7 +54,8 @@ class Feed:
         self._passes = epoch
         self._taken = 0  # in this pass
         self._mark = self._copied_at = (epoch, 0)
-        self._copy = StateCopy(loader.state_dict) if implements(loader, Stateful) else None
+        is_stateful = implements(loader, Stateful)
+        self._copy = StateCopy(loader.state_dict, keeps_large=True) if is_stateful else None
         self._to_restore: dict[str, Any] | None = None  # a state that `start` has yet to reach
         try:
             self._length: int | None = len(loader)

@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,9 +15,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from engine.utils.signals import STOP_SIGNALS, stop_signals_blocked
+from engine.utils.signals import STOP_SIGNALS, stop_signals, stop_signals_blocked
 
 from .failed_samples import note_sample_in_traceback
+
+_THREAD_NAME = "exit with rank"
 
 
 def start_iterator(loader: Iterable[Any]) -> Iterator[Any]:
@@ -74,24 +77,42 @@ class _WorkerInit:
     user_init: Callable[[int], None] | None
 
     def __call__(self, worker_id: int) -> None:
-        sys.excepthook = _ignore_lost_connection
-        if hasattr(signal, "sigtimedwait"):
-            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-            threading.Thread(target=self._exit_with_rank, daemon=True).start()
-        else:  # macOS cannot tell who sent a signal, and the loader needs SIGTERM to end a worker
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        _protect_worker(self.rank_pid)
         if self.user_init:
             self.user_init(worker_id)
         if worker := get_worker_info():
             _name_failed_samples(worker.dataset)
 
-    def _exit_with_rank(self) -> None:
-        """Exit when the rank sends SIGTERM or has ended. Ignore signals from other processes."""
-        while _is_running(self.rank_pid):
-            received = signal.sigtimedwait(STOP_SIGNALS, 0.2)
-            if received and (received.si_signo, received.si_pid) == (signal.SIGTERM, self.rank_pid):
-                break
-        os._exit(0)
+
+def _protect_worker(rank_pid: int) -> None:
+    if any(thread.name == _THREAD_NAME for thread in threading.enumerate()):
+        return
+    sys.excepthook = _ignore_lost_connection
+    if hasattr(signal, "sigtimedwait"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        threading.Thread(None, _exit_with_rank, _THREAD_NAME, [rank_pid], daemon=True).start()
+    else:  # macOS cannot tell who sent a signal, and the loader needs SIGTERM to end a worker
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _protect_if_worker() -> None:
+    """Protect the forked workers of a loader that `start_iterator` cannot see, as in a wrapper."""
+    if stop_signals.handling_pid == os.getppid():
+        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+        if DataLoader.__module__ in callers:
+            _protect_worker(os.getppid())
+
+
+os.register_at_fork(after_in_child=_protect_if_worker)
+
+
+def _exit_with_rank(rank_pid: int) -> None:
+    """Exit when the rank sends SIGTERM or has ended. Ignore signals from other processes."""
+    while _is_running(rank_pid):
+        received = signal.sigtimedwait(STOP_SIGNALS, 0.2)
+        if received and (received.si_signo, received.si_pid) == (signal.SIGTERM, rank_pid):
+            break
+    os._exit(0)
 
 
 def _ignore_lost_connection(kind: type[BaseException], error: BaseException, trace: Any) -> None:

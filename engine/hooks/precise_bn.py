@@ -50,6 +50,8 @@ class PreciseBN(HookBase):
 
     def after_step(self) -> None:
         if self._period.is_due(self.trainer) or self.trainer.is_last_step:
+            if self.trainer.on_all_ranks(self):  # its data may fail to load
+                self.trainer.secure_progress()
             self.update_stats()
 
     def update_stats(self) -> None:

@@ -66,9 +66,7 @@ class JobFailure(NamedTuple):
 
 
 class OtherRankFailed(SystemExit):
-    """Raised on the ranks that stop with the one that failed. Collectives still work."""
-
-    agreed = True
+    """Raised on the ranks that stop with the one that failed."""
 
     def __init__(self, failure: JobFailure) -> None:
         super().__init__(failure.code)

@@ -39,9 +39,12 @@ class NativeHangMonitor(threading.Thread):
     def set_timeout(self, seconds: float) -> None:
         """Take effect at once, since the caller may not release the GIL again. 0 is no limit."""
         self._timeout = seconds
+        self._send()
+
+    def _send(self) -> None:
         target = self.native_id if sys.platform == "linux" else os.getpid()
         with suppress(OSError):
-            os.write(self._pipe.fileno(), f"{target} {seconds}\n".encode())
+            os.write(self._pipe.fileno(), f"{target} {self._timeout}\n".encode())
 
     def run(self) -> None:
         # No handler in Python can run, and no function of libc exits with a fixed code. So the
@@ -54,7 +57,7 @@ class NativeHangMonitor(threading.Thread):
         faulthandler.register(_SIGNAL, file=2, chain=True)
         try:
             while not self._finished.wait(_TICK_SECONDS):
-                self.set_timeout(self._timeout)
+                self._send()
         finally:
             libc.pthread_key_delete(key)
             faulthandler.unregister(_SIGNAL)

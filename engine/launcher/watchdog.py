@@ -59,6 +59,10 @@ class Phase(Enum):
     SCORING = auto()
 
 
+def current_timeouts() -> Timeouts:
+    return _watchdogs[-1].timeouts if _watchdogs else Timeouts()
+
+
 def set_timeouts(**seconds: float) -> None:
     """Change fields of the job's `Timeouts`. Outside `launch` there is no watchdog to change."""
     for watchdog in _watchdogs[-1:]:
@@ -155,7 +159,7 @@ class Watchdog(threading.Thread):
             self._store.set(f"stack/{self._rank}", json.dumps(stacks.Stack("finished")))
 
     def run(self) -> None:
-        own = total = -1
+        own, total, scoring = -1, -1, False
         idle = 0.0  # summed rather than read from a clock, so that a suspended job has not hung
         while not self._finished.wait(period := min(self.timeouts.usual / 5, 1.0) or 1.0):
             own, before = progress_count(), own
@@ -163,11 +167,12 @@ class Watchdog(threading.Thread):
             try:
                 self._claim_scoring(is_overdue=idle >= self.timeouts.usual)
                 total, before = self._store.add("progress", int(progressed)), total
-                scoring = self._store.add("scoring", 0) > 0
+                scoring, was_scoring = self._store.add("scoring", 0) > 0, scoring
             except dist.DistError:  # machine 0 is out of reach, so this rank decides alone
                 self._store, self._claims_scoring = dist.HashStore(), False
                 continue
-            idle = idle + period if total == before else 0.0
+            # The end of a scoring is known before the progress that goes with it.
+            idle = idle + period if total == before and scoring >= was_scoring else 0.0
             if 0 < self.timeouts.limit(scoring) <= idle:
                 self._end_job(scoring)
 

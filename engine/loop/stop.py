@@ -44,14 +44,15 @@ class StopController:
         pending: this rank's request, which may not have reached the others yet. It is saved.
         last_iter: the iteration after which training ends, as agreed by all ranks.
         reason: the reason of the agreed request, if any.
+        signal: the number of the signal that the ranks have agreed on, or 0.
     """
 
     def __init__(self, state: TrainState) -> None:
         self.pending: Request | None = None
         self.last_iter: float = math.inf
         self.reason: str | None = None
+        self.signal = 0
         self._state = state
-        self._signal = 0
         self._started = False
         self._flag: bool | None = None  # None once this step has sent it
         self._any_rank: Callable[[bool], bool] = bool
@@ -79,7 +80,7 @@ class StopController:
 
     def start(self, max_iter: int) -> None:
         """Agree on what was requested before the first step. All ranks must call this."""
-        self.last_iter, self.reason, self._signal = max_iter - 1, None, 0
+        self.last_iter, self.reason, self.signal = max_iter - 1, None, 0
         self._any_rank = _create_exchange()
         self._agree()
         self._flag, self._started = False, True
@@ -96,15 +97,17 @@ class StopController:
         flag, self._flag = self._flag, None
         if flag is None or not self._any_rank(flag or error is not None):
             return None
-        failure = self._agree(error)
-        if failure and self._signal:  # a signal to the whole job may have killed loader workers
-            raise Interrupted(self._signal, agreed=True)
-        return failure
+        return self._agree(error)
+
+    @property
+    def has_polled(self) -> bool:
+        """Whether this step has exchanged the flags."""
+        return self._flag is None
 
     def end_step(self) -> None:
         """Raise `Interrupted` if the ranks have agreed on a signal, or else set the next flag."""
-        if self._signal and self._state.iter < self.last_iter:
-            raise Interrupted(self._signal, agreed=True)
+        if self.signal and self._state.iter < self.last_iter:
+            raise Interrupted(self.signal, agreed=True)
         self._flag = bool(self.pending or stop_signals.received)
 
     def _agree(self, error: BaseException | None = None) -> JobFailure | None:
@@ -114,7 +117,7 @@ class StopController:
             failure = JobFailure.from_exception(error, comm.get_rank())
         by_rank = comm.all_gather((self.pending, stop_signals.received, failure))
         requests, signals, failures = zip(*by_rank, strict=True)
-        self._signal = max(signals)
+        self.signal = max(signals)
         self.add_requests(requests)
         if self.pending and self.reason is None and self.pending[0] < self.last_iter:
             self.last_iter, self.reason = self.pending

@@ -43,6 +43,7 @@ class _StopSignals:
     Attributes:
         received: the number of the first signal, or 0.
         are_deferred: a signal is only recorded.
+        handling_pid: the process that handles them, or 0. A forked child must not do so.
         supervised: a launcher forwards signals, so a repeated one is not a second Ctrl-C.
     """
 
@@ -50,7 +51,7 @@ class _StopSignals:
         self.received = 0
         self.supervised = False
         self.are_deferred = False
-        self._handling_pid = 0  # a forked child inherits the handlers, but must not use them
+        self.handling_pid = 0
         os.register_at_fork(after_in_child=self._detach_wakeup_pipe)
 
     @contextmanager
@@ -60,17 +61,17 @@ class _StopSignals:
         Python allows handlers only in the main thread.
         """
         in_main_thread = threading.current_thread() == threading.main_thread()
-        if self._handling_pid == os.getpid() or not in_main_thread:
+        if self.handling_pid == os.getpid() or not in_main_thread:
             yield
             return
-        self._handling_pid, self.received = os.getpid(), 0
+        self.handling_pid, self.received = os.getpid(), 0
         previous = handle_stop_signals(self._on_signal)
         try:
             with nullcontext() if self.supervised else _exit_on_second_ctrl_c():
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
                 yield
         finally:
-            self._handling_pid = self.received = 0
+            self.handling_pid = self.received = 0
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_IGN if self.supervised else handler)
 
@@ -86,7 +87,7 @@ class _StopSignals:
             self.are_deferred = before
 
     def _on_signal(self, number: int, _frame: object) -> None:
-        if self._handling_pid != os.getpid():
+        if self.handling_pid != os.getpid():
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         elif not self.received:
@@ -97,7 +98,7 @@ class _StopSignals:
             os._exit(128 + number)
 
     def _detach_wakeup_pipe(self) -> None:
-        if self._handling_pid and not self.supervised:
+        if self.handling_pid and not self.supervised:
             signal.set_wakeup_fd(-1)
 
 

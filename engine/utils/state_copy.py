@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,27 +14,33 @@ _ELEMENTS_PER_VALUE = 100  # arrays are copied that much faster than Python's ob
 
 
 class StateCopy:
-    """A copy of what `read` returns. A small state is copied at each step, a large one seldom."""
+    """A copy of what `read` returns, which is renewed at each step if the state is small.
 
-    def __init__(self, read: Callable[[], Any]) -> None:
+    Args:
+        keeps_large: copy a large state every hundredth step, instead of never.
+    """
+
+    def __init__(self, read: Callable[[], Any], keeps_large: bool = False) -> None:
         self.state: Any = None
         self.is_current = False
-        self._read = read
+        self._read, self._keeps_large = read, keeps_large
         self._steps = 0
         self._is_small = True
 
     def update(self, force: bool = False) -> None:
         """Call this once in each step. `is_current` then says whether `state` was renewed."""
-        measure = self._steps % _STEPS_BETWEEN_LARGE_COPIES == 0
+        is_due = force or self.state is None or self._steps % _STEPS_BETWEEN_LARGE_COPIES == 0
         self._steps += 1
-        self.is_current = self._is_small or measure or force
-        if self.is_current:
+        self.is_current = False
+        if not (self._is_small or (is_due and self._keeps_large)):
+            return
+        self.state = None
+        # The state may not exist before the first step, or may hold a lock.
+        with suppress(Exception):
             state = self._read()
-            self._is_small = _size(state) <= _MOST_VALUES if measure else self._is_small
-            try:
-                self.state = copy.deepcopy(state)
-            except (TypeError, RuntimeError):  # it holds a lock, or a tensor with a graph
-                self.state, self.is_current, self._is_small = None, False, False
+            self._is_small = _size(state) <= _MOST_VALUES if is_due else True
+            if self._is_small or self._keeps_large:
+                self.state, self.is_current = copy.deepcopy(state), True
 
 
 def _size(state: Any) -> float:

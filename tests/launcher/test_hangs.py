@@ -107,7 +107,8 @@ def test_a_busy_start_and_an_evaluation_that_makes_progress_are_no_hang(run):
 
 def test_scoring_has_a_longer_timeout_of_its_own(run):
     cue = {"NAME": "Fault", "what": "hang", "where": "evaluate", "rank": 1}
-    hooks = with_hooks(cue | {"at": 12, "seconds": 2.5}, cue | {"at": 20})
+    pause = {"NAME": "Fault", "what": "hang", "at": 15, "seconds": 0.7}  # right after the first
+    hooks = with_hooks(cue | {"at": 12, "seconds": 2.5}, pause, cue | {"at": 20})
     run.train(*TIMEOUT, "WATCHDOG.SCORING_TIMEOUT", 4, *hooks, ranks=2, expect=1)
     assert run.latest()["iteration"] == 29
     assert "4 s (WATCHDOG.SCORING_TIMEOUT)" in run.output and findings(run) == ["Rank 1: stuck"]

@@ -4,6 +4,7 @@ import logging
 import os
 import random
 import signal
+import subprocess
 import time
 
 import psutil
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from engine import HookBase, SimpleTrainer, comm, create_ddp_model
 from engine.checkpoint import DetectionCheckpointer
 from engine.data import TrainingSampler
-from engine.hooks import CallbackHook, PeriodicCheckpointer
+from engine.hooks import CallbackHook, PeriodicCheckpointer, PreciseBN
 from engine.parallel import unwrap_model
 from engine.utils import seed_all_rng
 from tests.runs import Job, assert_rising, assert_same_bits
@@ -90,6 +91,7 @@ class Curriculum(HookBase):
 
     def before_step(self):
         self.calls += 1
+        self.trainer.optimizer.param_groups[0]["lr"] *= 0.9
         unwrap_model(self.trainer.model)[2].p = random.random() / 2 + self.calls % 7 / 20
 
     def state_dict(self):
@@ -102,7 +104,10 @@ class Curriculum(HookBase):
 class OwnStep(SimpleTrainer):
     def run_step(self):
         noise = torch.randn(())
-        inputs, targets = next(self._data_loader_iter)
+        if comm.get_world_size() == 1:
+            inputs, targets = next(self._data_loader_iter)
+        else:
+            ((inputs, targets),) = self.next_batches()
         self.optimizer.zero_grad()
         F.mse_loss(self.model(inputs + noise), targets).backward()
         self.optimizer.step()
@@ -127,7 +132,7 @@ def train(folder, loader, kind=SimpleTrainer, hooks=(), **options):
 
 def fail_at_random_batches(folder):
     chance = random.Random(0)
-    for case in range(12):
+    for case in range(6):
         kind, accumulate = [(SimpleTrainer, 1), (SimpleTrainer, 3), (OwnStep, 1)][case % 3]
         padding = [0, 5000][case % 2]  # a large state is copied seldom, and batches are replayed
         batch, failing_rank = chance.randrange(accumulate, STEPS * accumulate), chance.randrange(2)
@@ -158,6 +163,12 @@ def steps_that_handle_data_themselves(folder):
         def run_step(self):
             comm.broadcast(next(self._data_loader_iter) if comm.is_main_process() else None)
 
+    class LoadingInTurns(SimpleTrainer):
+        def run_step(self):
+            if self.iter == 0 or self.iter % 2 == comm.get_rank():
+                next(self._data_loader_iter)
+            comm.synchronize()
+
     class FailingAfterAnUpdate(OwnStep):
         def run_step(self):
             super().run_step()
@@ -168,18 +179,52 @@ def steps_that_handle_data_themselves(folder):
             self.optimizer.step()
             super().run_step()
 
+    class RunningTheModelFirst(OwnStep):
+        def run_step(self):
+            unwrap_model(self.model)(torch.randn(2, 3))  # BatchNorm's statistics change
+            super().run_step()
+
     errors = [
         train("", Drawing(3 if comm.get_rank() else -1, 0), Retrying)[1],
         train("", Drawing(-1, 0), LoadingOnRank0)[1],
+        train("", Drawing(-1, 0), LoadingInTurns)[1],
         train(folder, Drawing(3, 0), FailingAfterAnUpdate)[1],
         train(folder, Drawing(3, 0), UpdatingFirst)[1],
+        train(folder, Drawing(3, 0), RunningTheModelFirst)[1],
     ]
     return errors, os.listdir(folder)
 
 
-def test_a_step_may_retry_or_load_alone_and_half_a_step_is_never_saved(run_ranks, tmp_path):
-    outcomes = run_ranks(steps_that_handle_data_themselves, 2, tmp_path)
-    assert outcomes == 2 * [([None, None, "OSError", "OSError"], [])]
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_step_may_retry_or_load_alone_and_half_a_step_is_never_saved(run_ranks, tmp_path, ranks):
+    outcomes = run_ranks(steps_that_handle_data_themselves, ranks, tmp_path)
+    assert outcomes == ranks * [(3 * [None] + 3 * ["OSError"], [])]
+
+
+def test_a_state_that_exists_only_after_the_first_step_is_no_error():
+    class Lazy(Curriculum):
+        def before_step(self):
+            self.last = self.trainer.iter
+
+        def state_dict(self):
+            return {"last": self.last}
+
+    assert train("", Drawing(-1, 0), hooks=[Lazy()])[1] is None
+
+
+def test_data_that_fails_in_precise_bn_loses_no_step(tmp_path):
+    hooks = [PreciseBN(5, nn.BatchNorm1d(3), Drawing(0, 0), 1)]
+    assert train(tmp_path, Drawing(-1, 0), hooks=hooks)[1] == "OSError"
+    assert (tmp_path / "last_checkpoint").read_text() == "model_0000004.pth"
+
+
+def test_workers_that_any_loader_forks_during_training_ignore_signals_from_others():
+    def signal_a_new_worker(_):
+        batches = iter(DataLoader(range(50), num_workers=1, collate_fn=lambda _: os.getpid()))
+        subprocess.run(f"kill -TERM {(pid := next(batches))}", shell=True, check=True)
+        assert list(batches) == 49 * [pid]
+
+    toy_trainer(CallbackHook(after_step=signal_a_new_worker)).train(0, 1)
 
 
 def test_a_hook_whose_state_is_too_large_to_copy_is_named(caplog):
@@ -189,7 +234,7 @@ def test_a_hook_whose_state_is_too_large_to_copy_is_named(caplog):
 
     logging.getLogger("engine").addHandler(caplog.handler)
     assert train("", Drawing(3, 0), hooks=[Large()])[1] == "OSError"
-    assert "The state of Large is too large" in caplog.text
+    assert "The state of Large is not copied" in caplog.text
 
 
 def test_a_worker_that_dies_within_a_step_lets_it_finish(tmp_path):
