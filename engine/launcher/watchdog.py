@@ -151,6 +151,8 @@ class Watchdog(threading.Thread):
         if self._monitor:
             self._monitor.set_timeout(timeouts.limit(phase is Phase.SCORING))
         with suppress(dist.DistError):
+            if self._claims_scoring:  # or its long silence would count against the usual timeout
+                self._store.add("progress", 1)
             self._claim_scoring()
 
     def mark_finished(self) -> None:
@@ -159,20 +161,19 @@ class Watchdog(threading.Thread):
             self._store.set(f"stack/{self._rank}", json.dumps(stacks.Stack("finished")))
 
     def run(self) -> None:
-        own, total, scoring = -1, -1, False
+        own = total = -1
         idle = 0.0  # summed rather than read from a clock, so that a suspended job has not hung
         while not self._finished.wait(period := min(self.timeouts.usual / 5, 1.0) or 1.0):
             own, before = progress_count(), own
             progressed = own != before or self._works_silently(period)
             try:
                 self._claim_scoring(is_overdue=idle >= self.timeouts.usual)
+                scoring = self._store.add("scoring", 0) > 0
                 total, before = self._store.add("progress", int(progressed)), total
-                scoring, was_scoring = self._store.add("scoring", 0) > 0, scoring
             except dist.DistError:  # machine 0 is out of reach, so this rank decides alone
                 self._store, self._claims_scoring = dist.HashStore(), False
                 continue
-            # The end of a scoring is known before the progress that goes with it.
-            idle = idle + period if total == before and scoring >= was_scoring else 0.0
+            idle = idle + period if total == before else 0.0
             if 0 < self.timeouts.limit(scoring) <= idle:
                 self._end_job(scoring)
 
