@@ -1,23 +1,21 @@
 """Ends a process that hangs in native code while it holds the GIL, so that no thread can act.
 
-This file runs as a small second process, which gets a heartbeat from a thread of the first. A timer
-such as `faulthandler`'s would need no process, but it also expires while a job is suspended.
+A small second process gets a heartbeat from a thread of this one, and sends a signal if that stops.
+A timer such as `faulthandler`'s would need no process, but it also expires during a suspension.
 """
 
 import ctypes
 import faulthandler
 import os
-import select
 import signal
 import subprocess
 import sys
 import threading
-import time
 from contextlib import suppress
 
+from . import native_hang_monitor as script
+
 _SIGNAL = signal.SIGVTALRM
-_TICK_SECONDS = 0.5
-_MARGIN_SECONDS = 5
 
 
 class NativeHangMonitor(threading.Thread):
@@ -27,8 +25,9 @@ class NativeHangMonitor(threading.Thread):
         super().__init__(name="heartbeat", daemon=True)
         self._timeout = 0.0
         self._finished = threading.Event()
+        arguments = os.getpid(), rank, int(_SIGNAL)
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(rank)],
+            [sys.executable, "-I", "-S", script.__file__, *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
         )
@@ -56,7 +55,7 @@ class NativeHangMonitor(threading.Thread):
         handler = libc.signal(_SIGNAL, libc.pthread_exit)
         faulthandler.register(_SIGNAL, file=2, chain=True)
         try:
-            while not self._finished.wait(_TICK_SECONDS):
+            while not self._finished.wait(script.TICK_SECONDS):
                 self._send()
         finally:
             libc.pthread_key_delete(key)
@@ -69,40 +68,3 @@ class NativeHangMonitor(threading.Thread):
         self._finished.set()
         self.join()
         self._pipe.close()
-
-
-def _is_stopped(pid: int) -> bool:
-    with suppress(OSError), open(f"/proc/{pid}/stat") as status:
-        return status.read().rpartition(")")[2].split()[0] in "Tt"
-    return False
-
-
-def _monitor(pid: int, rank: int) -> None:
-    target, timeout = pid, 0.0
-    silence = 0.0  # summed rather than read from a clock, so that a suspended job has not hung
-    while not timeout or silence < timeout + _MARGIN_SECONDS:
-        if select.select([0], [], [], _TICK_SECONDS)[0]:
-            if not (words := os.read(0, 2**20).split()):
-                return
-            target, timeout, silence = int(words[-2]), float(words[-1]), 0.0
-        elif os.getppid() != pid:  # its loader workers may keep the pipe open
-            return
-        elif not _is_stopped(pid):
-            silence += _TICK_SECONDS
-    with suppress(OSError):
-        print(
-            f"error: The job hangs: for {timeout:g} s (WATCHDOG.TIMEOUT), rank {rank} has been "
-            "stuck in native code that holds Python's interpreter lock. Its threads are at",
-            file=sys.stderr,
-            flush=True,
-        )
-    for number in (_SIGNAL, signal.SIGKILL):
-        if os.getppid() == pid:
-            os.kill(target if number == _SIGNAL else pid, number)
-        deadline = time.monotonic() + _MARGIN_SECONDS
-        while os.getppid() == pid and time.monotonic() < deadline:
-            time.sleep(0.05)
-
-
-if __name__ == "__main__":
-    _monitor(*map(int, sys.argv[1:]))

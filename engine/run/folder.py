@@ -75,6 +75,8 @@ def check_output_dir(path: str) -> None:
 
 def redacted_dump(cfg: CfgNode) -> str:
     """Return `cfg.dump()` without the passwords and signatures of URLs."""
+    if cfg == redact_urls(cfg):  # parsing the text again is slow
+        return cfg.dump()
     return dump_yaml(redact_urls(yaml.safe_load(cfg.dump())))
 
 

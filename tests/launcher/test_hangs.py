@@ -32,6 +32,7 @@ def test_a_hang_is_reported_with_the_stuck_rank_and_its_stack(run, where):
     assert "1.5 s (WATCHDOG.TIMEOUT)" in run.output and "in strike\n    time.sleep" in run.output
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_named(run):
     run.train(*TIMEOUT, *fault("SIGSTOP", 12, rank=1), ranks=2, expect=1)
     assert "Rank 1: no answer" in run.output
@@ -114,6 +115,7 @@ def test_scoring_has_a_longer_timeout_of_its_own(run):
     assert "4 s (WATCHDOG.SCORING_TIMEOUT)" in run.output and findings(run) == ["Rank 1: stuck"]
 
 
+@pytest.mark.slow
 def test_a_single_rank_survives_a_suspension_and_is_ended_when_it_hangs_with_the_gil(run):
     cue = {"NAME": "Fault", "what": "deadlock with the GIL", "at": 35}
     with run.start(*TIMEOUT, *with_hooks({"NAME": "Slow", "seconds": 0.02}, cue)) as job:
@@ -128,8 +130,7 @@ def test_a_single_rank_survives_a_suspension_and_is_ended_when_it_hangs_with_the
     assert "rank 0 has been stuck in native code" in stacks and "in strike" in stacks
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_ranks_that_all_hang_with_the_gil_are_restarted(run, tmp_path, ranks):
     cue = {"NAME": "Fault", "what": "deadlock with the GIL", "at": 12}
     cues = [cue | {"rank": rank, "once": str(tmp_path / str(rank))} for rank in range(ranks)]

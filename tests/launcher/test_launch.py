@@ -26,6 +26,7 @@ def two_machines(runs, *words, env=()):
     ]
 
 
+@pytest.mark.slow
 def test_two_machines_without_a_shared_disk_restart_to_the_same_weights(
     new_run, unbroken, tmp_path
 ):
@@ -53,6 +54,7 @@ def test_a_restart_does_not_find_the_failure_that_nccl_recorded(run):
     assert run.output.count("The restart finds the key: False") == 2
 
 
+@pytest.mark.slow
 def test_nor_does_a_restart_by_torchrun():
     script = Path(__file__).with_name("nccl_failure.py")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
