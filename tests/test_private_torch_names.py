@@ -55,7 +55,7 @@ LISTED_ATTRIBUTES = {name for names in ATTRIBUTES.values() for name in names.spl
 
 # Other libraries' attributes, which the search cannot tell from torch's.
 NOT_TORCH = {"_asdict", "_fields", "_replace"}  # named tuples
-NOT_TORCH |= {"_actions", "_immutable", "_local_cache_path", "_path_handlers"}
+NOT_TORCH |= {"_actions", "_immutable", "_path_handlers"}
 NOT_TORCH |= {"_exit", "_hookline_iteration"}  # looked up by name
 
 

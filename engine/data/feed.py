@@ -39,10 +39,8 @@ class Feed:
     """Iterates over `loader` repeatedly, and calls `set_epoch` before each pass.
 
     Attributes:
-        may_draw: whether loading may advance this process's random generators.
+        needs_generators: whether an exact `rewind` needs the random generators to be restored too.
     """
-
-    may_draw = True
 
     def __init__(
         self, loader: Any, device: torch.device, epoch: int, guard: AbstractContextManager[None]
@@ -56,6 +54,7 @@ class Feed:
         self._mark = self._copied_at = (epoch, 0)
         is_stateful = implements(loader, Stateful)
         self._copy = StateCopy(loader.state_dict, keeps_large=True) if is_stateful else None
+        self.needs_generators = is_stateful  # without a state, no resume is exact
         self._to_restore: dict[str, Any] | None = None  # a state that `start` has yet to reach
         try:
             self._length: int | None = len(loader)
@@ -154,11 +153,10 @@ class Feed:
 class StreamFeed(Feed):
     """A `TrainLoader` is already endless, has a position, and moves its batches to the device."""
 
-    may_draw = False
-
     def __init__(self, loader: Any, device: torch.device, *options: Any) -> None:
         super().__init__(loader, device, *options)
         loader.device = device
+        self.needs_generators = False
         self.mark()
 
     @property

@@ -55,7 +55,7 @@ class StepStart:
             self._find_hooks()
         self._epoch, self._restore_generators = self._state.epoch, None
         runs_users_code = self._has_own_step or self._users_hooks
-        if runs_users_code or self._trainer._data_loader_iter.may_draw:
+        if runs_users_code or self._trainer._data_loader_iter.needs_generators:
             self._restore_generators = snapshot_generators(())
         if runs_users_code:
             optimizers = [objective.optimizer for objective in self._trainer.objectives]
