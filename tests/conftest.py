@@ -18,7 +18,7 @@ from tests.runs import PYTHONPATH, SIMULATED, Run
 ROOT = Path(__file__).parents[1]
 # A loader that the garbage collector frees waits this long for each worker, by default 5 s.
 torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.2
-# Hundreds of jobs are forked from this session's server, and would each import these.
+# Hundreds of jobs are forked from one fork server, and would each import these.
 processes._PRELOADED[-1:-1] = [
     *("torch.distributed.checkpoint", "torch.distributed.optim", "torch.distributed.pipelining"),
     "torch.utils.tensorboard",
