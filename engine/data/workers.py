@@ -53,7 +53,18 @@ class _Pickled:
     data: bytes
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self.data,)
+        return _receive, (self.data, os.getpid())
+
+
+def _receive(data: bytes, worker_pid: int) -> Any:
+    """Tensors are fetched over the worker's socket, which closes before torch sees it has died."""
+    try:
+        return pickle.loads(data)
+    except (ConnectionError, EOFError) as error:
+        raise RuntimeError(
+            f"DataLoader worker (pid {worker_pid}) closed its connection while it sent a batch. "
+            "It has probably been killed, as happens when memory runs out."
+        ) from error
 
 
 def _name_failed_samples(dataset: Any) -> None:

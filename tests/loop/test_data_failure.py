@@ -1,6 +1,7 @@
 """Data that fails to load ends the run between two steps, and the run is saved there."""
 
 import logging
+import multiprocessing.reduction
 import os
 import random
 import signal
@@ -255,6 +256,23 @@ def test_a_worker_that_dies_within_a_step_lets_it_finish(tmp_path):
     with pytest.raises(RuntimeError, match=r"DataLoader worker .* is killed"):
         trainer.train(0, 100)
     assert (tmp_path / "last_checkpoint").read_text() == "model_0000001.pth"
+
+
+def test_a_worker_that_dies_while_its_batch_is_received_is_named():
+    def die(connection, *_):
+        connection.close()  # a process's sockets close before its parent learns of its end
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def die_when_asked_for_a_tensor(_worker):
+        multiprocessing.reduction.send_handle = die
+
+    trainer = toy_trainer()
+    trainer.data_loader = DataLoader(
+        torch.ones(4, 3), 4, num_workers=1, worker_init_fn=die_when_asked_for_a_tensor
+    )
+    with pytest.raises(RuntimeError, match=r"DataLoader worker \(pid"):
+        trainer.train(0, 1)
 
 
 def test_a_dead_worker_is_restarted_with_no_step_lost(run, unbroken, cues):
