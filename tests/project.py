@@ -160,6 +160,12 @@ class Fault(HookBase):
         else:
             cues[self.where] = self.strike
 
+    def after_step(self):
+        # These also end a background save, so the latest checkpoint would depend on the disk.
+        if self.trainer.iter == self.at - 1 and self.what in ("SIGKILL", "deadlock with the GIL"):
+            self.trainer.checkpointer.wait()
+            comm.synchronize()
+
     def strike(self):
         if self.what == "raise":
             raise ZeroDivisionError("the fault struck")

@@ -215,6 +215,7 @@ def fill_the_disk_at_iteration_17(args):
     class Fill(HookBase):
         def before_step(self):
             if self.trainer.iter == 17:
+                self.trainer.checkpointer.wait()
                 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
                 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 

@@ -33,8 +33,13 @@ class Cluster:
 
     def train_until_paused(self, *words):
         jobs = [self.start(index, *words) for index in range(2)]
-        jobs[0].wait_until(lambda: self.run.iteration() == 24)
+        jobs[0].wait_until(self.is_paused)
         return jobs
+
+    def is_paused(self):
+        """Also the background save has ended, so a restart begins at iteration 20."""
+        pointer = self.run.folder / "last_checkpoint"
+        return self.run.iteration() == 24 and pointer.read_text() == "model_0000019.pth"
 
     def lose(self, index, job):
         """As in a power failure, the other machine gets no word of it."""
@@ -128,7 +133,7 @@ def test_a_second_machine_with_the_same_rank_is_refused_and_disturbs_nothing(clu
 def test_machines_meet_through_a_file_also_when_an_earlier_job_has_left_it(cluster, tmp_path):
     url = f"file://{tmp_path}/store"
     killed = [cluster.start(index, url=url) for index in range(2)]
-    killed[0].wait_until(lambda: cluster.run.iteration() == 24)
+    killed[0].wait_until(cluster.is_paused)
     for job in killed:
         os.killpg(job.pid, signal.SIGKILL)
     cluster.gate.touch()
