@@ -1,5 +1,6 @@
 """Finds out what a rank that reports no progress is doing, and describes where it is."""
 
+import gc
 import sys
 import threading
 import time
@@ -29,8 +30,20 @@ class Stack(NamedTuple):
 
 
 def frames_of(thread: threading.Thread) -> traceback.StackSummary:
-    frame = sys._current_frames().get(thread.ident or 0)
-    return traceback.extract_stack(frame) if frame else traceback.StackSummary()
+    """Return the frames of `thread`, outermost first.
+
+    Before Python 3.12, creating a frame object can start a garbage collection. If that releases
+    the GIL, as freeing a tensor does, `thread` leaves the frame, and this one reads freed memory.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        innermost = sys._current_frames().get(thread.ident or 0)
+        frames = list(traceback.walk_stack(innermost)) if innermost else []
+    finally:
+        if was_enabled:
+            gc.enable()
+    return traceback.StackSummary.extract(reversed(frames))
 
 
 def is_in_collective(frames: traceback.StackSummary) -> bool:

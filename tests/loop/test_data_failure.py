@@ -259,17 +259,17 @@ def test_a_worker_that_dies_within_a_step_lets_it_finish(tmp_path):
 
 
 def test_a_worker_that_dies_while_its_batch_is_received_is_named():
-    def die(connection, *_):
-        connection.close()  # a process's sockets close before its parent learns of its end
-        time.sleep(0.5)
-        os.kill(os.getpid(), signal.SIGKILL)
+    """A process's sockets close before its parent learns of its end. This is that moment.
 
-    def die_when_asked_for_a_tensor(_worker):
-        multiprocessing.reduction.send_handle = die
+    The worker stays alive, since torch would raise the error for its death in a later test.
+    """
+
+    def close_when_asked_for_a_tensor(_worker):
+        multiprocessing.reduction.send_handle = lambda connection, *_: connection.close()
 
     trainer = toy_trainer()
     trainer.data_loader = DataLoader(
-        torch.ones(4, 3), 4, num_workers=1, worker_init_fn=die_when_asked_for_a_tensor
+        torch.ones(4, 3), 4, num_workers=1, worker_init_fn=close_when_asked_for_a_tensor
     )
     with pytest.raises(RuntimeError, match=r"DataLoader worker \(pid"):
         trainer.train(0, 1)
