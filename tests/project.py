@@ -38,12 +38,15 @@ class Noisy(torch.utils.data.Dataset):
 
 
 class Fragile(Noisy):
-    """Fails once for each file that appears in the folder `TEST_CUES`, as the file's name says."""
+    """Fails once for each file that appears in the folder `TEST_CUES`, as the file's name says.
+
+    A name may end in `@rank,index`. An index alone is not enough, since the ranks load ahead.
+    """
 
     def __getitem__(self, index):
         for cue in Path(os.environ["TEST_CUES"]).iterdir():
-            what, _, only_index = cue.name.partition("@")
-            if only_index not in ("", str(index)):
+            what, _, where = cue.name.partition("@")
+            if where not in ("", f"{os.environ.get('RANK')},{index}"):
                 continue
             try:
                 cue.unlink()

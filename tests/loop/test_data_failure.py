@@ -47,7 +47,7 @@ def test_a_sample_that_fails_on_one_rank_is_named_and_loses_no_step(
     monkeypatch.setenv("HOOKLINE_SHARED_MEMORY", shared)
     position = 3 * 24 + 13  # in rank 1's second micro-batch of iteration 3
     index = TrainingSampler(100, seed=3).indices(range(position, position + 1)).item()
-    (cues / f"{what}@{index}").touch()
+    (cues / f"{what}@1,{index}").touch()
     accumulate = ("SOLVER.ACCUMULATE_STEPS", 2)
     words = (*words, *accumulate, "DATASETS.TRAIN", "fragile")
     run.train(*words, ranks=2, expect=code)
@@ -277,7 +277,7 @@ def test_a_worker_that_dies_while_its_batch_is_received_is_named():
 
 def test_a_dead_worker_is_restarted_with_no_step_lost(run, unbroken, cues):
     index = TrainingSampler(100, seed=3).indices(range(97, 98)).item()
-    (cues / f"die@{index}").touch()
+    (cues / f"die@1,{index}").touch()
     words = ("DATASETS.TRAIN", "fragile", "DATALOADER.NUM_WORKERS", 1)
     run.train("--max-restarts", 1, *words, ranks=2)
     assert "Rank 1 failed" in run.output and "DataLoader worker" in run.output
