@@ -46,6 +46,11 @@ class HasMetadata(Protocol):
     checkpoint_metadata: Mapping[str, Any]
 
 
+class WeighsLoss(Protocol):
+    def loss_weight(self, batch: Any) -> Any:
+        """Return how many terms the mean loss has on `batch`, such as its tokens."""
+
+
 class HasObjectives(Protocol):
     """A model of several networks, each with its own loss and optimizer."""
 

@@ -25,8 +25,12 @@ from engine.loop.hook_base import HookBase, check_hook
 from engine.loop.state import StepResult, TrainState
 from engine.loop.step_start import StepStart
 from engine.loop.stop import StopController, is_agreed
-from engine.parallel import Objective, Strategy, strategy_of
-from engine.parallel.objective import Losses, LossNames
+from engine.modeling.modes import TrainingModes
+from engine.parallel import Objective, Strategy, strategy_of, unwrap_model
+from engine.parallel.calling import LossWeight, own_loss_weight
+from engine.parallel.lookup import distributed
+from engine.parallel.objective import TOTAL, Losses, LossNames
+from engine.parallel.weighting import weight_of
 from engine.protocols import Stateful
 from engine.solver import Precision
 from engine.solver.optimizer_state import OptimizerState
@@ -184,7 +188,8 @@ class TrainerBase:
         if result is not self.step_result and isinstance(result, StepResult):
             self.step_result = result
             self.storage.losses.discard(self.iter)
-            self.storage.losses.add(self.iter, _copies(result.losses), result.data_time)
+            losses = _copies(result.losses)
+            self.storage.losses.add(self.iter, losses, result.data_time, result.weight)
 
     def _share_losses_if_due(self) -> None:
         done, is_last = self.iter + 1, self.is_last_step
@@ -318,7 +323,7 @@ class SimpleTrainer(TrainerBase):
     """Trains a model that returns its loss, or a dict of losses, for a batch.
 
     Args:
-        model: unwrapped, or already wrapped for several ranks, as by `create_ddp_model`.
+        model: on several ranks it is wrapped in DDP, unless it is distributed already.
         data_loader: any iterable of batches. A finite one is started again at its end.
         optimizer: the optimizer, or a list of `Objective`s to train several networks.
         gather_metric_period: record only every n-th step's losses.
@@ -327,6 +332,8 @@ class SimpleTrainer(TrainerBase):
         loss_fn: trains a plain model on `(input, target)` batches.
         accumulate_steps: the number of the loader's batches in each update.
         precision: float32 by default.
+        loss_weight: returns how many terms the mean loss has on a batch, such as its tokens. By
+            default it is the model's method of that name.
     """
 
     def __init__(
@@ -341,16 +348,21 @@ class SimpleTrainer(TrainerBase):
         loss_fn: Callable[[Any, Any], Any] | None = None,
         accumulate_steps: int = 1,
         precision: Precision | None = None,
+        loss_weight: LossWeight | None = None,
     ) -> None:
         super().__init__()
         if accumulate_steps < 1 or gather_metric_period < 1:
             raise InputError("accumulate_steps and gather_metric_period must be 1 or more.")
-        self.model = model.train()
+        self._modes = TrainingModes(model, unwrap_model(model))
+        self.model = model = model if isinstance(optimizer, Sequence) else distributed(model)
         self.strategy = strategy_of(model)
         if isinstance(optimizer, Sequence):
             self.objectives = self.strategy.checked(optimizer)
         else:
             self.objectives = [Objective.of_model(model, optimizer, loss_fn)]
+        for objective in self.objectives:
+            own = objective.loss_weight or own_loss_weight(unwrap_model(model))
+            objective.loss_weight = loss_weight or own
         self.objective = self.objectives[0]  # the one whose gradients `after_backward` sees
         self.loss_fn = loss_fn
         self.precision = precision or Precision()
@@ -374,10 +386,12 @@ class SimpleTrainer(TrainerBase):
                 losses[objective.name] = self._compute_gradients(micro_batches)
                 self.after_backward()
                 applied &= self._step_optimizer(losses[objective.name], micro_batches)
-        result = self.step_result = StepResult(self._loss_names.merge(losses), data_time, applied)
+        merged = self._loss_names.merge(losses)
+        weight = weight_of(losses.get(self.objective.name))
+        result = self.step_result = StepResult(merged, data_time, applied, weight)
         # The losses are recorded here, since an override may call this and return None.
         if (self.iter + 1) % self.gather_metric_period == 0:
-            self.storage.losses.add(self.iter, result.losses, data_time)
+            self.storage.losses.add(self.iter, merged, data_time, weight)
         return result
 
     def next_batches(self, count: int = 1) -> list[Any]:
@@ -452,6 +466,7 @@ class SimpleTrainer(TrainerBase):
     def _take_step(self) -> StepResult | None:
         self._step_start.record()
         self.before_step()
+        self._modes.keep_eval_parts()
         self._data_loader_iter.mark()
         return self._loading.run(self.run_step)
 
@@ -464,6 +479,7 @@ class SimpleTrainer(TrainerBase):
             "optimizers": self._optimizers,
             "precision": self.precision,
             "loss_names": self._loss_names,
+            "modes": self._modes,
             "data": self._data_loader_iter,
         }
 
@@ -503,4 +519,5 @@ def _model_of(trainer: TrainerBase) -> nn.Module | None:
 
 
 def _copies(losses: Mapping[str, Any], prefix: str = "") -> Losses:
-    return {prefix + name: detached_copy(torch.as_tensor(loss)) for name, loss in losses.items()}
+    copies = {prefix + name: detached_copy(torch.as_tensor(loss)) for name, loss in losses.items()}
+    return copies | {TOTAL: copies[prefix + TOTAL]} if TOTAL in losses else copies

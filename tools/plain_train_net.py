@@ -9,7 +9,6 @@ import argparse
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from engine import (
@@ -78,7 +77,7 @@ def train(cfg: CfgNode, resume: bool) -> dict[str, Any]:
                     with precision.autocast():
                         output = model(to_device(next(batches), cfg.MODEL.DEVICE))
                     losses = output if isinstance(output, dict) else {"total_loss": output}
-                    total = torch.stack([*losses.values()]).sum()
+                    total = losses.get("total_loss", sum(losses.values()))
                     precision.scale(total / micro_batches).backward()
             precision.step(optimizer)
             storage.losses.add(iteration, {name: loss.detach() for name, loss in losses.items()})

@@ -12,10 +12,9 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from engine.parallel.shard_gather import Path, ShardInfo
 from engine.parallel.shards import StoredTensor, view_of
 from engine.utils import InputError, report_progress
-
-from .shard_gather import Path, ShardInfo
 
 METADATA = ".metadata"
 

@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from engine import comm
+from engine.parallel.shard_gather import ShardedContent, put
 from engine.utils import InputError, report_progress
 from engine.utils.errors import RunError
 from engine.utils.file_io import (
@@ -34,7 +35,6 @@ from engine.utils.file_io import (
 )
 
 from .archive import DamagedError, verify_checksum, write_archive
-from .shard_gather import ShardedContent, put
 
 INDEX = "index.pth"
 _CHUNK = 8 * 2**20

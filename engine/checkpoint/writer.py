@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from engine import comm
+from engine.parallel.shard_gather import ShardedContent
 from engine.parallel.wrappers import plain_name
 from engine.utils.errors import NonFiniteError
 from engine.utils.tensors import map_tensors, tensors_in
 
 from . import sharded
 from .archive import write_archive
-from .shard_gather import ShardedContent
 
 
 class CheckpointWriter:

@@ -12,6 +12,7 @@ from torch import nn
 from engine.data.build import use_model_collate
 from engine.data.workers import start_iterator
 from engine.launcher.watchdog import Phase, watched_as
+from engine.modeling.modes import preserved_modes
 from engine.parallel import strategy_of
 from engine.utils import preserved_random_state, report_progress
 
@@ -25,14 +26,9 @@ _SECONDS_BETWEEN_REPORTS = 10
 @contextmanager
 def inference_context(model: nn.Module) -> Iterator[None]:
     """Put `model` in eval mode, and restore the mode of each of its modules afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
+    with preserved_modes(model):
+        model.eval()
         yield
-    finally:
-        model.train(modes[0][1])  # a model may override this to do more than set flags
-        for module, training in modes:
-            module.training = training
 
 
 def inference_on_dataset(

@@ -1,17 +1,39 @@
 """Reading losses from the device, averaging them over the ranks, and checking them."""
 
+import functools
+import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 
 from engine import comm
-from engine.utils.errors import NonFiniteError
+from engine.utils.errors import InputError, NonFiniteError
 
 from .history import History
 
-# An iteration, the seconds that its data took, and its losses.
-_Step = tuple[int, float | None, dict[str, float]]
+logger = logging.getLogger(__name__)
+
+# The names, and the prefixes, under which the built-in hooks and writers record their own metrics.
+_ENGINE_METRICS = {
+    *("iteration", "epoch", "time", "data_time", "eta_seconds", "samples_per_second", "lr"),
+    *("lr/", "grad_norm/", "memory/", "val/", "validation/"),
+}
+
+
+class _Step(NamedTuple):
+    iteration: int
+    data_time: float | None
+    losses: dict[str, float]
+    weight: float = 1.0
+
+
+class _StepOnDevice(NamedTuple):
+    iteration: int
+    data_time: float | None
+    losses: Mapping[str, torch.Tensor]
+    weight: torch.Tensor | float | None
 
 
 class StepLosses:
@@ -23,15 +45,25 @@ class StepLosses:
 
     def __init__(self, history: Callable[[str], History]) -> None:
         self._history = history
-        self._on_device: list[tuple[int, float | None, Mapping[str, torch.Tensor]]] = []
+        self._on_device: list[_StepOnDevice] = []
         self._unshared: list[_Step] = []
         self._shown = 0
 
     def add(
-        self, iteration: int, losses: Mapping[str, torch.Tensor], data_time: float | None = None
+        self,
+        iteration: int,
+        losses: Mapping[str, torch.Tensor],
+        data_time: float | None = None,
+        weight: torch.Tensor | float | None = None,
     ) -> None:
-        """Record one step's detached scalar losses, which must not change until they are read."""
-        self._on_device.append((iteration, data_time, losses))
+        """Record one step's detached scalar losses, which must not change until they are read.
+
+        Args:
+            losses: `total_loss` is their sum, unless it is one of them. One that has the name of a
+                metric of the engine's, such as `time`, is recorded as `loss/time`.
+            weight: this rank's weight in the mean over the ranks.
+        """
+        self._on_device.append(_StepOnDevice(iteration, data_time, losses, weight))
 
     def discard(self, iteration: int) -> None:
         """Drop the losses of `iteration`, which must be the latest and not yet shared."""
@@ -58,52 +90,85 @@ class StepLosses:
         _require_finite(by_rank)
 
     def _forget(self, steps: list[_Step]) -> None:
-        names = {name for _, _, losses in steps for name in (*losses, "total_loss", "data_time")}
-        for name in names:
-            self._history(name).forget_from(steps[0][0])
+        for name in {name for step in steps for name in _entries(step)}:
+            self._history(name).forget_from(steps[0].iteration)
 
     def _read_device(self) -> None:
         steps, self._on_device = self._on_device, []
-        tensors = [loss for _, _, losses in steps for loss in losses.values()]
+        tensors = [loss for step in steps for loss in step.losses.values()]
         if not tensors:
             return
-        if len({(loss.device, loss.dtype, loss.ndim) for loss in tensors}) > 1:
-            tensors = [loss.to(tensors[0].device, torch.float32).reshape(()) for loss in tensors]
-        values = iter(torch.stack(tensors).flatten().tolist())  # one read for all of them
-        for iteration, data_time, losses in steps:
-            self._unshared.append((iteration, data_time, {name: next(values) for name in losses}))
+        weights = _read([step.weight for step in steps if isinstance(step.weight, torch.Tensor)])
+        values = _read(tensors)
+        for iteration, data_time, losses, weight in steps:
+            weight = next(weights) if isinstance(weight, torch.Tensor) else weight
+            read = {name: next(values) for name in losses}
+            self._unshared.append(
+                _Step(iteration, data_time, read, 1.0 if weight is None else weight)
+            )
 
     def _record(self, steps: list[_Step]) -> None:
-        for iteration, data_time, losses in steps:
-            entries = losses | {"total_loss": sum(losses.values()), "data_time": data_time}
-            for name, value in entries.items():
+        for step in steps:
+            for name, value in _entries(step).items():
                 if value is not None:
-                    self._history(name).update(value, iteration)
+                    self._history(name).update(value, step.iteration)
+
+
+def _read(scalars: list[torch.Tensor]) -> Iterator[float]:
+    """Read all `scalars` from the device at once."""
+    if len({(each.device, each.dtype, each.ndim) for each in scalars}) > 1:
+        scalars = [each.to(scalars[0].device, torch.float32).reshape(()) for each in scalars]
+    return iter(torch.stack(scalars).flatten().tolist() if scalars else ())
+
+
+def _entries(step: _Step) -> dict[str, float | None]:
+    """Return what is recorded for `step`, by name."""
+    entries: dict[str, float | None] = {_metric_name(k): v for k, v in step.losses.items()}
+    entries.setdefault("total_loss", sum(step.losses.values()))
+    entries["data_time"] = step.data_time
+    return entries
+
+
+@functools.cache
+def _metric_name(loss: str) -> str:
+    if "".join(loss.partition("/")[:2]) not in _ENGINE_METRICS:
+        return loss
+    logger.warning("The engine has a metric named %s, so that loss is loss/%s.", loss, loss)
+    return f"loss/{loss}"
 
 
 def _averaged(by_rank: list[list[_Step]]) -> list[_Step]:
-    """Return each step's mean losses, and the data time of its slowest rank."""
+    """Return each step's weighted mean losses, and the data time of its slowest rank."""
     averaged: list[_Step] = []
     for steps in zip(*by_rank, strict=True):
         means: dict[str, float] = {}
-        for _, _, losses in steps:
-            for name, value in losses.items():
-                means[name] = means.get(name, 0.0) + value / len(steps)
-        times = [data_time for _, data_time, _ in steps if data_time is not None]
-        averaged.append((steps[0][0], max(times, default=None), means))
+        total = sum(step.weight for step in steps) or 1.0
+        for step in steps:
+            for name, value in step.losses.items():
+                means[name] = means.get(name, 0.0) + value * step.weight / total
+        times = [step.data_time for step in steps if step.data_time is not None]
+        averaged.append(_Step(steps[0].iteration, max(times, default=None), means))
     return averaged
 
 
 def _require_finite(by_rank: list[list[_Step]]) -> None:
-    faults = [
-        (iteration, rank, name, value)
-        for rank, steps in enumerate(by_rank)
-        for iteration, _, losses in steps
-        for name, value in losses.items()
-        if not math.isfinite(value)
-    ]
+    faults = []
+    for rank, steps in enumerate(by_rank):
+        for iteration, _, losses, weight in steps:
+            if not 0 <= weight < math.inf:
+                raise InputError(
+                    f"loss_weight came to {weight} on rank {rank} at iteration {iteration}. It "
+                    "must be a count, such as that of the tokens in the batch."
+                )
+            # Beside a finite `total_loss`, another entry may be a metric with no value.
+            if not math.isfinite(losses.get("total_loss", math.nan)):
+                faults += [
+                    (iteration, rank, name == "total_loss", name, value)
+                    for name, value in losses.items()
+                    if not math.isfinite(value)
+                ]
     if faults:
-        iteration, rank, name, value = min(faults)
+        iteration, rank, _, name, value = min(faults)
         raise NonFiniteError(
             f"The loss {name} became {value} on rank {rank} at iteration {iteration}. Nothing from "
             "then on was saved. Check that rank's data, lower the learning rate or clip gradients."

@@ -8,6 +8,7 @@ from engine import comm
 from engine.evaluation import flatten_results_dict
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.loop.period import Period
+from engine.modeling.modes import preserved_modes
 from engine.parallel import strategy_of, unwrap_model
 from engine.utils import InputError, preserved_random_state, report_progress
 from engine.utils.signals import stop_signals
@@ -84,6 +85,7 @@ def evaluation_context(hook: HookBase) -> Iterator[None]:
         for each in trainer.hooks:
             stack.enter_context(each.around_evaluation())
         if (model := getattr(trainer, "model", None)) is not None:
+            stack.enter_context(preserved_modes(model))
             if together:
                 stack.enter_context(strategy_of(model).evaluation(model))
             # Forward passes count as progress, since a user's evaluation loop reports none.

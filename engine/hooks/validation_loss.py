@@ -1,9 +1,7 @@
 """The hook that computes the training loss on held-out data."""
 
-import dataclasses
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -14,12 +12,14 @@ from engine.data import load_dataset
 from engine.data.build import use_model_collate
 from engine.data.fetching import Fetcher
 from engine.data.loaders import EvaluationLoader
+from engine.evaluation.held_out import WeightedMeans, count_samples, forward_passes
 from engine.evaluation.inference import with_progress
 from engine.events import EventStorage
 from engine.loop.hook_base import HOOK_REGISTRY
 from engine.parallel import unwrap_model
-from engine.utils import InputError, preserved_random_state, to_device
-from engine.utils.tensors import detached_copy, tensors_in
+from engine.parallel.calling import ModelLoss
+from engine.parallel.objective import TOTAL, named_losses, total_of
+from engine.utils import InputError, preserved_random_state
 
 from .checks import as_positive_int, require_every_rank
 from .evaluation import EvalHook
@@ -37,7 +37,7 @@ class ValidationLoss(EvalHook):
 
     The model runs in training mode, with normalization and dropout frozen. Each batch is seeded
     by its index and runs on one rank, so the result does not depend on the number of ranks.
-    Training is not affected.
+    Training is not affected. Batches are weighted by `loss_weight`, or else by their samples.
 
     Args:
         dataset: a name in `DatasetCatalog`, or a map-style data set.
@@ -68,8 +68,9 @@ class ValidationLoss(EvalHook):
     def before_train(self) -> None:
         trainer = self.trainer
         require_every_rank(self, "each takes a share of the batches")
-        own_losses = [unwrap_model(objective.loss) for objective in trainer.objectives]
-        if trainer.loss_fn is None and own_losses != [unwrap_model(trainer.model)]:
+        losses = [objective.loss for objective in trainer.objectives]
+        called = [unwrap_model(loss.model if type(loss) is ModelLoss else loss) for loss in losses]
+        if trainer.loss_fn is None and called != [unwrap_model(trainer.model)]:
             raise InputError(
                 "ValidationLoss measures the loss that the model returns, but this one trains by "
                 "objectives. Score it with an evaluator."
@@ -99,52 +100,40 @@ class ValidationLoss(EvalHook):
         self.trainer.results = results
 
     def _measure(self) -> dict[str, dict[str, float]]:
-        """Return each loss's mean over the samples, summing the batches in the data set's order."""
-        # A temporary storage keeps the model's own metrics out of the training metrics.
-        with torch.no_grad(), EventStorage(self.trainer.iter):
-            own = list(self._batch_losses())
-        own_values = [(size, {k: v.item() for k, v in losses.items()}) for size, losses in own]
-        by_data_rank = comm.all_gather(own_values)[:: self.trainer.strategy.mesh.model_size]
-        batches = [batch for part in by_data_rank for batch in part]
-        terms = defaultdict(list)
-        for size, losses in batches:
-            for name, value in (losses | {"total_loss": sum(losses.values())}).items():
-                terms[name].append(size * value)
-        samples = sum(size for size, _ in batches)
-        means = {name: sum(values) / samples for name, values in terms.items()}
+        with closing(self._sized_batches()) as batches:
+            means = training_losses(self.trainer, batches)
         logger.info("  ".join(f"{self._prefix}/{k}: {v:.4g}" for k, v in means.items()))
         return {self._prefix: means}
 
-    def _batch_losses(self) -> Iterator[tuple[int, dict[str, torch.Tensor]]]:
-        """Yield the size and the losses of each of this rank's batches."""
-        trainer = self.trainer
-        named = dataclasses.replace(trainer.objectives[0], loss=lambda losses: losses).losses
-        waiting: list[tuple[int, Any]] = []  # a strategy may read ahead of its outputs
-
-        def inputs(restore: Callable[[], None]) -> Generator[Any, None, None]:
-            for index, batch in enumerate(with_progress(self._loader), self._first_batch):
-                waiting.append((self._size_of(index, batch), trainer.loss_fn and batch[1]))
-                with preserved_random_state(seed=index):
-                    yield batch[0] if trainer.loss_fn else batch
-                restore()
-
-        with (
-            stateless_forward(trainer.model) as restore,
-            trainer.precision.autocast(),
-            closing(inputs(restore)) as batches,
-        ):
-            for _, output in trainer.strategy.infer(trainer.model, batches):
-                size, target = waiting.pop(0)
-                if trainer.loss_fn:
-                    output = trainer.loss_fn(
-                        output, to_device(target, tensors_in(output)[0].device)
-                    )
-                yield size, {name: detached_copy(loss) for name, loss in named(output).items()}
-
-    def _size_of(self, index: int, batch: Any) -> int:
+    def _sized_batches(self) -> Generator[tuple[int, Any], None, None]:
         loader = self._loader
-        if isinstance(loader, EvaluationLoader):
-            return min(loader.batch_size, len(loader.dataset) - index * loader.batch_size)
-        if isinstance(batch, list) and isinstance(batch[0], Mapping):
-            return len(batch)
-        return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)
+        for index, batch in enumerate(with_progress(loader), self._first_batch):
+            if isinstance(loader, EvaluationLoader):
+                size = min(loader.batch_size, len(loader.dataset) - index * loader.batch_size)
+            else:
+                size = count_samples(batch)
+            with preserved_random_state(seed=index):
+                yield size, batch
+
+
+def training_losses(trainer: Any, sized_batches: Iterator[tuple[int, Any]]) -> dict[str, float]:
+    """Return each loss's mean over all ranks' batches, from passes without side effects."""
+    loss, means = ModelLoss(trainer.model, trainer.loss_fn), WeightedMeans(trainer.strategy.mesh)
+
+    def independent_batches(restore: Callable[[], None]) -> Iterator[tuple[int, Any]]:
+        for sized_batch in sized_batches:
+            yield sized_batch
+            restore()
+
+    with (
+        torch.no_grad(),
+        EventStorage(trainer.iter),  # keeps the model's own metrics out of the training metrics
+        stateless_forward(trainer.model) as restore,
+        trainer.precision.autocast(),
+    ):
+        objective, batches = trainer.objectives[0], independent_batches(restore)
+        for each in forward_passes(trainer.strategy, loss, objective.loss_weight, batches):
+            output = loss.of_output(each.inputs, each.output, each.target)
+            losses = named_losses(output, objective.name)
+            means.add(losses | {TOTAL: total_of(losses)}, each.weight)
+    return means.compute()

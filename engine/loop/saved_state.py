@@ -3,7 +3,8 @@
 ::
 
     iteration, epoch, finished_epochs, pending    the TrainState
-    optimizers, precision, loss_names, hooks      what is the same on all ranks
+    optimizers, precision, loss_names, modes      what is the same on all ranks
+    hooks                                         the hooks whose state is the same on all ranks
     ranks                                         rank 0's parts, then each other rank's that differ
     exact                                         whether `ranks` covers all ranks
     devices                                       where the tensors were
@@ -48,7 +49,7 @@ Parts = dict[str, Any]
 _RANK_COMPONENTS = ("data",)
 _BASE_KEYS = {
     *TrainState().state_dict(),
-    *("optimizers", "precision", "loss_names", "hooks", "ranks", "exact", "devices"),
+    *("optimizers", "precision", "loss_names", "modes", "hooks", "ranks", "exact", "devices"),
 }
 
 

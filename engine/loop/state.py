@@ -63,8 +63,11 @@ class StepResult:
         data_time: the seconds that the step waited for its data.
         applied: whether the weights were updated. With float16, which skips an update after an
             overflow, it is a tensor on the device, and testing it waits for the device.
+        weight: the number of terms that the losses are means of, such as tokens. The ranks' logged
+            losses are weighted by it; with None they count alike.
     """
 
     losses: Mapping[str, torch.Tensor]
     data_time: float | None = None
     applied: bool | torch.Tensor = True
+    weight: torch.Tensor | float | None = None

@@ -2,6 +2,7 @@
 
 from .build import build_strategy
 from .ddp import create_ddp_model as create_ddp_model
+from .full_state import full_state_dict
 from .lookup import strategy_of as strategy_of
 from .objective import Objective
 from .strategy import Strategy
@@ -11,5 +12,6 @@ __all__ = [
     "Objective",
     "Strategy",
     "build_strategy",
+    "full_state_dict",
     "unwrap_model",
 ]

@@ -15,7 +15,11 @@ from engine import comm
 from engine.utils import InputError, map_tensors, to_device
 from engine.utils.devices import device_of
 
+from .calling import LossWeight, call_model
 from .ddp import DDPStrategy
+from .objective import Losses, Objective
+from .strategy import StepPrecision
+from .weighting import weighted_mean
 from .wrappers import Transparent
 
 logger = logging.getLogger(__name__)
@@ -28,15 +32,19 @@ class DataParallel(Transparent, nn.DataParallel):
         nn.DataParallel.__init__(self, module, device_ids, dim=dim)
         self.batch_dim = dim
         self.share_sizes: list[int] = []  # of the latest batch
+        self.share_weights: list[Any] = []
+        self.weigh_share: LossWeight | None = None
         self.become_transparent()
 
     def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
-        batch, *rest = inputs
+        batch, *rest = inputs or [kwargs]  # a Hugging Face model's batch is its keywords
         shares = split_batch(batch, len(device_ids), self.batch_dim)
         self.share_sizes = [count_samples(share, self.batch_dim) for share in shares]
+        weigh = self.weigh_share if self.training else None
+        self.share_weights = list(map(weigh, shares)) if weigh else []
         devices = [torch.device(self.src_device_obj.type, index) for index in device_ids]
         placed = [
-            (to_device((share, *rest), device), to_device(kwargs or {}, device))
+            to_device(((share, *rest), kwargs or {}) if inputs else ((), share), device)
             for share, device in zip(shares, devices, strict=False)
         ]
         return tuple(zip(*placed, strict=True))
@@ -54,7 +62,8 @@ class DataParallel(Transparent, nn.DataParallel):
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
         device = torch.device(self.src_device_obj.type, output_device)
-        return join_outputs(to_device(list(outputs), device), self.share_sizes, self.batch_dim)
+        outputs, weights = to_device((list(outputs), self.share_weights), device)
+        return join_outputs(outputs, self.share_sizes, self.batch_dim, weights)
 
 
 class DataParallelStrategy(DDPStrategy):
@@ -101,6 +110,16 @@ class DataParallelStrategy(DDPStrategy):
             )
         return self._devices or list(range(first, first + self._devices_per_rank))
 
+    def forward_backward(
+        self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
+    ) -> Losses:
+        # With a `loss_fn`, the loss is computed once, from the joined output.
+        if not getattr(objective.loss, "loss_fn", None):
+            for module in objective.modules[0].modules():
+                if isinstance(module, DataParallel):
+                    module.weigh_share = objective.loss_weight
+        return super().forward_backward(objective, micro_batches, precision)
+
     def infer(
         self, model: Callable[[Any], Any], batches: Iterable[Any]
     ) -> Iterator[tuple[Any, Any]]:
@@ -110,7 +129,7 @@ class DataParallelStrategy(DDPStrategy):
             return
         for batch in batches:
             batch = to_device(batch, device_of(model))
-            yield batch, wrapper(batch)
+            yield batch, call_model(wrapper, batch)
 
 
 def _holds_samples(value: Any, outermost: bool) -> bool:
@@ -178,18 +197,27 @@ def split_batch(batch: Any, parts: int, batch_dim: int = 0) -> list[Any]:
     return list(itertools.starmap(share, itertools.pairwise(bounds)))
 
 
-def join_outputs(outputs: Sequence[Any], sizes: Sequence[int], batch_dim: int = 0) -> Any:
-    """Concatenate the outputs for batches of these `sizes`, and average scalars such as losses."""
+def join_outputs(
+    outputs: Sequence[Any], sizes: Sequence[int], batch_dim: int = 0, weights: Sequence[Any] = ()
+) -> Any:
+    """Concatenate the outputs for batches of these `sizes`, and average scalars such as losses.
+
+    The average is weighted by `weights`, or else by the sizes.
+    """
+
+    def join(parts: Sequence[Any]) -> Any:
+        return join_outputs(parts, sizes, batch_dim, weights)
+
     first = outputs[0]
     if isinstance(first, torch.Tensor):
         if first.ndim:
             return torch.cat(list(outputs), _dimension(first, batch_dim))
-        return sum(each * size for each, size in zip(outputs, sizes, strict=True)) / sum(sizes)
+        return weighted_mean(outputs, weights or sizes)
     if isinstance(first, Mapping):
-        return {key: join_outputs([o[key] for o in outputs], sizes, batch_dim) for key in first}
+        return {key: join([output[key] for output in outputs]) for key in first}
     if isinstance(first, list) and [len(each) for each in outputs] == list(sizes):
         return list(itertools.chain(*outputs))
     if isinstance(first, list | tuple):
-        fields = [join_outputs(each, sizes, batch_dim) for each in zip(*outputs, strict=True)]
+        fields = [join(each) for each in zip(*outputs, strict=True)]
         return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
     return first

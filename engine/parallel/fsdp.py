@@ -17,6 +17,7 @@ from engine.utils.devices import defer_device_placement, device_of
 
 from .blocks import find_blocks
 from .buffers import shared_buffers
+from .calling import call_model
 from .materialize import TensorOwners, broadcast_from_rank_0, direct_tensors, initialized_modules
 from .objective import Losses, Objective
 from .optimizer_state import export_state, import_state, parameters_of, refuse_lbfgs
@@ -141,7 +142,7 @@ class FSDPStrategy(Strategy):
                 filler = comm.broadcast(to_device(fresh, "cpu"), busy.index((True, False)))
                 batch = filler if batch is None else batch
             batch = to_device(batch, device)
-            output = model(batch)
+            output = call_model(model, batch)
             _reshard(model)
             if fresh is not None:
                 yield batch, output

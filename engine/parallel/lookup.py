@@ -1,11 +1,14 @@
-"""Finding a model's strategy, for the public functions that take only the model."""
+"""Finding or choosing a model's strategy, for the public functions that take only the model."""
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from engine import comm
+
 from .ddp import DDPStrategy
 from .shards import is_dtensor
 from .strategy import Strategy, prepared_by
+from .wrappers import Transparent
 
 
 def strategy_of(model: object) -> Strategy:
@@ -21,3 +24,15 @@ def strategy_of(model: object) -> Strategy:
 
         return FSDPStrategy()
     return Strategy()
+
+
+def distributed(model: nn.Module) -> nn.Module:
+    """Return `model`, wrapped in DDP if each of several ranks would train its own copy."""
+    # torch's and other libraries' data-parallel wrappers have `no_sync`.
+    is_wrapped = any(
+        isinstance(each, Transparent) or hasattr(each, "no_sync") for each in model.modules()
+    )
+    if comm.get_world_size() == 1 or is_wrapped:
+        return model
+    is_replicated = type(strategy_of(model)) in (Strategy, DDPStrategy)
+    return DDPStrategy().prepare(model) if is_replicated else model

@@ -1,6 +1,8 @@
 """The losses that a step minimizes."""
 
 import copy
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from engine.utils import InputError, map_tensors
+from engine.huggingface import is_model_output
+from engine.utils import InputError
+
+from .calling import LossWeight, ModelLoss, describe
 
 Losses = dict[str, torch.Tensor]
+TOTAL = "total_loss"
 
 
 @dataclass
@@ -20,9 +26,11 @@ class Objective:
     Ordinary training has one. A GAN or an actor-critic has several, which run in their order.
 
     Attributes:
-        loss: takes a micro-batch and returns a loss or a dict of losses, which are summed.
+        loss: takes a micro-batch and returns a loss or a dict of losses. See `total_of`.
         name: the key of the optimizer in checkpoints, and of an unnamed loss in the metrics.
         period: the objective runs at every `period`-th iteration.
+        loss_weight: returns how many terms the mean loss has on a micro-batch. Micro-batches and
+            ranks are weighted by it; without it they count alike.
     """
 
     loss: Callable[[Any], torch.Tensor | Mapping[str, torch.Tensor]]
@@ -30,6 +38,7 @@ class Objective:
     modules: Sequence[nn.Module]
     name: str = ""
     period: int = 1
+    loss_weight: LossWeight | None = None
 
     @classmethod
     def of_model(
@@ -39,20 +48,8 @@ class Objective:
         loss_fn: Callable[[Any, Any], Any] | None = None,
     ) -> "Objective":
         """Use the model's own loss or, on `(input, target)` batches, `loss_fn` of its output."""
-        if loss_fn is None and type(model) is nn.DataParallel:  # it returns each GPU's loss
-            return cls(lambda batch: map_tensors(torch.mean, model(batch)), optimizer, [model])
-        if loss_fn is None:
-            return cls(model, optimizer, [model])
-
-        def loss(batch: Any) -> Any:
-            if not isinstance(batch, list | tuple) or len(batch) != 2:
-                raise InputError(
-                    f"With loss_fn, a batch must be an (input, target) pair, not {_kind(batch)}. "
-                    "For other batches, let the model's forward(batch) return the loss."
-                )
-            return loss_fn(model(batch[0]), batch[1])
-
-        return cls(loss, optimizer, [model])
+        loss = ModelLoss(model, loss_fn)
+        return cls(loss, optimizer, [model], loss_weight=loss.default_weight())
 
     def losses(self, batch: Any) -> Losses:
         """Return the named scalar losses of one micro-batch."""
@@ -74,11 +71,18 @@ class LossNames:
             for name in losses:
                 if objective not in (users := self._users.setdefault(name, [])):
                     users.append(objective)
-        return {
-            f"{name}/{objective}" if objective and len(self._users[name]) > 1 else name: loss
+        merged = {
+            self._logged_name(name, objective): loss
             for objective, losses in by_objective.items()
             for name, loss in losses.items()
         }
+        if any(TOTAL in losses for losses in by_objective.values()):
+            merged[TOTAL] = functools.reduce(operator.add, map(total_of, by_objective.values()))
+        return merged
+
+    def _logged_name(self, name: str, objective: str) -> str:
+        is_ambiguous = name == TOTAL or len(self._users[name]) > 1
+        return f"{name}/{objective}" if objective and is_ambiguous else name
 
     def state_dict(self) -> dict[str, list[str]]:
         return copy.deepcopy(self._users)
@@ -90,19 +94,21 @@ class LossNames:
 def named_losses(losses: Any, objective: str = "") -> Losses:
     """Convert what a model returned in training to a dict of scalars."""
     if not isinstance(losses, Mapping):
-        losses = {f"loss_{objective}" if objective else "total_loss": losses}
-    for name, loss in losses.items() or [("the loss", losses)]:
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        losses = {f"loss_{objective}" if objective else TOTAL: losses}
+    elif is_model_output(losses):
+        losses = {f"loss_{objective}" if objective else TOTAL: losses.get("loss")}
+    named = dict(losses)
+    for name, loss in named.items() or [("the loss", named)]:
+        if isinstance(loss, int | float) and TOTAL in named and name != TOTAL:
+            named[name] = torch.tensor(float(loss))
+        elif not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise InputError(
                 f"In training the model must return a scalar loss or a dict of them, but "
-                f"{name} is {_kind(loss)}. If the model returns predictions, pass loss_fn=."
+                f"{name} is {describe(loss)}. If the model returns predictions, pass loss_fn=."
             )
-    return dict(losses)
+    return named
 
 
-def _kind(value: object) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"a tensor of shape {list(value.shape)}"
-    if isinstance(value, list | tuple | dict):
-        return f"a {type(value).__name__} of {len(value)}"
-    return "None" if value is None else f"of type {type(value).__name__}"
+def total_of(losses: Mapping[str, Any]) -> Any:
+    """Return what is minimized: `total_loss` if there is one, or else the sum of all entries."""
+    return losses[TOTAL] if TOTAL in losses else functools.reduce(operator.add, losses.values())

@@ -1,7 +1,5 @@
 """The base class of the parallelism strategies."""
 
-import functools
-import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,10 +17,12 @@ from engine.utils.devices import device_of
 from engine.utils.random_state import get_random_state, set_random_state
 from engine.utils.tensors import detached_copy
 
+from .calling import call_model
 from .materialize import is_on_meta, materialize
-from .objective import Losses, Objective
+from .objective import Losses, Objective, total_of
 from .optimizer_state import parameters_of
 from .shards import StoredTensor, is_dtensor, read_local_part
+from .weighting import Weighting, equal_mean, weighted
 from .wrappers import plain_name, unwrap_model
 
 
@@ -141,24 +141,29 @@ class Strategy:
     ) -> Losses:
         """Compute, into `.grad`, the mean gradient over all micro-batches of all ranks.
 
-        Returns this rank's mean losses, detached and still on the device.
+        Returns this rank's mean losses, detached and still on the device. Both means are weighted
+        by the objective's `loss_weight`, if it has one.
         """
-        count = len(micro_batches)
+        count, weighting = len(micro_batches), None
+        if objective.loss_weight:
+            weights = [objective.loss_weight(batch) for batch in micro_batches]
+            weighting = Weighting(weights, device_of(objective.modules[0]))
         # An objective's loss may call other objectives' networks, which must get no gradients.
         trained = parameters_of(objective.optimizer) if objective.name else ()
         only = [parameter for parameter in trained if parameter.requires_grad] or None
-        means: Losses = {}
-        for number, batch in enumerate(micro_batches, 1):
-            with self._accumulating_safely(objective) if number < count else nullcontext():
+        by_batch = []
+        for index, batch in enumerate(micro_batches):
+            with self._accumulating_safely(objective) if index + 1 < count else nullcontext():
                 with precision.autocast():
                     losses = objective.losses(batch)
-                if count > 1:
-                    losses = {name: loss / count for name, loss in losses.items()}
-                total = functools.reduce(operator.add, losses.values())
+                total = total_of(losses)
+                if weighting:
+                    total = weighted(total, weighting.factors[index])
+                elif count > 1:
+                    total = total / count
                 precision.scale(total).backward(inputs=only)
-            for name, loss in losses.items():
-                means[name] = means[name] + loss.detach() if name in means else _kept(loss)
-        return means
+            by_batch.append({name: _kept(loss) for name, loss in losses.items()})
+        return weighting.mean(by_batch) if weighting else equal_mean(by_batch)
 
     @contextmanager
     def _accumulating_safely(self, objective: Objective) -> Iterator[None]:
@@ -203,7 +208,7 @@ class Strategy:
         network = unwrap_model(model) if isinstance(model, nn.Module) else model
         for batch in batches:
             batch = to_device(batch, device) if isinstance(model, nn.Module) else batch
-            yield batch, network(batch)
+            yield batch, call_model(network, batch)
 
     # State
 

@@ -9,6 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from engine import comm
+from engine.parallel.objective import total_of
+from engine.parallel.weighting import weight_of
 from engine.utils import InputError, did_you_mean
 
 from .lean import LEAN_VERSIONS
@@ -133,7 +135,12 @@ def step_with_closure(
     def closure() -> float:
         current = ready.pop() if ready else recompute()
         # The line search branches on the loss, so every rank must see the same one.
-        everywhere = comm.all_gather(sum(map(float, current.values())))
-        return sum(everywhere) / len(everywhere)
+        weight = weight_of(current)
+        own = (
+            total_of({k: float(v) for k, v in current.items()}),
+            1.0 if weight is None else float(weight),
+        )
+        everywhere = comm.all_gather(own)
+        return sum(loss * w for loss, w in everywhere) / (sum(w for _, w in everywhere) or 1)
 
     optimizer.step(closure)

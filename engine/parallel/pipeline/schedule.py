@@ -1,6 +1,6 @@
 """The forward and backward passes of one stage over the chunks of a micro-batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,9 +13,10 @@ from engine.utils import InputError, map_tensors, preserved_random_state
 from engine.utils.tensors import tensors_in
 
 from ..buffers import preserved_buffers
-from ..objective import Losses, named_losses
+from ..objective import Losses, named_losses, total_of
 from ..recomputing import RecomputedInRuns, may_work_in_place
 from ..strategy import StepPrecision
+from ..weighting import weighted
 from ..wrappers import mix_in
 from .balance import Trace
 from .groups import PipelineGroups
@@ -41,13 +42,12 @@ class _StageModule(nn.Module):
         self.inputs: Any = None
         self.outputs: Any = None
         self.losses: list[Losses] = []
-        self.weight = 1.0
         self.infers_shapes = False
         self._undo_inference = ExitStack()
         self._loss, self._precision = loss, precision
         self._in_place = any(map(may_work_in_place, layers[0].modules()))
 
-    def forward(self, *tensors: torch.Tensor, labels: Any = None) -> Any:
+    def forward(self, *tensors: torch.Tensor, labels: Any = None, factor: Any = None) -> Any:
         self._isolate_shape_inference()
         # A stage's input is a leaf of its graph, and autograd forbids changing a leaf in place.
         given = iter([t.clone() if self._in_place and t.requires_grad else t for t in tensors])
@@ -59,9 +59,9 @@ class _StageModule(nn.Module):
             if self._loss is None:
                 return self._cast_outputs(output)
             losses = named_losses(self._loss(output, labels))
-        losses = {name: loss.reshape(()).float() * self.weight for name, loss in losses.items()}
-        self.losses.append({name: loss.detach() for name, loss in losses.items()})
-        return self._precision.scale(torch.stack(list(losses.values())).sum())
+        losses = {name: loss.reshape(()).float() for name, loss in losses.items()}
+        self.losses.append({name: loss.detach().to(factor.device) for name, loss in losses.items()})
+        return self._precision.scale(weighted(total_of(losses), factor.reshape(())))
 
     def _isolate_shape_inference(self) -> None:
         """Undo shape inference at the next pass, after its backward. torch 2.14 does so itself."""
@@ -122,14 +122,14 @@ class Schedule:
         # torch's own scaling would divide the gradients of earlier micro-batches again.
         self._schedule = SCHEDULES[kind](stage, chunks, lambda total, _: total, scale_grads=False)
 
-    def run(self, inputs: Any, target: Any, weight: float) -> Losses:
-        """Add the gradients of `weight` times the mean loss, and return that on the last stage."""
+    def run(self, inputs: Any, target: Any, factors: torch.Tensor) -> list[Losses]:
+        """Add the gradients of each chunk's loss times its factor. The last stage gets losses."""
         groups, module = self._groups, self._module
-        module.weight, module.losses = weight / self._chunks, []
+        module.losses = []
         if groups.is_first:
             module.inputs = map_tensors(lambda _: torch.empty(0), inputs)
         # The target goes to the stage as an argument, where it may have any nesting.
-        extra = {"labels": target} if groups.is_last else {}
+        extra = {"labels": target, "factor": factors} if groups.is_last else {}
         try:
             self._schedule.step(
                 *tensors_in(inputs), target=torch.empty(self._chunks), return_outputs=False, **extra
@@ -144,13 +144,7 @@ class Schedule:
                     "split elsewhere with PARALLEL.PIPELINE.BALANCE."
                 ) from error
             raise
-        return sum_losses(module.losses[-self._chunks :])  # without that of shape inference
-
-
-def sum_losses(parts: Sequence[Mapping[str, torch.Tensor]]) -> Losses:
-    """Return the sum of each loss over `parts`."""
-    names = dict.fromkeys(name for part in parts for name in part)
-    return {n: torch.stack([part[n] for part in parts if n in part]).sum() for n in names}
+        return module.losses[-self._chunks :]  # without that of shape inference
 
 
 def _dense(data: Any) -> tuple[torch.Tensor, ...]:

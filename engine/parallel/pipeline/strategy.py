@@ -14,21 +14,23 @@ from torch import nn
 from torch.optim import Optimizer
 
 from engine import comm
-from engine.utils import InputError, to_device
+from engine.utils import InputError, map_tensors, to_device
 from engine.utils.devices import defer_device_placement
 from engine.utils.tensors import tensors_in
 
 from ..buffers import shared_buffers
+from ..calling import LossWeight
 from ..objective import Losses, Objective
 from ..optimizer_state import export_state, import_state, refuse_lbfgs
 from ..recomputing import RecomputedInRuns
 from ..shards import all_reduce_norms, as_shard
 from ..strategy import StepPrecision, Strategy
+from ..weighting import WeightedLosses, Weighting, equal_mean
 from ..wrappers import unwrap_model
 from .balance import Trace, balance, trace, weight_bytes
 from .groups import PipelineGroups, tensor_specs
 from .partition import layers_of, place_stage
-from .schedule import Schedule, sum_losses
+from .schedule import Schedule
 
 logger = logging.getLogger(__name__)
 
@@ -155,15 +157,36 @@ class PipelineStrategy(Strategy):
         micro_batches = to_device(micro_batches, self.device)
         groups.require_same_shapes(micro_batches)
         self._sync_training_mode()
-        for batch in micro_batches:
+        count, weighting = len(micro_batches) * self._chunks, None
+        if weigh := objective.loss_weight:
+            weights = [each for batch in micro_batches for each in self._weights(batch, weigh)]
+            weighting = Weighting(weights, self.device, groups.replicas)
+        factors = (
+            weighting.factors if weighting else torch.full([count], 1 / count, device=self.device)
+        )
+        for batch, own_factors in zip(micro_batches, factors.split(self._chunks), strict=True):
             inputs, target = _input_and_target(batch)
             schedule = self._schedule_for(inputs, precision)
             joined = groups.gather_batch(inputs, 0), groups.gather_batch(target, groups.stages - 1)
-            parts.append(schedule.run(*joined, weight=1 / len(micro_batches)))
+            parts += schedule.run(*joined, own_factors)
         self._reduce_gradients()
         if precision.scaler:
             self._sync_overflow(precision)
-        return groups.broadcast_losses(sum_losses(parts))
+        if not weighting:
+            return groups.broadcast_losses(equal_mean(parts))
+        # The other stages have a weight of 0, so that the pipeline counts once in the logged mean.
+        means = weighting.mean(parts if groups.is_last else [{}] * count)
+        return WeightedLosses(groups.broadcast_losses(means), means.weight)
+
+    def _weights(self, share: Any, weigh: LossWeight) -> list[Any]:
+        """Return each chunk's weight on the last stage, which has the loss, and 0 on the others."""
+        if (batch := self._groups.gather_batch(share, self.stages - 1)) is None:
+            return [0] * self._chunks
+
+        def chunk(index: int) -> Any:
+            return map_tensors(lambda tensor: tensor.tensor_split(self._chunks)[index], batch)
+
+        return [weigh(chunk(index)) for index in range(self._chunks)]
 
     def _schedule_for(self, share: Any, precision: StepPrecision) -> Schedule:
         """Return the schedule, which is rebuilt if the shapes or the trained layers change."""

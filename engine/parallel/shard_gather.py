@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 from engine import comm
-from engine.parallel.shards import as_shard, is_dtensor, is_shard, view_of
 from engine.utils import report_progress, to_device
+
+from .shards import as_shard, is_dtensor, is_shard, view_of
 
 Path = tuple[Any, ...]  # the keys that lead to a value in nested dicts
 
