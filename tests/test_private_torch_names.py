@@ -49,7 +49,8 @@ ATTRIBUTES = {
     "torch.nn.MultiheadAttention": "_reset_parameters",
     "torch.optim.Optimizer": "_optimizer_step_post_hooks _optimizer_step_pre_hooks",
     "torch.optim.SGD": "_step_supports_amp_scaling",
-    "torch.optim.lr_scheduler.LRScheduler": "_last_lr",
+    "torch.optim.lr_scheduler.LRScheduler": "_last_lr _wrapped_by_lr_sched",
+    "torch.utils.data.DataLoader": "_iterator",
 }
 LISTED_ATTRIBUTES = {name for names in ATTRIBUTES.values() for name in names.split()}
 

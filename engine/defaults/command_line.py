@@ -1,6 +1,7 @@
 """Parses the tools' command line, and loads the config and launches the job that it describes."""
 
 import argparse
+import functools
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -9,6 +10,7 @@ from typing import Any
 from engine.config import CfgNode, get_cfg
 from engine.config.schema import best_device
 from engine.launcher import DEFAULT_TIMEOUT, launch
+from engine.launcher.calls import can_import_main
 from engine.launcher.watchdog import Timeouts, Watchdog, watch_shutdown
 from engine.utils import did_you_mean, exit_on_bad_input
 from engine.utils.urls import redact_urls
@@ -82,7 +84,7 @@ def launch_from_args(main_func: Callable[[argparse.Namespace], Any], args: Any) 
     timeouts = Timeouts(cfg.WATCHDOG.TIMEOUT, cfg.WATCHDOG.SCORING_TIMEOUT)
     watch_shutdown(timeouts)
     launch(
-        main_func,
+        functools.partial(_without_result, main_func),
         args.num_gpus,
         args.num_machines,
         args.machine_rank,
@@ -93,4 +95,9 @@ def launch_from_args(main_func: Callable[[argparse.Namespace], Any], args: Any) 
         device=cfg.MODEL.DEVICE,
         devices_per_rank=cfg.PARALLEL.DEVICES_PER_RANK,
         hang_timeouts=timeouts,
+        import_main=can_import_main(main_func),
     )
+
+
+def _without_result(main_func: Callable[[argparse.Namespace], Any], args: Any) -> None:
+    main_func(args)

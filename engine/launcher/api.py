@@ -4,13 +4,16 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch.distributed as dist
+
 from engine.utils import InputError, exit_on_bad_input
 from engine.utils.console import tolerant_console
 from engine.utils.launch_record import removing_launch_record
 
 from . import slurm
+from .calls import can_import_main
 from .placement import plan_placement, torchrun_placement
-from .rank import Job, run_single_rank, run_under_torchrun
+from .rank import Job, is_in_job, run_single_rank, run_under_torchrun
 from .watchdog import Timeouts
 
 # The watchdog detects hangs. A rank may have to wait for hours while another one evaluates.
@@ -31,7 +34,8 @@ def launch(
     device: str | None = None,
     devices_per_rank: int = 1,
     hang_timeouts: Timeouts | None = None,
-) -> None:
+    import_main: bool | None = None,
+) -> Any:
     """Run `main_func(*args)` once for each device, with `engine.comm` set up.
 
     A job of one rank without restarts runs in this process. Otherwise `main_func` and `args` must
@@ -47,6 +51,15 @@ def launch(
         device: `cuda`, `mps` or `cpu`; by default CUDA if it is available.
         devices_per_rank: how many of the GPUs each rank gets.
         hang_timeouts: the watchdog's, until `default_setup` or a trainer sets them.
+        import_main: whether new ranks import the main script again, which then needs a `__main__`
+            guard. If not, each gets its own copy of `main_func`, `args`, what the caller has
+            registered and torch's switches. By default they import it, unless they cannot, as in
+            a notebook.
+
+    Returns:
+        What `main_func` returned on rank 0. It is None on the other machines, in the other tasks
+        of SLURM or torchrun, and if it cannot be pickled. Tensors from another process arrive on
+        the CPU.
     """
     if max_restarts is None:
         max_restarts = getattr(args[0], "max_restarts", 0) if args else 0
@@ -64,9 +77,16 @@ def launch(
         if placement.launchers * placement.ranks > 1 or max_restarts:
             from .supervisor import supervise  # torch's elastic agent takes time to import
 
-            return supervise(job, placement, max_restarts)
+            if import_main is None:
+                import_main = can_import_main(main_func)
+            return supervise(job, placement, max_restarts, import_main)
         try:
-            run_single_rank(job, placement)
+            return run_single_rank(job, placement)
         except SystemExit as end:
             slurm.requeue_after_time_limit(end.code)
             raise
+
+
+def is_rank() -> bool:
+    """Return whether this process is a rank of a `launch`, even the only one, or of any group."""
+    return is_in_job() or dist.is_initialized()

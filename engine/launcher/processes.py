@@ -10,17 +10,22 @@ import multiprocessing.connection
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
+import pickle
 import signal
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
+from types import ModuleType
 from typing import Any
 
-from engine.utils import seed_all_rng
+from engine.utils import InputError, seed_all_rng
 from engine.utils.signals import stop_signals, stop_signals_blocked
+
+from .output import Output
 
 # None of these starts a thread pool or touches CUDA, so it is safe to fork afterwards. Every
 # optimizer imports dynamo, which takes nearly as long as torch itself.
@@ -45,19 +50,48 @@ def start_fork_server() -> None:
         os.environ.update({} if own_path is None else {"PYTHONPATH": own_path})
 
 
-def start_rank_process(
-    function: Callable[..., int], args: tuple[Any, ...], variables: Mapping[str, str]
-) -> BaseProcess:
-    """Fork a process that exits with `function(*args)`, with `variables` in its environment."""
-    environment = {**os.environ, **variables}
-    context = multiprocessing.get_context("forkserver")
-    process = context.Process(target=_main, args=(function, args, environment))
-    process.start()
-    return process
+@dataclass(frozen=True)
+class RankStarter:
+    """Starts a job's ranks.
+
+    Attributes:
+        import_main: whether they import the main script.
+        outputs: what replaces the standard streams that they inherit from the fork server.
+    """
+
+    import_main: bool
+    outputs: list[Output]
+
+    def start(
+        self, function: Callable[..., int], args: tuple[Any, ...], variables: Mapping[str, str]
+    ) -> BaseProcess:
+        """Fork a process that exits with `function(*args)`, with `variables` in its environment."""
+        arguments = function, args, {**os.environ, **variables}, self.outputs
+        process = multiprocessing.get_context("forkserver").Process(target=_main, args=arguments)
+        main = sys.modules["__main__"]
+        if not self.import_main:  # multiprocessing has no option for this
+            sys.modules["__main__"] = ModuleType("__main__")
+        try:
+            process.start()
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise InputError(
+                f"The function or the arguments given to launch cannot be pickled: {error}. Define "
+                "them at the top level of a file, or pass import_main=False to send their code."
+            ) from None
+        finally:
+            sys.modules["__main__"] = main
+        return process
 
 
-def _main(function: Callable[..., int], args: tuple[Any, ...], environment: dict[str, str]) -> None:
+def _main(
+    function: Callable[..., int],
+    args: tuple[Any, ...],
+    environment: dict[str, str],
+    outputs: list[Output],
+) -> None:
     _die_with_launcher()
+    for output in outputs:
+        output.connect()
     os.environ.clear()
     os.environ.update(environment)
     # Do not inherit the fork server's start method or random state.

@@ -35,6 +35,21 @@ class Job:
     timeout: timedelta
     hang_timeouts: Timeouts
 
+    def run(self) -> Any:
+        _running.append(self)
+        try:
+            return self.main_func(*self.args)
+        finally:
+            _running.pop()
+
+
+_running: list[Job] = []  # global because `main_func` gets nothing but the user's arguments
+
+
+def is_in_job() -> bool:
+    """Return whether this process is running the `main_func` of a `launch`."""
+    return bool(_running)
+
 
 @dataclass(frozen=True)
 class RankPlace:
@@ -46,15 +61,16 @@ class RankPlace:
     master: StoreAddress
 
 
-def run_single_rank(job: Job, placement: Placement) -> None:
+def run_single_rank(job: Job, placement: Placement) -> Any:
     """Run a one-rank job in this process. Unexpected exceptions propagate, for debuggers."""
     store = dist.HashStore()
     try:
         with stop_signals.handled(), Watchdog(job.hang_timeouts, store):
             if placement.first_gpu:
                 torch.cuda.set_device(placement.gpu_of(0))
-            job.main_func(*job.args)
+            result = job.run()
             release_logs()
+            return result
     except (Exception, Interrupted) as error:
         failure = JobFailure.from_exception(error, rank=0)
         log_to_files_only(logging.ERROR, failure.message)
@@ -63,8 +79,8 @@ def run_single_rank(job: Job, placement: Placement) -> None:
         raise SystemExit(report_failure(store, failure).code) from None
 
 
-def run_under_torchrun(job: Job, placement: Placement) -> None:
-    """Run the rank that torchrun assigned to this process."""
+def run_under_torchrun(job: Job, placement: Placement) -> Any:
+    """Run the rank that torchrun assigned to this process. Returns its result if it is rank 0."""
     with Watchdog(job.hang_timeouts):
         store, rank, world_size = next(dist.rendezvous("env://", timeout=job.timeout))
     # torchrun's store outlives a restart, and still has the addresses of the dead ranks.
@@ -72,14 +88,18 @@ def run_under_torchrun(job: Job, placement: Placement) -> None:
     store = dist.PrefixStore(f"hookline/{attempt}", store)
     place = RankPlace(rank, world_size, 0, StoreAddress(os.environ["MASTER_ADDR"]))
     with Watchdog(job.hang_timeouts, store, rank, world_size):
-        code = run_rank(job, placement, store, place)
+        code, result = run_rank(job, placement, store, place)
     if code:
         raise SystemExit(code)
+    return result if rank == 0 else None
 
 
 @tolerant_console()
-def run_rank(job: Job, placement: Placement, store: dist.Store, place: RankPlace) -> int:
-    """Run the job as one of several ranks, or under a launcher. Returns the exit code."""
+def run_rank(
+    job: Job, placement: Placement, store: dist.Store, place: RankPlace
+) -> tuple[int, Any]:
+    """Run the job as one of several ranks, or under a launcher. Returns exit code and result."""
+    result = None
     try:
         with stop_signals.handled():
             if placement.uses_cuda:
@@ -89,7 +109,7 @@ def run_rank(job: Job, placement: Placement, store: dist.Store, place: RankPlace
                 _join_process_groups(job, placement, store, place.rank, place.world_size)
                 share_cores()
             try:
-                job.main_func(*job.args)
+                result = job.run()
             except SystemExit as end:
                 if end.code:
                     raise
@@ -97,11 +117,11 @@ def run_rank(job: Job, placement: Placement, store: dist.Store, place: RankPlace
         wait_if_peer_failure(error)
         failure = report_failure(store, JobFailure.from_exception(error, place.rank))
         log_to_files_only(logging.ERROR, failure.message)
-        return failure.code
+        return failure.code, None
     release_logs()
     if dist.is_initialized():
         dist.destroy_process_group()
-    return 0
+    return 0, result
 
 
 def _join_process_groups(

@@ -4,7 +4,8 @@ import logging
 import os
 import signal
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -12,15 +13,18 @@ import torch.distributed as dist
 from torch.distributed.elastic.agent.server import api as elastic
 from torch.distributed.elastic.events import Event, EventSource
 
+from engine.utils.console import is_interactive
 from engine.utils.errors import EXIT_FAILED
 from engine.utils.launch_record import remove_launch_record
 from engine.utils.signals import Interrupted, handle_stop_signals
 
 from . import slurm
+from .calls import remote_call
 from .failure import JobFailure, report_failure, reported_failure
 from .membership import JobHistory, Rendezvous, round_store
+from .output import caller_outputs
 from .placement import Placement
-from .processes import start_fork_server, start_rank_process
+from .processes import RankStarter, start_fork_server
 from .rank import Job, RankPlace, run_rank
 from .rendezvous import poll
 from .watchdog import Watchdog
@@ -32,11 +36,23 @@ _GRACE_AFTER_SIGNAL = 10
 _SECONDS_FOR_REQUEUE = 130
 
 
-def supervise(job: Job, placement: Placement, max_restarts: int) -> None:
-    """Run this launcher's ranks to the end. Raises `SystemExit` unless the whole job succeeds."""
+def supervise(job: Job, placement: Placement, max_restarts: int, import_main: bool) -> Any:
+    """Run this launcher's ranks to the end, and return rank 0's result if it is among them.
+
+    Raises `SystemExit` unless the whole job succeeds.
+    """
     start_fork_server()
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    supervisor = _Supervisor(job, placement, max_restarts)
+    with (
+        remote_call(job.main_func, job.args, placement, import_main) as call,
+        caller_outputs() if is_interactive() or not import_main else nullcontext([]) as outputs,
+    ):
+        job = replace(job, main_func=call.function, args=call.args)
+        _run(_Supervisor(job, placement, max_restarts, RankStarter(import_main, outputs)))
+        return call.result()
+
+
+def _run(supervisor: "_Supervisor") -> None:
     previous = handle_stop_signals(supervisor.on_signal)
     try:
         supervisor.run()
@@ -56,7 +72,7 @@ def _rank_main(job: Job, placement: Placement, round_number: int, place: RankPla
     store = round_store(place.master.connect(), round_number)
     # It is never stopped, since the exit handlers and the wait for threads may hang too.
     watchdog = Watchdog(job.hang_timeouts, store, place.rank, place.world_size).__enter__()
-    code = run_rank(job, placement, store, place)
+    code, _ = run_rank(job, placement, store, place)
     if not code:
         watchdog.mark_finished()
     return code
@@ -68,8 +84,11 @@ class _Supervisor(elastic.SimpleElasticAgent):
     The agent's documented extension points have private names, such as `_start_workers`.
     """
 
-    def __init__(self, job: Job, placement: Placement, max_restarts: int) -> None:
+    def __init__(
+        self, job: Job, placement: Placement, max_restarts: int, starter: RankStarter
+    ) -> None:
         self._job = job
+        self._starter = starter
         self._placement = placement
         self._max_restarts = max_restarts
         self.rendezvous = Rendezvous(placement, job.hang_timeouts.of_store, max_restarts > 0)
@@ -102,7 +121,7 @@ class _Supervisor(elastic.SimpleElasticAgent):
         for worker in worker_group.workers:
             rank, size, index = worker.global_rank, worker.world_size, worker.local_rank
             place = RankPlace(rank, size, index, rendezvous.address)
-            self._processes[rank] = start_rank_process(
+            self._processes[rank] = self._starter.start(
                 _rank_main,
                 (self._job, self._placement, rendezvous.round, place),
                 {

@@ -37,6 +37,16 @@ def _tolerant(stream: Any) -> Any:
     return stream if is_safe else _TolerantStream(stream)
 
 
+def unwrap_stream(stream: Any) -> Any:
+    """Return the stream that `stream` was before `tolerant_console`."""
+    return stream._stream if isinstance(stream, _TolerantStream) else stream
+
+
+def is_interactive() -> bool:
+    """Return whether this process is a notebook's kernel or another interactive interpreter."""
+    return hasattr(sys, "ps1")
+
+
 def _wrap_streams() -> None:
     sys.stdout, sys.stderr = _tolerant(sys.stdout), _tolerant(sys.stderr)
 

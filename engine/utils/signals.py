@@ -16,7 +16,12 @@ _END = 0  # no signal has this number
 
 
 def handle_stop_signals(handler: Callable[[int, Any], None]) -> dict[int, Any]:
-    """Install `handler`, and return the previous ones. Under `nohup`, SIGHUP stays ignored."""
+    """Install `handler`, and return the previous ones. Under `nohup`, SIGHUP stays ignored.
+
+    It does nothing outside the main thread, where Python allows no handlers.
+    """
+    if threading.current_thread() != threading.main_thread():
+        return {}
     return {
         number: signal.signal(number, handler)
         for number in STOP_SIGNALS
