@@ -9,6 +9,7 @@ from .defaults import (
     default_argument_parser,
     default_setup,
     default_writers,
+    fit,
     launch_from_args,
     load_config,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "default_argument_parser",
     "default_setup",
     "default_writers",
+    "fit",
     "hooks",
     "launch",
     "launch_from_args",

@@ -118,6 +118,19 @@ class SetsEpoch(Protocol):
     def set_epoch(self, epoch: int) -> None: ...
 
 
+# Metrics
+
+
+class AccumulatesMetric(Protocol):
+    """A metric with state, as torchmetrics has them. `compute` combines the ranks' states."""
+
+    def update(self, output: Any, target: Any, /) -> None: ...
+
+    def compute(self) -> Any: ...
+
+    def reset(self) -> None: ...
+
+
 # Objects in a checkpoint
 
 

@@ -116,6 +116,7 @@ class EvaluationLoader(BatchLoader):
         count = math.ceil(size / step)
         share = range(count) if is_shard(self.dataset) else InferenceSampler(count)
         self._batches = [range(i * step, min((i + 1) * step, size)) for i in share]
+        self.batch_sizes = list(map(len, self._batches))
 
     def fetch(self, positions: range) -> Any:
         indices = torch.arange(positions.start, positions.stop)

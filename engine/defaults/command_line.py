@@ -1,7 +1,6 @@
 """Parses the tools' command line, and loads the config and launches the job that it describes."""
 
 import argparse
-import functools
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -10,7 +9,6 @@ from typing import Any
 from engine.config import CfgNode, get_cfg
 from engine.config.schema import best_device
 from engine.launcher import DEFAULT_TIMEOUT, launch
-from engine.launcher.calls import can_import_main
 from engine.launcher.watchdog import Timeouts, Watchdog, watch_shutdown
 from engine.utils import did_you_mean, exit_on_bad_input
 from engine.utils.urls import redact_urls
@@ -81,23 +79,34 @@ def launch_from_args(main_func: Callable[[argparse.Namespace], Any], args: Any) 
     """Run `main_func(args)` on every rank of the job that the flags and the config describe."""
     with exit_on_bad_input(), Watchdog(Timeouts()):  # the config may have to be downloaded
         cfg = load_config(args)
-    timeouts = Timeouts(cfg.WATCHDOG.TIMEOUT, cfg.WATCHDOG.SCORING_TIMEOUT)
-    watch_shutdown(timeouts)
-    launch(
-        functools.partial(_without_result, main_func),
+    watch_shutdown(_hang_timeouts(cfg))
+    launch_from_config(
+        cfg,
+        main_func,
         args.num_gpus,
-        args.num_machines,
-        args.machine_rank,
-        args.dist_url,
+        num_machines=args.num_machines,
+        machine_rank=args.machine_rank,
+        dist_url=args.dist_url,
         args=(args,),
-        timeout=max(DEFAULT_TIMEOUT, timedelta(seconds=min(2 * timeouts.limit(scoring=True), 1e8))),
         max_restarts=args.max_restarts,
-        device=cfg.MODEL.DEVICE,
-        devices_per_rank=cfg.PARALLEL.DEVICES_PER_RANK,
-        hang_timeouts=timeouts,
-        import_main=can_import_main(main_func),
     )
 
 
-def _without_result(main_func: Callable[[argparse.Namespace], Any], args: Any) -> None:
-    main_func(args)
+def launch_from_config(
+    cfg: CfgNode, main_func: Callable[..., Any], num_gpus: int, **options: Any
+) -> Any:
+    """Call `launch` with the device and the timeouts of `cfg`."""
+    timeouts = _hang_timeouts(cfg)
+    return launch(
+        main_func,
+        num_gpus,
+        timeout=max(DEFAULT_TIMEOUT, timedelta(seconds=min(2 * timeouts.limit(scoring=True), 1e8))),
+        device=cfg.MODEL.DEVICE,
+        devices_per_rank=cfg.PARALLEL.DEVICES_PER_RANK,
+        hang_timeouts=timeouts,
+        **options,
+    )
+
+
+def _hang_timeouts(cfg: CfgNode) -> Timeouts:
+    return Timeouts(cfg.WATCHDOG.TIMEOUT, cfg.WATCHDOG.SCORING_TIMEOUT)

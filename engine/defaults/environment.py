@@ -33,6 +33,11 @@ def default_setup(cfg: CfgNode, args: Any) -> None:
     Args:
         args: those of `default_argument_parser`, or None.
     """
+    set_up(cfg, args, new_seed())
+
+
+def set_up(cfg: CfgNode, args: Any, default_seed: int) -> None:
+    """Do `default_setup`. A new run without a `SEED` gets rank 0's `default_seed`."""
     rank, training = comm.get_rank(), not getattr(args, "eval_only", False)
     drop_log_files()  # those of an earlier run in this process
     setup_logger(distributed_rank=rank)
@@ -42,9 +47,9 @@ def default_setup(cfg: CfgNode, args: Any) -> None:
     check_configs(cfg)
 
     if training and cfg.OUTPUT_DIR:
-        _open_run(cfg, args)
+        _open_run(cfg, args, default_seed)
     else:
-        _fill_in_launch_values(cfg, {})
+        _fill_in_launch_values(cfg, {}, default_seed)
         setup_logger(cfg.OUTPUT_DIR, rank)
 
     seed_all_rng((cfg.SEED + rank) % 2**63)
@@ -56,20 +61,20 @@ def default_setup(cfg: CfgNode, args: Any) -> None:
     )
 
 
-def _open_run(cfg: CfgNode, args: Any) -> None:
+def _open_run(cfg: CfgNode, args: Any, default_seed: int) -> None:
     run = Run.at(cfg.OUTPUT_DIR)
     resume = run.should_resume(getattr(args, "resume", False))
     if hasattr(args, "resume"):
         args.resume = resume
     restarted = run.should_resume(False)  # it keeps its seed even before the first checkpoint
     continues = restarted or (resume and comm.broadcast(has_checkpoint(cfg.OUTPUT_DIR)))
-    _fill_in_launch_values(cfg, run.saved_config() if continues else {})
+    _fill_in_launch_values(cfg, run.saved_config() if continues else {}, default_seed)
     run.open(cfg, resume)
     set_current_run(run)
     setup_logger(cfg.OUTPUT_DIR, comm.get_rank())
 
 
-def _fill_in_launch_values(cfg: CfgNode, first_launch: dict[str, Any]) -> None:
+def _fill_in_launch_values(cfg: CfgNode, first_launch: dict[str, Any], default_seed: int) -> None:
     """Choose the seed and the scaling, or take them from the run's first launch."""
     seed = first_launch.get("SEED", -1)
     if seed >= 0 and cfg.SEED >= 0 and seed != cfg.SEED:
@@ -80,7 +85,7 @@ def _fill_in_launch_values(cfg: CfgNode, first_launch: dict[str, Any]) -> None:
     frozen = cfg.is_frozen()
     cfg.defrost()
     if cfg.SEED < 0:
-        cfg.SEED = seed if seed >= 0 else comm.broadcast(new_seed())
+        cfg.SEED = seed if seed >= 0 else comm.broadcast(default_seed)
     if cfg.SOLVER.REFERENCE_WORLD_SIZE and not cfg.SOLVER.SCALE_TO_WORLD_SIZE:
         first_size = first_launch.get("SOLVER", {}).get("SCALE_TO_WORLD_SIZE")
         cfg.SOLVER.SCALE_TO_WORLD_SIZE = first_size or comm.get_world_size()

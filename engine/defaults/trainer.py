@@ -28,7 +28,7 @@ from engine.evaluation.results import check_expectations, write_results
 from engine.events import WRITER_REGISTRY, EventWriter
 from engine.launcher.watchdog import set_timeouts
 from engine.modeling.build import build_model, compile_model, model_class
-from engine.parallel import build_strategy, strategy_of, unwrap_model
+from engine.parallel import Strategy, build_strategy, strategy_of, unwrap_model
 from engine.protocols import (
     BuildsEvaluator,
     BuildsTestLoader,
@@ -185,6 +185,12 @@ class DefaultTrainer(SimpleTrainer):
         with strategy.building():
             model = cls.build_model(cfg)
         check_models(model)
+        return cls._distribute(cfg, model, strategy, training)
+
+    @classmethod
+    def _distribute(
+        cls, cfg: CfgNode, model: nn.Module, strategy: Strategy, training: bool
+    ) -> nn.Module:
         compile_model(cfg, model)
 
         def example_batch() -> Any:

@@ -40,7 +40,7 @@ def forward_passes(
             batch = to_device(batch, device_of(loss.model))
             weight = loss_weight(batch) if loss_weight else size
             waiting.append(ForwardPass(batch, *loss.split(batch), None, size, weight))
-            yield waiting[-1].inputs
+            yield waiting[-1].inputs if strategy.runs_whole_model else batch  # it splits a pair
 
     for _, output in strategy.infer(loss.model, inputs()):
         waited = waiting.popleft()
@@ -74,10 +74,3 @@ class WeightedMeans:
                 terms[name].append(weight * value)
         total = sum(weight for weight, _ in batches)
         return {name: sum(values) / total for name, values in terms.items()}
-
-
-def count_samples(batch: Any) -> int:
-    """Return the size of a batch whose loader does not tell it."""
-    if isinstance(batch, list) and isinstance(batch[0], Mapping):
-        return len(batch)
-    return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)

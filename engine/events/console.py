@@ -26,7 +26,7 @@ class CommonMetricPrinter(EventWriter):
     def __init__(self, max_iter: int | None = None, window_size: int = 20) -> None:
         self._max_iter = max_iter
         self._window_size = window_size
-        self._on_terminal = sys.stdout.isatty()
+        self._bar_period = 0.1 if sys.stdout.isatty() else None  # the seconds between redraws
         self._bar: Any = None
         self._previous: tuple[int, float] | None = None
 
@@ -34,14 +34,23 @@ class CommonMetricPrinter(EventWriter):
         """Replace `max_iter`, before training starts."""
         self._max_iter = max_iter
 
+    def show_bar(self, seconds: float) -> None:
+        """Show the progress bar off a terminal too, and redraw it there every `seconds`."""
+        self._bar_period = self._bar_period or seconds
+
     def after_step(self) -> None:
         """Advance the progress bar, without reading from the device."""
-        if not self._on_terminal:
+        if not self._bar_period:
             return
         done = get_event_storage().iter + 1
         if self._bar is None:
             self._bar = tqdm(
-                total=self._max_iter, initial=done, file=sys.stdout, dynamic_ncols=True
+                total=self._max_iter,
+                initial=done,
+                file=sys.stdout,
+                mininterval=self._bar_period,
+                maxinterval=max(self._bar_period, 10),
+                dynamic_ncols=True,
             )
         self._bar.update(done - self._bar.n)
 
@@ -61,7 +70,7 @@ class CommonMetricPrinter(EventWriter):
         self.after_step()
         if self._bar is not None:
             self._bar.set_postfix_str("  ".join(losses), refresh=False)
-        logger.info("  ".join(fields), extra={"file_only": self._on_terminal})
+        logger.info("  ".join(fields), extra={"file_only": bool(self._bar_period)})
 
     def _eta(self, storage: EventStorage) -> list[str]:
         previous, self._previous = self._previous, (storage.iter, time.perf_counter())

@@ -10,9 +10,10 @@ import torch
 from engine import comm
 from engine.data import load_dataset
 from engine.data.build import use_model_collate
+from engine.data.evaluation_share import count_samples
 from engine.data.fetching import Fetcher
 from engine.data.loaders import EvaluationLoader
-from engine.evaluation.held_out import WeightedMeans, count_samples, forward_passes
+from engine.evaluation.held_out import WeightedMeans, forward_passes
 from engine.evaluation.inference import with_progress
 from engine.events import EventStorage
 from engine.loop.hook_base import HOOK_REGISTRY
@@ -107,13 +108,10 @@ class ValidationLoss(EvalHook):
 
     def _sized_batches(self) -> Generator[tuple[int, Any], None, None]:
         loader = self._loader
-        for index, batch in enumerate(with_progress(loader), self._first_batch):
-            if isinstance(loader, EvaluationLoader):
-                size = min(loader.batch_size, len(loader.dataset) - index * loader.batch_size)
-            else:
-                size = count_samples(batch)
-            with preserved_random_state(seed=index):
-                yield size, batch
+        sizes = loader.batch_sizes if isinstance(loader, EvaluationLoader) else None
+        for index, batch in enumerate(with_progress(loader)):
+            with preserved_random_state(seed=self._first_batch + index):
+                yield sizes[index] if sizes else count_samples(batch), batch
 
 
 def training_losses(trainer: Any, sized_batches: Iterator[tuple[int, Any]]) -> dict[str, float]:
@@ -133,7 +131,9 @@ def training_losses(trainer: Any, sized_batches: Iterator[tuple[int, Any]]) -> d
     ):
         objective, batches = trainer.objectives[0], independent_batches(restore)
         for each in forward_passes(trainer.strategy, loss, objective.loss_weight, batches):
-            output = loss.of_output(each.inputs, each.output, each.target)
+            output = each.output  # a pipeline has computed the loss
+            if trainer.strategy.runs_whole_model:
+                output = loss.of_output(each.inputs, output, each.target)
             losses = named_losses(output, objective.name)
             means.add(losses | {TOTAL: total_of(losses)}, each.weight)
     return means.compute()

@@ -29,18 +29,22 @@ def build_model(cfg: CfgNode) -> nn.Module:
 
     A model that puts its parameters on several devices, or on `meta`, is left where it is.
     """
-    device = resolve_device(cfg.MODEL.DEVICE)
+    resolve_device(cfg.MODEL.DEVICE)  # building the model may take long
     factory = model_class(cfg)
     if factory is None:
         raise InputError(
             "MODEL.META_ARCHITECTURE is empty. Name a model of META_ARCH_REGISTRY, or pass "
             "--config-file, for example quickstart/digits.yaml."
         )
-    model = factory(cfg)
+    return place_model(cfg, factory(cfg))
+
+
+def place_model(cfg: CfgNode, model: nn.Module) -> nn.Module:
+    """Give `model` the device and the memory layout that `cfg` names, and return it."""
     devices = {parameter.device for parameter in model.parameters() if not parameter.is_cpu}
     stays = len(devices) > 1 or torch.device("meta") in devices
     if not stays and not is_device_placement_deferred():
-        model.to(device)
+        model.to(resolve_device(cfg.MODEL.DEVICE))
     if cfg.MODEL.CHANNELS_LAST:
         for parameter in model.parameters():
             if parameter.ndim == 4:

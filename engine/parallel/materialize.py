@@ -49,6 +49,15 @@ class TensorOwners:
         for owner, its_name in self.of(module, name):
             setattr(owner, its_name, values)
 
+    def rewrap_parameters(self) -> None:
+        """Replace each parameter with a new object that shares its memory."""
+        for (module, name), tied in self._owners.items():
+            old = getattr(module, name)
+            if isinstance(old, nn.Parameter) and tied[0] == (module, name):
+                new = nn.Parameter(old.data, old.requires_grad)
+                for owner, its_name in tied:
+                    setattr(owner, its_name, new)
+
 
 def initialized_modules(model: nn.Module, owners: TensorOwners) -> Iterator[nn.Module]:
     """Yield each module, children first, once its tensors have their initial values.

@@ -62,6 +62,7 @@ class PipelineStrategy(Strategy):
         self._chunks, self._kind = chunks, schedule
         self._traces: dict[Any, Trace | None] = {}
         self._schedule: tuple[Any, Schedule] | None = None
+        self._loss_fn: Callable[[Any, Any], Any] | None = None  # the trainer's
         self._check_settings()
 
     def _check_settings(self) -> None:
@@ -157,6 +158,7 @@ class PipelineStrategy(Strategy):
         micro_batches = to_device(micro_batches, self.device)
         groups.require_same_shapes(micro_batches)
         self._sync_training_mode()
+        self._loss_fn = getattr(objective.loss, "loss_fn", None)
         count, weighting = len(micro_batches) * self._chunks, None
         if weigh := objective.loss_weight:
             weights = [each for batch in micro_batches for each in self._weights(batch, weigh)]
@@ -192,10 +194,10 @@ class PipelineStrategy(Strategy):
         """Return the schedule, which is rebuilt if the shapes or the trained layers change."""
         key = (tensor_specs(share), precision, [p.requires_grad for p in self._model.parameters()])
         if self._schedule is None or self._schedule[0] != key:
-            model = self._model
+            model, loss_fn = self._model, self._loss_fn
             schedule = Schedule(
                 *(self._kind, self._chunks, self._groups, self._layers, self._span),
-                lambda output, target: model.pipeline_loss(output, target),
+                lambda output, target: (loss_fn or model.pipeline_loss)(output, target),
                 precision,
                 self._trace(share),
                 recompute=any(isinstance(m, RecomputedInRuns) for m in model.modules()),
@@ -268,7 +270,8 @@ class PipelineStrategy(Strategy):
             for owner in owners if self._model.training else ():
                 joined = groups.transfer(target, owner, last)
                 if groups.is_last:
-                    values[owner] = self._model.pipeline_loss(values[owner], joined)
+                    loss_fn = self._loss_fn or self._model.pipeline_loss
+                    values[owner] = loss_fn(values[owner], joined)
             outputs = {owner: groups.transfer(values.pop(owner), last, owner) for owner in owners}
             if batch is not None:
                 yield batch, outputs[self.stage]
