@@ -85,6 +85,16 @@ def compare_speed(work: Workload, settings: Settings) -> list[Row]:
     return speed_rows(specs, {name: timing.seconds for name, timing in timings.items()})
 
 
+def compare_fit(work: Workload, settings: Settings) -> list[Row]:
+    """Compare `fit` with the hand-written loop, both on an ordinary `DataLoader`."""
+    specs = [work.peer(HAND_WRITTEN, "on_data_loader", spawn=True), work.fit("fit")]
+    specs += [work.fit("fit, dealing one loader's batches", "--dealt")] * (work.ranks > 1)
+    timings = time_interleaved(specs, settings.rounds, settings.turn_seconds)
+    # The dealt loader has the samples in another order.
+    require_same_update({each.name: timings[each.name].weight_change for each in specs[:2]})
+    return speed_rows(specs, {name: timing.seconds for name, timing in timings.items()})
+
+
 def require_same_update(weight_changes: dict[str, float]) -> None:
     """Raise `RunError` unless every job's weights changed by as much as the first job's."""
     expected, *others = weight_changes.values()
@@ -178,6 +188,7 @@ _TRAINING = ["deep_mlp:2", "resnet18:2", "tiny_mlp:2", "tiny_mlp:1"]
 # Each comparison, and its workloads as CONFIG:RANKS.
 COMPARISONS = {
     "speed": (compare_speed, _TRAINING),
+    "fit": (compare_fit, ["deep_mlp:2", "resnet18:2", "deep_mlp:1", "resnet18:1"]),
     "memory": (compare_memory, ["deep_mlp:2"]),
     "loading": (compare_loading, ["fashion_mlp:1"]),
     "startup": (compare_startup, ["tiny_mlp:8"]),

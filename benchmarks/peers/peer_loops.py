@@ -19,6 +19,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parameters_to_vector
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 
 class StepTimer:
@@ -77,6 +78,12 @@ class RankWorkload:
         """Cycle through this rank's part of the cached batches."""
         return replay_share(self._cached, self.rank, self.args.ranks, self.device)
 
+    def loader(self) -> DataLoader[Any]:
+        """Return a shuffling loader of this rank's part of the cached samples."""
+        samples = TensorDataset(*map(torch.cat, zip(*self._cached, strict=True)))
+        sampler: Any = DistributedSampler(samples, self.args.ranks, self.rank)
+        return DataLoader(samples, self.batch_size, sampler=sampler)
+
     def distributed(self, model: nn.Module, **options: Any) -> nn.Module:
         return DistributedDataParallel(model, **options) if self.args.ranks > 1 else model
 
@@ -108,6 +115,18 @@ def replay_share(
 
 def hand_written(work: RankWorkload) -> None:
     work.loop(work.distributed(work.model), work.optimizer(), work.batches())
+
+
+def on_data_loader(work: RankWorkload) -> None:
+    """The hand-written loop, on a `DataLoader` in place of the cached batches."""
+
+    def epochs(loader: Any) -> Iterator[list[torch.Tensor]]:
+        for epoch in itertools.count():
+            loader.sampler.set_epoch(epoch)
+            for batch in loader:
+                yield [tensor.to(work.device) for tensor in batch]
+
+    work.loop(work.distributed(work.model), work.optimizer(), epochs(work.loader()))
 
 
 def tuned(work: RankWorkload) -> None:
@@ -221,6 +240,7 @@ LOOPS: dict[str, Callable[[RankWorkload], None]] = {
     loop.__name__: loop
     for loop in (
         hand_written,
+        on_data_loader,
         tuned,
         all_switches,
         no_communication,

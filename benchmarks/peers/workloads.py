@@ -69,6 +69,13 @@ class Workload:
         ]
         return JobSpec(name, self.ranks, [command], self._environment() | (environment or {}))
 
+    def fit(self, name: str, *options: str) -> JobSpec:
+        """Return a job that runs `fit` on the peers' model and optimizer."""
+        command = [sys.executable, "-m", "benchmarks.peers.fit_loop", *options]
+        command += ["--ranks", str(self.ranks), "--device", self.cfg.MODEL.DEVICE]
+        command += ["--workload", str(self._folder / "workload.pt")]
+        return JobSpec(name, self.ranks, [command], self._environment())
+
     def peer(
         self,
         name: str,
