@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 
 from engine import comm
+from engine.data.duplicates import STEPS_TO_COMPARE
 from engine.data.feed import make_feed
 from engine.events import EventStorage, get_event_storage
 from engine.launcher.failure import set_iteration
@@ -464,6 +465,8 @@ class SimpleTrainer(TrainerBase):
         self.ranks_share_epochs = self._data_loader_iter.ends_epochs_together()
 
     def _take_step(self) -> StepResult | None:
+        if self.iter == self.start_iter + STEPS_TO_COMPARE:
+            self._data_loader_iter.compare_ranks(self.strategy.mesh)
         self._step_start.record()
         self.before_step()
         self._modes.keep_eval_parts()

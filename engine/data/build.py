@@ -16,7 +16,7 @@ from engine.utils import InputError, preserved_random_state
 from .catalog import DatasetCatalog
 from .datasets import DatasetFromList
 from .fetching import Fetcher
-from .iterable import plain_loader
+from .iterable import PlainLoader, StatefulLoader, has_state
 from .loaders import EvaluationLoader, TrainLoader
 from .samplers import RepeatFactorTrainingSampler, ShardSampler, StreamSampler, TrainingSampler
 from .summaries import is_shard
@@ -61,7 +61,7 @@ def build_train_loader(
     Args:
         dataset: used in place of `DATASETS.TRAIN`. An iterable one must shard itself by rank.
         mapper: applied to each sample.
-        sampler: used in place of `DATALOADER.SAMPLER_TRAIN`. Only a `StreamSampler` resumes.
+        sampler: used in place of `DATALOADER.SAMPLER_TRAIN`.
         collate_fn: by default the data set's `collate_fn`, else torch's.
     """
     import_user_modules(cfg.IMPORTS)
@@ -75,7 +75,8 @@ def build_train_loader(
     if isinstance(sampler, StreamSampler):
         sampler = ShardSampler(sampler) if is_shard(fetcher.dataset) else sampler
         return TrainLoader(fetcher, sampler, **options)
-    return plain_loader(fetcher, sampler=sampler, drop_last=True, **options)
+    loader = PlainLoader(fetcher, sampler=sampler, drop_last=True, **options)
+    return StatefulLoader(loader) if has_state(fetcher.dataset) else loader
 
 
 def build_test_loader(
@@ -93,7 +94,9 @@ def build_test_loader(
     batch_size = cfg.TEST.IMS_PER_BATCH or max(cfg.SOLVER.IMS_PER_BATCH // shares, 1)
     options = _loader_options(cfg, fetcher, batch_size)
     if isinstance(fetcher.dataset, IterableDataset):
-        return plain_loader(fetcher, **options)
+        # Version 0.1 read one with a state without workers, so it may not split itself over them.
+        workers = 0 if has_state(fetcher.dataset) else options["num_workers"]
+        return PlainLoader(fetcher, **options | {"num_workers": workers})
     return EvaluationLoader(fetcher, **options)
 
 

@@ -1,22 +1,61 @@
 """Turning any loader into an endless iterator of batches on the device."""
 
-import itertools
 import logging
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from engine import comm
+from engine.mesh import Mesh
 from engine.protocols import HasEpochSize, SetsEpoch, Stateful, implements
-from engine.utils import InputError, report_progress, to_device
-from engine.utils.state_copy import StateCopy
+from engine.utils import InputError, to_device
+from engine.utils.random_state import preserved_cpu_generators, snapshot_generators
 
+from .duplicates import FirstBatches
+from .generators import PrivateGenerators
+from .indexed import IndexedReader, is_indexed
+from .iterable import StatefulLoader, has_state
 from .loaders import TrainLoader
-from .workers import start_iterator
+from .reader import Position, Reader, State
+from .stateful import DatasetStateReader, StatefulReader
+from .winding import WindingReader
+from .workers import is_standard
 
 logger = logging.getLogger(__name__)
+
+_NOT_EXACT = "The resume is not exact. %s"
+
+
+@dataclass(eq=False)
+class Share:
+    """This rank's share of the batches of `loader`, whose other attributes it has too.
+
+    Iterating over it gives them without end.
+
+    Attributes:
+        batches_per_epoch: how many this rank gets in an epoch, if that is known.
+        turn, turns: of each `turns` batches, this rank gets number `turn`.
+        random: for a loader that is dealt, the states of the global generators that all ranks
+            start its order from.
+    """
+
+    loader: Any
+    batches_per_epoch: float | None = None
+    turn: int = 0
+    turns: int = 1
+    random: dict[str, Any] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return make_feed(self, torch.device("cpu"))
 
 
 def make_feed(
@@ -31,64 +70,50 @@ def make_feed(
         epoch: where to start, for a loader that does not count epochs itself.
         guard: a context to enter around the loading of each batch.
     """
-    kind = StreamFeed if isinstance(loader, TrainLoader) else Feed
-    return kind(loader, device, epoch, guard or nullcontext())
+    share = loader if isinstance(loader, Share) else Share(loader)
+    kind = StreamFeed if isinstance(share.loader, TrainLoader) else EpochFeed
+    return kind(loader, share, device, epoch, guard or nullcontext())
+
+
+def length_of(loader: Any) -> int | None:
+    """Return the number of batches in one pass over `loader`, if it has a length."""
+    try:
+        return len(loader)
+    except TypeError:
+        return None
 
 
 class Feed:
-    """Iterates over `loader` repeatedly, and calls `set_epoch` before each pass.
+    """The batches of `loader`, without end, and the position among them."""
 
-    Attributes:
-        needs_generators: whether an exact `rewind` needs the random generators to be restored too.
-    """
-
-    def __init__(
-        self, loader: Any, device: torch.device, epoch: int, guard: AbstractContextManager[None]
-    ) -> None:
+    def __init__(self, loader: Any, guard: AbstractContextManager[None]) -> None:
         self.loader = loader
-        self._device = device
         self._guard = guard
-        self._iterator: Iterator[Any] | None = None
-        self._passes = epoch
-        self._taken = 0  # in this pass
-        self._mark = self._copied_at = (epoch, 0)
-        is_stateful = implements(loader, Stateful)
-        self._copy = StateCopy(loader.state_dict, keeps_large=True) if is_stateful else None
-        self.needs_generators = is_stateful  # without a state, no resume is exact
-        self._to_restore: dict[str, Any] | None = None  # a state that `start` has yet to reach
-        try:
-            self._length: int | None = len(loader)
-        except TypeError:
-            self._length = None
 
     @property
     def epoch(self) -> int:
         """The number of finished epochs. Without a length, the end of one is noticed late."""
-        return self._passes + (0 < self._taken == self._length)
+        raise NotImplementedError
+
+    @property
+    def needs_generators(self) -> bool:
+        """Whether an exact `rewind` of the next step needs the random generators restored too."""
+        return False
 
     def ends_epochs_together(self) -> bool:
         """Return whether all ranks' epochs have one known length. All ranks must call this."""
-        loader = self.loader
-        length = loader.epoch_size if implements(loader, HasEpochSize) else self._length
-        lengths = comm.all_gather(length)
+        lengths = comm.all_gather(self._epoch_length())
         return len(lengths) == 1 or (len(set(lengths)) == 1 and None not in lengths)
 
-    def start(self) -> Iterator[Any]:
-        """Return the loader's iterator, and create it if there is none."""
-        if self._iterator is None:
-            state, self._to_restore = self._to_restore, None
-            if state:
-                self.loader.load_state_dict(state["loader"])
-            batch_sampler = getattr(self.loader, "batch_sampler", None)
-            parts: list[Any] = [self.loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
-            parts += [getattr(self.loader, name, None) for name in ("sampler", "dataset")]
-            for part in {id(part): part for part in parts}.values():
-                if implements(part, SetsEpoch):
-                    part.set_epoch(self._passes)
-            self._iterator = start_iterator(self.loader)
-            for _ in itertools.islice(self._iterator, state["replay"] if state else 0):
-                report_progress()
-        return self._iterator
+    def _epoch_length(self) -> int | None:
+        return self.loader.epoch_size
+
+    def start(self) -> None:
+        """Start the loader, and warn if no resume can be exact. All ranks must call this."""
+        raise NotImplementedError
+
+    def compare_ranks(self, mesh: Mesh) -> None:
+        """Warn if ranks have got the same batches so far. All ranks must call this."""
 
     def __iter__(self) -> "Feed":
         return self
@@ -98,81 +123,226 @@ class Feed:
             return self._load()
 
     def _load(self) -> Any:
+        raise NotImplementedError
+
+    def mark(self) -> None:
+        """Record the position for `rewind`. Call this once in each step."""
+        raise NotImplementedError
+
+    def rewind(self) -> None:
+        """Return to the marked position, after a batch may have failed to load."""
+        raise NotImplementedError
+
+    def state_dict(self) -> State:
+        """Return the position. Its `inexact`, if any, says why a resume from it is not exact."""
+        raise NotImplementedError
+
+    def load_state_dict(self, state: State) -> None:
+        raise NotImplementedError
+
+
+class StreamFeed(Feed):
+    """A `TrainLoader` is already endless, has a position, and moves its batches to the device."""
+
+    def __init__(
+        self, loader: Any, share: Share, device: torch.device, epoch: int, guard: Any
+    ) -> None:
+        super().__init__(loader, guard)
+        self._stream: TrainLoader = share.loader
+        self._stream.device = device
+        self._iterator: Iterator[Any] | None = None
+        self.mark()
+
+    @property
+    def epoch(self) -> int:
+        return self._stream.position // self._stream.sampler.epoch_size
+
+    def start(self) -> None:
+        """Its workers start with the first batch."""
+
+    def _load(self) -> Any:
+        if self._iterator is None:
+            self._iterator = iter(self._stream)
+        return next(self._iterator)
+
+    def mark(self) -> None:
+        self._marked_position = self._stream.position
+
+    def rewind(self) -> None:
+        self._iterator, self._stream.position = None, self._marked_position
+
+    def state_dict(self) -> State:
+        return {"passes": self.epoch, "taken": 0, "loader": self._stream.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        self._iterator = None
+        if "loader" in state:
+            self._stream.load_state_dict(state["loader"])
+        else:
+            logger.warning(_NOT_EXACT, "The checkpoint has no position for this kind of loader.")
+
+
+class EpochFeed(Feed):
+    """Makes one pass over the loader after another, and calls `set_epoch` before each.
+
+    Batches that are dealt are counted on every rank, so all ranks have the same position.
+    """
+
+    def __init__(
+        self, loader: Any, share: Share, device: torch.device, epoch: int, guard: Any
+    ) -> None:
+        super().__init__(loader, guard)
+        self._share, self._device = share, device
+        self._private = PrivateGenerators(share.random) if share.random else None
+        self._reader = _reader_for(share.loader)(share.loader, self._private)
+        self._length = length_of(share.loader)
+        self._passes, self._taken, self._turn = epoch, 0, 0
+        self._is_open = self._is_examined = False
+        self._saved: State | None = None  # of the reader, which `_open` has yet to reach
+        self._first_batches = FirstBatches(share.loader)
+        # Opening a pass draws, even from a loader that needs no generators in other steps.
+        self._restore_generators: Callable[[], None] | None = None
+        self.mark()
+
+    @property
+    def epoch(self) -> int:
+        return self._passes + (0 < self._taken == self._length)
+
+    @property
+    def needs_generators(self) -> bool:
+        return not self._private and (self._reader.draws or not self._taken)
+
+    def _epoch_length(self) -> int | None:
+        if implements(self.loader, HasEpochSize):
+            return self.loader.epoch_size
+        return -1 if self._private else self._length
+
+    def start(self) -> None:
+        if not self._is_open:
+            self._open(examine=not self._is_examined)
+            self._is_examined = True
+        reasons = comm.all_gather(self._reader.inexact)
+        for reason in dict.fromkeys(filter(None, reasons)):
+            logger.warning("A resume of this run is not exact. %s", reason)
+
+    def compare_ranks(self, mesh: Mesh) -> None:
+        self._first_batches.compare_ranks(mesh, is_dealt=bool(self._private))
+
+    def _open(self, examine: bool = False) -> None:
+        share, loader = self._share, self._share.loader
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        parts: list[Any] = [loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
+        parts += [getattr(loader, name, None) for name in ("sampler", "dataset")]
+        for part in {id(part): part for part in parts}.values():
+            if implements(part, SetsEpoch):
+                part.set_epoch(self._passes)
+        if examine:
+            self._reader.examine()
+        first = self._taken + (share.turn - self._turn) % share.turns
+        position = Position(self._passes, self._taken, range(first, sys.maxsize, share.turns))
+        with preserved_cpu_generators() if self._saved else nullcontext():
+            self._reader.open(position, self._saved)
+        self._is_open, self._saved = True, None
+
+    def _load(self) -> Any:
+        turn, turns = self._share.turn, self._share.turns
+        while self._turn != turn:
+            self._advance(self._reader.skip)
+        batch = self._advance(self._reader.read)
+        if not self._first_batches.is_complete:
+            self._first_batches.add(batch, getattr(self._reader, "indices", None))
+        for _ in range(turns - turn - 1):
+            self._advance(self._reader.skip)
+        return to_device(batch, self._device)
+
+    def _advance(self, take: Callable[[], Any]) -> Any:
         for _ in range(2):  # the rest of this pass, then a new one
-            for batch in self.start():
-                self._taken += 1
-                return to_device(batch, self._device)
-            self._iterator, self._passes, self._taken = None, self._passes + 1, 0
+            if not self._is_open:
+                self._restore_generators = self._restore_generators or snapshot_generators(())
+                self._open()
+            turn = self._turn  # a batch that fails is used up too, if the step goes on
+            self._taken, self._turn = self._taken + 1, (turn + 1) % self._share.turns
+            try:
+                return take()
+            except StopIteration:
+                self._passes, self._taken, self._turn = self._passes + 1, 0, turn
+                self._is_open = False
         raise InputError(
             "The training loader yields no batch. Check that the data is not empty or, with "
             "drop_last, smaller than a batch; a generator must last as long as the training."
         )
 
     def mark(self) -> None:
-        """Record the position for `rewind`. Call this once in each step."""
-        self._mark = (self._passes, self._taken)
-        if self._copy and self._iterator is not None:
-            self._copy.update(force=self._copied_at[0] != self._passes)
-            if self._copy.is_current:
-                self._copied_at = self._mark
+        self._mark = (self._passes, self._taken, self._saved)
+        self._marked_state = self._reader.mark(self._taken) if self._is_open else None
+        self._restore_generators = None
 
     def rewind(self) -> None:
-        """Return to the marked position, after a batch may have failed to load.
+        self._passes, self._taken, self._saved = self._mark
+        self._is_open, self._turn = False, 0
+        if self._marked_state:
+            self._saved = self._marked_state()
+            if self._saved is None:
+                self._reader.inexact = "The loader's state could not be copied before the step."
+                logger.warning(_NOT_EXACT, self._reader.inexact)
+        if self._restore_generators:
+            self._restore_generators()
 
-        If the copy of the loader's state is older than the mark, `start` replays the batches since.
-        """
-        self._iterator, (self._passes, self._taken) = None, self._mark
-        if self._copy and self._copy.state is not None:
-            self._to_restore = {
-                "passes": self._passes,
-                "taken": self._taken,
-                "loader": self._copy.state,
-                "replay": self._taken - self._copied_at[1],
-            }
-        elif self._copy:
-            logger.warning("The loader's state cannot be copied, so the resume is not exact.")
+    def _setup(self) -> dict[str, Any]:
+        ranks = "any" if self._private else comm.get_world_size()
+        return {"ranks": ranks, "batches": self._length} | self._reader.setup()
 
-    def state_dict(self) -> dict[str, Any]:
-        if self._to_restore:
-            return self._to_restore
-        if not implements(self.loader, Stateful):
-            return {"passes": self.epoch, "taken": 0}
-        return {"passes": self._passes, "taken": self._taken, "loader": self.loader.state_dict()}
+    def state_dict(self) -> State:
+        reader = self._reader
+        saved = reader.state() if self._is_open else reader.state_before_opening(self._saved)
+        return {
+            "passes": self._passes,
+            "taken": self._taken,
+            "setup": self._setup(),
+            "inexact": reader.inexact,
+            reader.key: saved,
+        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._iterator, self._passes, self._taken = None, state["passes"], state["taken"]
-        self._to_restore = None
-        if "loader" not in state or not implements(self.loader, Stateful):
-            logger.warning("The loader has no state_dict, so its epoch starts again: not exact.")
-        elif state.get("replay"):
-            self._to_restore = state
-        else:
-            self.loader.load_state_dict(state["loader"])
-
-
-class StreamFeed(Feed):
-    """A `TrainLoader` is already endless, has a position, and moves its batches to the device."""
-
-    def __init__(self, loader: Any, device: torch.device, *options: Any) -> None:
-        super().__init__(loader, device, *options)
-        loader.device = device
-        self.needs_generators = False
+    def load_state_dict(self, state: State) -> None:
+        loader = self._share.loader
+        if "loader" in state:  # from version 0.1, or from a `TrainLoader`
+            state = state | {StatefulReader.key: state}
+        if StatefulReader.key in state and implements(loader, Stateful):
+            self._reader = StatefulReader(loader, self._private)
+        self._passes, self._taken, self._turn = state["passes"], state["taken"], 0
+        self._is_open, self._saved = False, None
+        if self._reader.key not in state:
+            self._taken = 0
+            reason = "The checkpoint has no position for this loader, so its epoch starts again."
+            logger.warning(_NOT_EXACT, reason)
+        elif saved := state[self._reader.key]:
+            self._saved = self._reader.load(saved, self._adapt_to_changes(state.get("setup", {})))
+            if isinstance(self._reader, StatefulReader) and not self._saved:
+                self._taken = 0
+        if isinstance(self._reader, DatasetStateReader) and "setup" in state:
+            self._is_examined, self._reader.inexact = True, state["inexact"]
         self.mark()
 
-    @property
-    def epoch(self) -> int:
-        return self.loader.position // self.loader.sampler.epoch_size
+    def _adapt_to_changes(self, saved: dict[str, Any]) -> set[str]:
+        """Warn of the settings that differ from the `saved` ones, and return their names."""
+        now = self._setup()
+        changed = {name for name in now if saved.get(name, now[name]) != now[name]}
+        if isinstance(self._reader, StatefulReader):
+            changed.discard("batches")  # its state says where it is
+        elif changed and saved["batches"] and self._length:
+            self._taken = self._taken * self._length // saved["batches"]
+        elif "ranks" in changed and "any" not in (saved["ranks"], now["ranks"]):
+            self._taken = self._taken * saved["ranks"] // now["ranks"]
+        if changed:
+            changes = [f"{name} from {saved[name]} to {now[name]}" for name in sorted(changed)]
+            reason = f"The loader's order depends on what has changed: {', '.join(changes)}."
+            logger.warning(_NOT_EXACT, reason)
+        return changed
 
-    def start(self) -> Iterator[Any]:
-        if self._iterator is None:
-            self._iterator = iter(self.loader)
-        return self._iterator
 
-    def _load(self) -> Any:
-        return next(self._iterator or self.start())
-
-    def mark(self) -> None:
-        self._marked_position = self.loader.position
-
-    def rewind(self) -> None:
-        self._iterator, self.loader.position = None, self._marked_position
+def _reader_for(loader: Any) -> type[Reader]:
+    if is_indexed(loader):
+        return IndexedReader
+    if isinstance(loader, StatefulLoader) or (is_standard(loader) and has_state(loader.dataset)):
+        return DatasetStateReader
+    return StatefulReader if implements(loader, Stateful) else WindingReader

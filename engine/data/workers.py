@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -20,14 +20,41 @@ from engine.utils.signals import STOP_SIGNALS, stop_signals, stop_signals_blocke
 from .failed_samples import note_sample_in_traceback
 
 _THREAD_NAME = "exit with rank"
+_ITERATING = ("__iter__", "_get_iterator", "_index_sampler", "state_dict")
+_WORKER_OPTIONS = (
+    *("num_workers", "persistent_workers", "prefetch_factor", "worker_init_fn", "timeout"),
+    *("multiprocessing_context", "in_order", "pin_memory"),
+)
 
 
-def start_iterator(loader: Iterable[Any]) -> Iterator[Any]:
-    """Return `iter(loader)`. Its workers ignore stop signals, so the run can still be saved."""
+def is_standard(loader: Any) -> TypeGuard[DataLoader[Any]]:
+    """Return whether `loader` iterates and saves as torch's or torchdata's own class does."""
+    if not isinstance(loader, DataLoader):
+        return False
+    added = [
+        c for c in type(loader).__mro__ if not c.__module__.startswith(("torch.", "torchdata."))
+    ]
+    return not any(name in vars(each) for each in added for name in _ITERATING)
+
+
+def worker_options(loader: DataLoader[Any], **changes: Any) -> dict[str, Any]:
+    """Return the arguments that give another `DataLoader` workers like those of `loader`."""
+    options = {name: getattr(loader, name) for name in _WORKER_OPTIONS} | changes
+    if not options["num_workers"]:  # torch refuses the others
+        return {"pin_memory": options["pin_memory"]}
+    return options
+
+
+def start_iterator(loader: Iterable[Any], dataset: Any = None) -> Iterator[Any]:
+    """Return `iter(loader)`. Its workers ignore stop signals, so the run can still be saved.
+
+    Args:
+        dataset: the user's, if the loader's own wraps it. `get_worker_info` gives this one.
+    """
     if not isinstance(loader, DataLoader) or not loader.num_workers:
         return iter(loader)
     user_init, user_collate = loader.worker_init_fn, loader.collate_fn
-    loader.worker_init_fn = _WorkerInit(os.getpid(), user_init)
+    loader.worker_init_fn = _WorkerInit(os.getpid(), user_init, dataset)
     loader.collate_fn = functools.partial(_collate_and_pickle, user_collate)
     try:
         with stop_signals_blocked():  # the workers inherit the mask
@@ -86,13 +113,16 @@ def _name_failed_samples(dataset: Any) -> None:
 class _WorkerInit:
     rank_pid: int
     user_init: Callable[[int], None] | None
+    dataset: Any
 
     def __call__(self, worker_id: int) -> None:
         _protect_worker(self.rank_pid)
+        worker: Any = get_worker_info()
+        if self.dataset is not None:
+            object.__setattr__(worker, "dataset", self.dataset)  # it is frozen
         if self.user_init:
             self.user_init(worker_id)
-        if worker := get_worker_info():
-            _name_failed_samples(worker.dataset)
+        _name_failed_samples(worker.dataset)
 
 
 def _protect_worker(rank_pid: int) -> None:

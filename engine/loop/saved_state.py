@@ -6,7 +6,8 @@
     optimizers, precision, loss_names, modes      what is the same on all ranks
     hooks                                         the hooks whose state is the same on all ranks
     ranks                                         rank 0's parts, then each other rank's that differ
-    exact                                         whether `ranks` covers all ranks
+    exact                                         whether a resume gives the unbroken run's bits
+    inexact_data                                  the reasons why the ranks' data cannot, if any
     devices                                       where the tensors were
 
 A part is a value that may differ between ranks: `random`, `data`, `stop`, `hooks/<key>`,
@@ -50,6 +51,7 @@ _RANK_COMPONENTS = ("data",)
 _BASE_KEYS = {
     *TrainState().state_dict(),
     *("optimizers", "precision", "loss_names", "modes", "hooks", "ranks", "exact", "devices"),
+    "inexact_data",
 }
 
 
@@ -81,9 +83,11 @@ class SavedState:
         own |= {f"history/{name}": each.state_dict() for name, each in storage.histories().items()}
         own |= {k: v for k, v in self._waiting.items() if k.startswith(("random", "history/"))}
         device = device_of(model)
+        reasons = _inexact_data([own])
         return to_plain(shared) | {
             "ranks": [to_plain(own) | {"devices": record_devices(own, device)}],
-            "exact": comm.get_world_size() == 1,
+            "exact": comm.get_world_size() == 1 and not reasons,
+            "inexact_data": reasons,
             "devices": record_devices(shared, device),
         }
 
@@ -98,7 +102,9 @@ class SavedState:
             )
         saved = from_plain({key: state_dict[key] for key in _BASE_KEYS & state_dict.keys()})
         by_rank = saved["ranks"]
-        if not saved["exact"]:
+        if reasons := saved.get("inexact_data"):
+            logger.warning("This checkpoint is marked as not exact. %s", " ".join(reasons))
+        elif not saved["exact"]:
             logger.warning("One rank saved this checkpoint alone, so the resume is not exact.")
         elif len(by_rank) != comm.get_world_size():
             logger.info("Resuming on %d ranks from %d.", comm.get_world_size(), len(by_rank))
@@ -164,7 +170,9 @@ def gather_ranks(state_dict: Any, model: object) -> Any:
     on_rank_0 = comm.broadcast(digests)
     differing = {name: part for name, part in parts.items() if digests[name] != on_rank_0.get(name)}
     gathered = comm.gather(map_tensors(lambda tensor: tensor.detach().cpu().clone(), differing))
-    base.update(ranks=[own, *gathered[1:]], exact=True)
+    by_rank = [own, *gathered[1:]]
+    reasons = _inexact_data(by_rank)
+    base.update(ranks=by_rank, exact=not reasons, inexact_data=reasons)
     return state_dict
 
 
@@ -193,6 +201,11 @@ def _find_base(state_dict: Any) -> dict[str, Any] | None:
     """Find the result of `SavedState.build`, which a subclass may have put under a key."""
     candidates = (state_dict, *state_dict.values()) if isinstance(state_dict, dict) else ()
     return next((c for c in candidates if isinstance(c, dict) and {"ranks", "exact"} <= {*c}), None)
+
+
+def _inexact_data(by_rank: list[Parts]) -> list[str]:
+    reasons = (parts.get("data", {}).get("inexact") for parts in by_rank)
+    return list(dict.fromkeys(filter(None, reasons)))
 
 
 def _own_parts(by_rank: list[Parts]) -> Parts:

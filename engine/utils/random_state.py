@@ -1,5 +1,6 @@
 """Seeding, saving and restoring the three global generators: torch's, NumPy's and Python's."""
 
+import ctypes
 import random
 import secrets
 from collections.abc import Callable, Iterable, Iterator
@@ -102,9 +103,30 @@ def snapshot_generators(
     return restore
 
 
+class _NumPyStateReader:
+    """`np.random.get_state` takes 70 microseconds, so its result is reused while it is valid."""
+
+    def __init__(self) -> None:
+        self._words: bytes | None = None
+        self._state: Any = None
+
+    def __call__(self) -> Any:
+        bits = np.random.get_bit_generator()
+        if not isinstance(bits, np.random.MT19937):
+            return np.random.get_state(legacy=False)
+        words = ctypes.string_at(bits.ctypes.state_address, 625 * 4)  # the key and the position
+        # A draw may take the spare normal number, which changes none of the words.
+        if words != self._words or self._state[3]:
+            self._words, self._state = words, np.random.get_state()
+        return self._state
+
+
+numpy_state = _NumPyStateReader()
+
+
 def _snapshot_cpu_generators(others: Iterable[torch.Generator] = ()) -> Callable[[], None]:
     of_torch = [(each, each.get_state()) for each in (torch.default_generator, *others)]
-    of_numpy, of_python = np.random.get_state(), random.getstate()
+    of_numpy, of_python = numpy_state(), random.getstate()
 
     def restore() -> None:
         for generator, state in of_torch:
