@@ -168,7 +168,7 @@ def test_other_ways_to_get_the_loss_give_the_same():
 
 
 def test_a_batch_without_labels_is_refused():
-    with pytest.raises(InputError, match="keys input_ids. Add `labels`"):
+    with pytest.raises(InputError, match=r"keys input_ids\. Add `labels`"):
         train(small(), {"input_ids": collate(rows())["input_ids"]})
 
 

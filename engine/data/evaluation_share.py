@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from engine import comm
 from engine.mesh import current_mesh
@@ -13,13 +13,10 @@ from engine.utils import preserved_random_state, report_progress
 from engine.utils.tensors import tensors_in
 
 from .dealing import is_split
+from .indexed import index_sampler, is_indexed
 from .loaders import EvaluationLoader
-from .workers import start_iterator
-
-_OPTIONS = (
-    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn"),
-    *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
-)
+from .object_state import parts_of
+from .workers import start_iterator, worker_options
 
 
 class EvaluationShare:
@@ -35,15 +32,18 @@ class EvaluationShare:
         turn = slice(mesh.data_rank, None, mesh.data_size)
         if isinstance(loader, EvaluationLoader):
             self._sizes = loader.batch_sizes
-        elif not _reads_by_index(loader):
+        elif not is_indexed(loader):
             self._turn = slice(None) if is_split(loader) else turn
         else:
             batches = _index_batches(loader)
-            if _has_distributed_sampler(loader) or not is_split(loader):
+            stages = parts_of(index_sampler(loader), only_stages=True).values()
+            is_padded = any(isinstance(stage, DistributedSampler) for stage in stages)
+            if is_padded and all(comm.all_gather(all(type(b[0]) is int for b in batches))):
+                batches = _each_once(comm.all_gather(batches), len(loader.dataset))[turn]
+            elif not is_split(loader):
                 batches = comm.broadcast(batches)[turn]
-            options = {name: getattr(loader, name) for name in _OPTIONS}
-            self._loader = DataLoader(loader.dataset, batch_sampler=batches, **options)
-            self._sizes = list(map(len, batches))
+            self._loader = _with_batches(loader, batches)
+            self._sizes = [] if loader.batch_sampler is None else list(map(len, batches))
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         turn = self._turn
@@ -60,23 +60,27 @@ def count_samples(batch: Any) -> int:
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)
 
 
-def _reads_by_index(loader: Any) -> bool:
-    """A subclass with its own `__iter__` may change the batches, so it cannot be built again."""
-    is_plain = getattr(type(loader), "__iter__", None) is DataLoader.__iter__
-    is_map_style = is_plain and not isinstance(loader.dataset, IterableDataset)
-    return is_map_style and loader.batch_sampler is not None
-
-
-def _has_distributed_sampler(loader: DataLoader[Any]) -> bool:
-    batcher = loader.batch_sampler
-    return type(batcher) is BatchSampler and isinstance(batcher.sampler, DistributedSampler)
-
-
-def _index_batches(loader: Any) -> list[list[Any]]:
-    batcher = loader.batch_sampler
-    if type(batcher) is BatchSampler:
-        whole = range(len(loader.dataset))
-        sampler = whole if _has_distributed_sampler(loader) else batcher.sampler
-        batcher = BatchSampler(sampler, batcher.batch_size, drop_last=False)
+def _index_batches(loader: DataLoader[Any]) -> list[list[Any]]:
+    """Return the indices of each batch. A loader that does not batch has one in each."""
+    sampler = index_sampler(loader)
+    if type(sampler) is BatchSampler and loader.batch_sampler is not None:
+        sampler = BatchSampler(sampler.sampler, sampler.batch_size, drop_last=False)
     with preserved_random_state(seed=0):
-        return [list(batch) for batch in batcher]
+        return [[each] if loader.batch_sampler is None else list(each) for each in sampler]
+
+
+def _each_once(by_rank: list[list[list[int]]], size: int) -> list[list[int]]:
+    """Return all ranks' batches without the repeated indices, and then those that they left out."""
+    unread, batches = set(range(size)), []
+    for batch in itertools.chain.from_iterable(by_rank):
+        if first_read := [index for index in dict.fromkeys(batch) if index in unread]:
+            unread.difference_update(first_read)
+            batches.append(first_read)
+    return [*batches, *BatchSampler(sorted(unread), max(map(len, batches), default=1), False)]
+
+
+def _with_batches(loader: DataLoader[Any], batches: list[list[Any]]) -> DataLoader[Any]:
+    options = worker_options(loader, in_order=True) | {"collate_fn": loader.collate_fn}
+    if loader.batch_sampler is None:
+        return DataLoader(loader.dataset, None, sampler=[each for (each,) in batches], **options)
+    return DataLoader(loader.dataset, batch_sampler=batches, **options)

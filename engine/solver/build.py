@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from engine import comm
 from engine.config import CfgNode
+from engine.data.feed import Share, length_of
 from engine.parallel import strategy_of, unwrap_model
 from engine.protocols import HasEpochSize, implements
 from engine.utils import InputError
@@ -108,13 +109,13 @@ def build_precision(cfg: CfgNode) -> Precision:
 
 def steps_per_epoch(cfg: CfgNode, data_loader: Any) -> float | None:
     """Return the iterations in an epoch, or None if that is unknown. All ranks must call this."""
-    if implements(data_loader, HasEpochSize):
+    if isinstance(data_loader, Share):
+        own = data_loader.batches_per_epoch
+    elif implements(data_loader, HasEpochSize):
         return data_loader.epoch_size / cfg.SOLVER.IMS_PER_BATCH
-    try:
-        own = len(data_loader)
-    except TypeError:
-        own = 0
-    return max(comm.all_gather(own)) / cfg.SOLVER.ACCUMULATE_STEPS or None
+    else:
+        own = length_of(data_loader)
+    return max(comm.all_gather(own or 0)) / cfg.SOLVER.ACCUMULATE_STEPS or None
 
 
 def resolve_epochs(cfg: CfgNode, data_loader: Any) -> CfgNode:

@@ -60,7 +60,7 @@ def complete_config(cfg: CfgNode, given: FitArguments) -> CfgNode:
     if given.is_dataset(train):
         size = given.batch_size
     else:
-        size = getattr(getattr(train, "batch_sampler", None) or train, "batch_size", None)
+        size = getattr(getattr(train, "batch_sampler", train), "batch_size", None)
     cfg = cfg.clone()
     size = size if isinstance(size, int) else 1  # `samples_per_second` then counts batches
     cfg.SOLVER.IMS_PER_BATCH = sum(comm.all_gather(size)) * cfg.SOLVER.ACCUMULATE_STEPS

@@ -116,7 +116,9 @@ def joined_ranks_get_a_plain_model_back(folder, strategy):
     for _ in range(2):  # the second call needs the objects as they were
         results = run(
             *(folder, model, optimizer, scheduler, DataLoader(samples(24), 4), options),
-            **{"epochs": 1, "val": DataLoader(val, 2), "metrics": {"accuracy": accuracy}},
+            epochs=1,
+            val=DataLoader(val, 2),
+            metrics={"accuracy": accuracy},
         )
         for inputs, targets in DataLoader(samples(24), 8):
             plain.zero_grad()
@@ -142,6 +144,10 @@ class Stream(IterableDataset):
 VAL = {
     "shuffled": lambda data: DataLoader(data, 2, shuffle=True),
     "padded": lambda data: DataLoader(data, 2, sampler=DistributedSampler(data)),
+    "cut": lambda data: DataLoader(data, 2, sampler=DistributedSampler(data, drop_last=True)),
+    "batched": lambda data: DataLoader(
+        batches := list(DataLoader(data, 3)), None, sampler=DistributedSampler(batches)
+    ),
     "dropping": lambda data: DataLoader(data, 3, drop_last=True),
     "one_batch": lambda data: DataLoader(data, 100),
     "own_shard": lambda data: DataLoader(TensorDataset(*data[comm.get_rank() :: 2]), 3),
