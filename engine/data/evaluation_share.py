@@ -80,7 +80,8 @@ def _each_once(by_rank: list[list[list[int]]], size: int) -> list[list[int]]:
 
 
 def _with_batches(loader: DataLoader[Any], batches: list[list[Any]]) -> DataLoader[Any]:
-    options = worker_options(loader, in_order=True) | {"collate_fn": loader.collate_fn}
+    options = worker_options(loader, in_order=True)
+    options["collate_fn"] = loader.collate_fn
     if loader.batch_sampler is None:
         return DataLoader(loader.dataset, None, sampler=[each for (each,) in batches], **options)
     return DataLoader(loader.dataset, batch_sampler=batches, **options)
