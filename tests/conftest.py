@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 import cloudpickle
@@ -23,6 +24,10 @@ processes._PRELOADED[-1:-1] = [
     *("torch.distributed.checkpoint", "torch.distributed.optim", "torch.distributed.pipelining"),
     "torch.utils.tensorboard",
 ]
+
+
+# The workers of pytest-xdist have no main script, so `launch` would treat them as notebooks.
+sys.modules["__main__"].__spec__ = ModuleSpec("pytest.__main__", None)
 
 
 def pytest_collection_modifyitems(items):

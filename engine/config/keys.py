@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..utils import InputError
+from ..utils.registrations import claim, share_with_ranks
 from ..utils.registry import load_tasks
 
 
@@ -28,6 +29,7 @@ class Key:
 
 # Global because `define_key` and `get_cfg` take no table as an argument.
 KEYS: dict[str, Key] = {}
+share_with_ranks("config key", KEYS, lambda: KEYS)
 
 
 def define_key(
@@ -41,7 +43,7 @@ def define_key(
     optional: type | None = None,
     per_machine: bool = False,
 ) -> None:
-    """Add a key to every config that `get_cfg` makes.
+    """Add a key to every config that `get_cfg` makes. A cell that runs again may change it.
 
     Args:
         name: the dotted name, such as `MY.DEPTH`. Its sections are created as needed.
@@ -88,9 +90,9 @@ def add_key(key: Key) -> None:
             raise InputError(f"{key.name} cannot be defined: {parent} is a key, not a section.")
     if is_section(key.name) and not key.free_form:
         raise InputError(f"{key.name} is already a section of the config. Choose another name.")
-    # A notebook cell that runs twice repeats its definitions, with new function objects.
     known = KEYS.get(key.name, key)
-    if known.default != key.default and not (callable(known.default) and callable(key.default)):
+    agrees = known.default == key.default or (callable(known.default) and callable(key.default))
+    if not claim(("config key", key.name), is_taken=key.name in KEYS) and not agrees:
         raise InputError(
             f"The config key {key.name} is already defined, with the default {known.default!r}. "
             "Choose another name, or set the value in your config file."

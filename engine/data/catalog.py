@@ -1,5 +1,7 @@
 """`DatasetCatalog` and `MetadataCatalog`: data sets and their metadata, by name."""
 
+import inspect
+import itertools
 from collections import UserDict
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -7,6 +9,7 @@ from typing import Any, TypeVar
 
 from engine.utils import InputError, did_you_mean
 from engine.utils.errors import UnknownNameError
+from engine.utils.registrations import claim, may_replace, origin_of, share_with_ranks
 from engine.utils.registry import load_tasks
 
 from .summaries import record_summary
@@ -40,25 +43,41 @@ class _DatasetCatalog(_Catalog[Callable[[], Any]]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._resolvers: list[Callable[[str], object]] = []
+        self._resolvers: dict[str, Callable[[str], object]] = {}
 
     def register(self, name: str, func: Callable[[], Any]) -> None:
-        """Register `func()` as the data set `name`. It must return the same samples every time."""
+        """Register `func()` as the data set `name`. It must return the same samples every time.
+
+        A module or a cell that runs again replaces its data set, and the metadata set with it.
+        """
         if not callable(func):
             raise InputError(f"Register {name!r} with a function that returns the data set.")
-        if name in self:
+        is_taken, earlier = name in self, origin_of(("data set", name))
+        if not claim(("data set", name), is_taken):
             raise InputError(f"A data set named {name!r} is already registered. Rename one.")
+        if is_taken and earlier and name in MetadataCatalog:
+            metadata = vars(MetadataCatalog[name])
+            for key in metadata.keys() - {"name"}:
+                if origin_of(("metadata", name, key)) in (earlier, None):  # None: from its files
+                    del metadata[key]
         self[name] = func
 
     def add_resolver(self, resolver: Callable[[str], object]) -> None:
         """Add a function that is called with an unknown name, such as a path, to register it."""
         load_tasks()  # the built-in resolvers come first
-        self._resolvers.append(resolver)
+        # A `def` that runs again takes the place of the earlier one. Nothing identifies a lambda.
+        name = resolver.__qualname__ if inspect.isfunction(resolver) else "<callable>"
+        for key in (f"{name} {index}" for index in itertools.count(1)):
+            is_free = key not in self._resolvers
+            if is_free or (name.isidentifier() and may_replace(("resolver", key))):
+                claim(("resolver", key), is_taken=False)
+                self._resolvers[key] = resolver
+                return
 
     def resolve(self, name: str) -> None:
         """Register `name` through the resolvers if it is unknown. Its data is not loaded."""
         load_tasks()
-        for resolver in self._resolvers:
+        for resolver in self._resolvers.values():
             if name not in self:
                 resolver(name)
         if name not in self:
@@ -77,7 +96,10 @@ class _DatasetCatalog(_Catalog[Callable[[], Any]]):
 
 
 class Metadata(SimpleNamespace):
-    """The metadata of one data set, as attributes. An attribute cannot change once it is set."""
+    """The metadata of one data set, as attributes.
+
+    Once an attribute is set, only a later execution of that module or notebook can change it.
+    """
 
     def __getattr__(self, key: str) -> Any:
         known = vars(self)
@@ -86,7 +108,8 @@ class Metadata(SimpleNamespace):
         )
 
     def __setattr__(self, key: str, value: Any) -> None:
-        if key in vars(self) and vars(self)[key] != value:
+        is_claimed = claim(("metadata", vars(self).get("name"), key), is_taken=key in vars(self))
+        if not is_claimed and vars(self)[key] != value:
             raise InputError(
                 f"The metadata of {self.name!r} already has {key} = {vars(self)[key]!r}, "
                 f"so it cannot become {value!r}."
@@ -115,3 +138,7 @@ class _MetadataCatalog(_Catalog[Metadata]):
 
 DatasetCatalog = _DatasetCatalog()
 MetadataCatalog = _MetadataCatalog()
+# `data` would load the tasks.
+share_with_ranks("data set", DatasetCatalog, lambda: vars(DatasetCatalog)["data"])
+share_with_ranks("data set resolver", DatasetCatalog, lambda: DatasetCatalog._resolvers)
+share_with_ranks("metadata", MetadataCatalog, lambda: vars(MetadataCatalog)["data"])

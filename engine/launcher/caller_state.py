@@ -5,14 +5,16 @@ import importlib.util
 import linecache
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
 import torch
+
+from engine.utils.registrations import accept_callers_entries, registering_modules
 
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -90,18 +92,23 @@ class CallerState:
     def __init__(self) -> None:
         self._path = sys.path[:]  # multiprocessing replaces "" by the first working directory
         self._finder = _ModuleFinder()
+        self._modules = registering_modules()
         self._switches = [_read(getter) for getter, _ in _switches()]
         self._threads = torch.get_num_threads()
         # The source of a notebook's cells, for tracebacks. It has no modification time.
         sources: dict[str, Any] = linecache.cache.copy()
         self._cells = {name: entry for name, entry in sources.items() if entry[1:2] == (None,)}
 
-    def apply(self) -> None:
-        """Give this rank the settings."""
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Give this rank the settings for good. Load the call in the block."""
         sys.path[:] = self._path
         importlib.invalidate_caches()  # they date from the start of the fork server
         sys.meta_path.append(self._finder)
         linecache.cache.update(self._cells)
+        accept_callers_entries(self._modules)
+        yield
+        # Last, because a module may set a switch that the caller has changed since.
         for (getter, setter), value in zip(_switches(), self._switches, strict=True):
             if value is not None and value != _read(getter):
                 setter(value)

@@ -5,18 +5,21 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.reduction import DupFd
 from types import ModuleType
 from typing import IO, Any
 
+import cloudpickle
 import torch
 
 from engine import comm
 from engine.utils import InputError
+from engine.utils.registrations import TableName, running_modules, shared_tables
 
 from . import pickling
+from .caller_entries import CallerEntries
 from .caller_state import CallerState
 from .placement import Placement
 
@@ -82,14 +85,16 @@ class _CallByValue:
     file: _AnonymousFile
     placement: Placement
     caller: CallerState
+    tables: list[TableName]
 
     def load(self) -> tuple[Callable[..., Any], tuple[Any, ...], list[Any]]:
         sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
         pickling.copy_main_to_new_processes()
-        self.caller.apply()
-        with self.file.reader() as file:
-            values, definitions = pickling.load(file, self._devices(), fills_main=True)
-        return values["main_func"], values["args"], definitions
+        with self.caller.applied(), self.file.reader() as file:
+            owners = {name: table.owner for name, table in shared_tables().items()}
+            known = [owners.get(name) for name in self.tables]  # an edit may have removed one
+            values, definitions = pickling.load(file, self._devices(), known, fills_main=True)
+        return values["main_func"], values["args"], known + definitions
 
     def _devices(self) -> dict[str, str]:
         if not self.placement.uses_cuda:
@@ -144,7 +149,7 @@ def remote_call(
         if not import_main:
             file = stack.enter_context(closing(_AnonymousFile()))
             definitions = _write_call(main_func, args, file)
-            call = _CallByValue(file, placement, CallerState())
+            call = _CallByValue(file, placement, CallerState(), list(shared_tables()))
 
         def result() -> Any:
             if not results:
@@ -161,12 +166,34 @@ def remote_call(
 def _write_call(
     main_func: Callable[..., Any], args: tuple[Any, ...], file: _AnonymousFile
 ) -> list[Any]:
-    try:
+    """Returns the objects that each rank has a counterpart of."""
+    entries, known = CallerEntries(), [table.owner for table in shared_tables().values()]
+
+    def write() -> list[Any]:
+        file.clear()
         with file.writer() as writer:
-            return pickling.dump({"main_func": main_func, "args": args}, writer)
+            values = {"entries": entries, "main_func": main_func, "args": args}
+            return known + pickling.dump(values, writer, known)
+
+    try:
+        with _copying_running_modules():
+            with suppress(pickling.UnpicklableError):
+                return write()
+            entries.leave_out_unpicklable(known)
+            return write()
     except pickling.UnpicklableError as error:
         raise InputError(
             f"Each rank needs a copy of the function, its arguments and the global variables that "
             f"they use, and one of them cannot be pickled: {error}. Create that object in the "
             "rank, when it is first used."
         ) from None
+
+
+@contextmanager
+def _copying_running_modules() -> Iterator[None]:
+    """Treat a module that calls `launch` while it is imported as a part of the main script."""
+    with ExitStack() as stack:
+        for name in running_modules() - {"__main__", *cloudpickle.list_registry_pickle_by_value()}:
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        yield

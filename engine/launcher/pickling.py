@@ -5,15 +5,17 @@ share memory together. What torch's own pickles leave out without an error is ad
 """
 
 import copyreg
+import importlib
 import inspect
 import io
+import marshal
 import pickle
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
-from types import FunctionType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import IO, Any
 
 import cloudpickle
@@ -45,7 +47,7 @@ def dump(values: Mapping[str, Any], file: IO[bytes], known: Sequence[Any] = ()) 
             latest[0] = obj
             if id(obj) in indices:
                 return _known, (indices[id(obj)],)
-            if reduced := _reduce_torch_object(obj):
+            if reduced := _reduce_code(obj) or _reduce_torch_object(obj):
                 return reduced
             reduced = super().reducer_override(obj)
             if reduced is NotImplemented or obj.__module__ == "builtins":
@@ -113,7 +115,7 @@ def copy_main_to_new_processes() -> None:
         dump({"definition": obj}, file := io.BytesIO())
         return _load_definition, (file.getvalue(),)
 
-    ForkingPickler.reducer_override = reduce  # type: ignore[method-assign, assignment]
+    ForkingPickler.reducer_override = reduce  # type: ignore[method-assign]
 
 
 def _load_definition(pickled: bytes) -> Any:
@@ -122,6 +124,16 @@ def _load_definition(pickled: bytes) -> Any:
 
 def _is_definition_in_main(obj: object) -> bool:
     return issubclass(type(obj), type | FunctionType) and obj.__module__ == "__main__"
+
+
+def _reduce_code(obj: Any) -> tuple[Any, ...] | None:
+    kind = type(obj)
+    if kind is CodeType:  # cloudpickle drops the file's name, and so the lines of a traceback
+        return marshal.loads, (marshal.dumps(obj),)
+    # cloudpickle knows no subclass of modules, such as that of `torch.backends.cudnn`.
+    if kind is not ModuleType and issubclass(kind, ModuleType) and obj.__name__ in sys.modules:
+        return importlib.import_module, (obj.__name__,)
+    return None
 
 
 def _reduce_torch_object(obj: Any) -> tuple[Any, ...] | None:

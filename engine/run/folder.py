@@ -8,7 +8,7 @@ A run goes through three steps:
    `earlier_run_<n>/`. A trainer calls it when training starts. In a script with its own loop it
    happens after `DetectionCheckpointer.resume_or_load`, at the first optimizer step or the first
    write to the folder.
-3. The end of `with run:`, or of the process, releases the lock.
+3. The end of `with run:`, of `launch` or of the process releases the lock.
 """
 
 import atexit
@@ -47,7 +47,7 @@ from engine.utils.file_io import (
     report_write_errors,
     write_text,
 )
-from engine.utils.logger import flush_logs
+from engine.utils.logger import discard_held_logs, flush_logs
 from engine.utils.output_file import OutputFile, close_output_files
 from engine.utils.restarts import is_restart, job_id
 from engine.utils.urls import REDACTED, is_redacted, redact_urls
@@ -116,6 +116,7 @@ class Run:
         self._records: dict[str, str] = {}  # on rank 0, from `start` until the run ends
         self._step_hook: RemovableHandle | None = None
         self._outer: RunFolder | None = None
+        self._is_training = False
 
     def should_resume(self, asked: bool) -> bool:
         """Return true if `asked`, or if a job that had started its run here was restarted.
@@ -217,15 +218,26 @@ class Run:
         flush_logs()
 
     def __enter__(self) -> None:
-        self._outer = current_run()
+        self._outer, self._is_training = current_run(), True
         set_current_run(self)
 
     def __exit__(self, *_: object) -> None:
         set_current_run(self._outer)
-        self.is_decided, self._records = False, {}
+        self.is_decided, self._records, self._is_training = False, {}, False
         close_output_files()
         if self._lock:
             self._lock.release()
+
+    def close(self) -> bool:
+        """Give up the folder, unless a trainer is in `with run:`. Returns whether it did."""
+        if self._is_training:
+            return False
+        self.starts_on_write = False
+        if self.holds_logs:  # they must not reach the files of the earlier run
+            discard_held_logs()
+        if self._lock:
+            self._lock.release()
+        return True
 
     def _lock_and_list(self, cfg: CfgNode) -> tuple[list[str], str]:
         """Return the files of an earlier run, and the subfolder that they would move to."""

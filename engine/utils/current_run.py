@@ -16,6 +16,8 @@ class RunFolder(Protocol):
 
     def start(self, resumed_at: int | None) -> None: ...
 
+    def close(self) -> bool: ...
+
 
 # The runs by their folder's real path, and under None the current one. This is global because
 # `default_setup` returns nothing, and a script then builds its checkpointer and writers from paths.
@@ -29,6 +31,18 @@ def register_run(folder: str, run: RunFolder) -> None:
 def run_in(folder: str) -> RunFolder | None:
     """Return the run that this process has opened in `folder`, if any."""
     return _runs.get(os.path.realpath(folder))
+
+
+def open_runs() -> set[RunFolder]:
+    """Return the runs that this process has opened."""
+    return {run for run in _runs.values() if run}
+
+
+def close_runs(runs: set[RunFolder]) -> None:
+    """Unlock and forget those of `runs` that are not training, so that another job may follow."""
+    closed = [run for run in runs if run.close()]
+    for folder in [folder for folder, run in _runs.items() if run in closed]:
+        del _runs[folder]
 
 
 def set_current_run(run: RunFolder | None) -> None:

@@ -14,6 +14,7 @@ from iopath.common import file_io
 from .current_run import announce_write
 from .downloads import URLHandler
 from .errors import InputError, OutageError, RunError
+from .registrations import share_with_ranks
 from .s3 import S3Handler
 
 PARTIAL_SUFFIX = ".partial"
@@ -23,6 +24,7 @@ PathManager = file_io.PathManager()
 PathManager.set_logging(False)
 PathManager.register_handler(URLHandler())
 PathManager.register_handler(S3Handler())
+share_with_ranks("path handler", PathManager, lambda: PathManager._path_handlers)
 
 
 def is_remote(path: str) -> bool:

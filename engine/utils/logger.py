@@ -64,9 +64,12 @@ class LogFile(logging.Handler):
         self._lines.append(self.format(record) + "\n")
         self.flush()
 
+    def is_held(self) -> bool:
+        return holds_log(self._path)
+
     def flush(self) -> None:
         with suppress(IndexError):  # another thread took the last line
-            while self._lines and not holds_log(self._path):
+            while self._lines and not self.is_held():
                 self._file.append(self._lines.popleft())
 
     def close(self) -> None:
@@ -140,6 +143,13 @@ def drop_log_files() -> None:
         logging.getLogger("engine").removeHandler(handler)
         handler.close()
     release_logs()
+
+
+def discard_held_logs() -> None:
+    """Stop logging to the files of a run that will not start, without writing to them."""
+    for handler in _log_files():
+        if handler.is_held():
+            logging.getLogger("engine").removeHandler(handler)
 
 
 def ensure_logger(rank: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from fvcore.common import registry
 
 from .errors import InputError, UnknownNameError, did_you_mean
+from .registrations import claim, share_with_ranks
 
 
 def load_tasks() -> None:
@@ -26,11 +27,16 @@ def is_built_in(obj: object) -> bool:
 
 
 class Registry(registry.Registry):
-    """fvcore's registry, with clearer errors. A user's entry replaces a built-in of that name."""
+    """fvcore's registry, with clearer errors.
+
+    A user's entry replaces a built-in of that name, or one from an earlier execution of the same
+    module or notebook.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._entries: dict[str, Any] = {}
+        share_with_ranks(name, self, lambda: self._entries)
 
     @property
     def _obj_map(self) -> dict[str, Any]:
@@ -42,7 +48,7 @@ class Registry(registry.Registry):
         if not is_built_in(obj):  # built-in hooks and writers register during `import engine`
             load_tasks()
         taken = self._entries.get(name)
-        if taken is not None and not is_built_in(taken):
+        if not claim((id(self), name), is_taken=taken is not None and not is_built_in(taken)):
             raise InputError(
                 f"The {self._name} {name} is registered twice, by {taken.__module__} and by "
                 f"{obj.__module__}. Rename one of them."

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
+from .console import is_interactive
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 # A child that is being forked still writes to the wake-up pipe, so one press can arrive twice.
@@ -72,7 +74,7 @@ class _StopSignals:
         self.handling_pid, self.received = os.getpid(), 0
         previous = handle_stop_signals(self._on_signal)
         try:
-            with nullcontext() if self.supervised else _exit_on_second_ctrl_c():
+            with nullcontext() if self.supervised or is_interactive() else _exit_on_second_ctrl_c():
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
                 yield
         finally:
@@ -100,6 +102,8 @@ class _StopSignals:
             if not self.are_deferred:
                 raise Interrupted(number)
         elif number == self.received == signal.SIGINT and not self.supervised:
+            if is_interactive():  # an exit would lose the notebook's variables
+                raise KeyboardInterrupt
             os._exit(128 + number)
 
     def _detach_wakeup_pipe(self) -> None:

@@ -1,6 +1,8 @@
 """`launch` returns rank 0's result, and ranks that do not import the script get what they need."""
 
 import os
+import subprocess
+import sys
 import threading
 import warnings
 
@@ -13,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from engine import comm, launch
 from engine.launcher.api import is_rank
+from tests.runs import PYTHONPATH
 
 
 def by_value(function, *args, ranks=2, device="cpu", **options):
@@ -128,3 +131,48 @@ def test_the_callers_gpu_tensors_go_to_each_ranks_own_gpu():
     places, weight = by_value(main, model, ranks=count, device="cuda", max_restarts=1)
     assert places == [(rank, [rank]) for rank in range(count)]
     assert weight.is_cpu and weight.equal(model.weight.cpu())
+
+
+UNGUARDED = """
+import sys
+from engine import comm, launch
+from engine.data import DatasetCatalog
+
+print("The script runs.", flush=True)
+DatasetCatalog.register("mine", lambda: [7])
+def main():
+    return comm.all_gather(DatasetCatalog.get("mine"))
+print(launch(main, 2, device="cpu", import_main=IMPORT_MAIN), flush=True)
+launch(lambda: sys.exit(3), 2, device="cpu", import_main=IMPORT_MAIN)
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "import_main"),
+    [
+        (["script.py"], False),
+        pytest.param(["-c", "import script"], False, marks=pytest.mark.slow),
+        pytest.param(["-m", "script"], False, marks=pytest.mark.slow),
+        pytest.param(["-m", "package"], None, marks=pytest.mark.slow),
+        pytest.param(
+            ["-c", UNGUARDED.replace("IMPORT_MAIN", "None")], None, marks=pytest.mark.slow
+        ),
+        pytest.param(["-"], None, marks=pytest.mark.slow),
+    ],
+    ids=["script", "import", "module", "package", "command", "stdin"],
+)
+def test_a_program_without_a_guard_runs_once(tmp_path, arguments, import_main):
+    source = UNGUARDED.replace("IMPORT_MAIN", str(import_main))
+    (tmp_path / "package").mkdir()
+    for name in ("script.py", "package/__main__.py"):
+        (tmp_path / name).write_text(source)
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        input=source,
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": PYTHONPATH},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 3, done.stderr
+    assert done.stdout.count("The script runs.") == done.stdout.count("[[7], [7]]") == 1
