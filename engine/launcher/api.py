@@ -1,13 +1,16 @@
 """`launch`, which starts a job on one machine or several, under torchrun or under SLURM."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from engine.utils import InputError, exit_on_bad_input
-from engine.utils.console import tolerant_console
+from engine.utils.console import is_interactive, tolerant_console
+from engine.utils.current_run import closing_runs
 from engine.utils.launch_record import removing_launch_record
 
 from . import slurm
@@ -63,8 +66,14 @@ def launch(
     """
     if max_restarts is None:
         max_restarts = getattr(args[0], "max_restarts", 0) if args else 0
+    if is_interactive():  # IPython would follow a job's failure with advice on how to quit
+        warnings.filterwarnings("ignore", "To exit: use", UserWarning)
     job = Job(main_func, tuple(args), timeout, hang_timeouts or Timeouts())
-    with exit_on_bad_input(), removing_launch_record():
+    with (
+        exit_on_bad_input(),
+        removing_launch_record(),
+        nullcontext() if is_rank() else closing_runs(),
+    ):
         if max_restarts < 0:
             raise InputError(f"--max-restarts is {max_restarts}. Use 0 or more.")
         if placement := torchrun_placement(device, devices_per_rank):

@@ -86,6 +86,7 @@ class _CallByValue:
     placement: Placement
     caller: CallerState
     tables: list[TableName]
+    inherited: list[Any]
 
     def load(self) -> tuple[Callable[..., Any], tuple[Any, ...], list[Any]]:
         sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
@@ -93,6 +94,7 @@ class _CallByValue:
         with self.caller.applied(), self.file.reader() as file:
             owners = {name: table.owner for name, table in shared_tables().items()}
             known = [owners.get(name) for name in self.tables]  # an edit may have removed one
+            known += self.inherited
             values, definitions = pickling.load(file, self._devices(), known, fills_main=True)
         return values["main_func"], values["args"], known + definitions
 
@@ -112,12 +114,12 @@ def _call_and_keep_result(call: _CallByName | _CallByValue, results: _AnonymousF
     is_first = comm.is_main_process()  # `main_func` may destroy the process group
     if is_first:
         results.clear()  # of an attempt in which another rank failed later
-    main_func, args, definitions = call.load()
+    main_func, args, known = call.load()
     result = main_func(*args)
     if is_first and result is not None:
         try:
             with results.writer() as file:
-                pickling.dump({"result": result}, file, known=definitions)
+                pickling.dump({"result": result}, file, known)
         except (pickling.UnpicklableError, OSError) as error:
             results.clear()
             _warn_of_lost_result(error)
@@ -145,18 +147,22 @@ def remote_call(
     with ExitStack() as stack:
         results = stack.enter_context(closing(_AnonymousFile()))
         call: _CallByName | _CallByValue = _CallByName(main_func, args)
-        definitions: list[Any] = []
+        known: list[Any] = []  # the objects that each rank has a counterpart of
         if not import_main:
             file = stack.enter_context(closing(_AnonymousFile()))
-            definitions = _write_call(main_func, args, file)
-            call = _CallByValue(file, placement, CallerState(), list(shared_tables()))
+            tables = shared_tables()
+            # Only multiprocessing can pass on its queues, locks and shared values.
+            inherited = [arg for arg in args if type(arg).__module__.startswith("multiprocessing.")]
+            known = [*(table.owner for table in tables.values()), *inherited]
+            known += _write_call(main_func, args, file, known)
+            call = _CallByValue(file, placement, CallerState(), list(tables), inherited)
 
         def result() -> Any:
             if not results:
                 return None
             try:
                 with results.reader() as file:
-                    return pickling.load(file, _all_to_cpu(), known=definitions)[0]["result"]
+                    return pickling.load(file, _all_to_cpu(), known)[0]["result"]
             except Exception as error:
                 return _warn_of_lost_result(error)
 
@@ -164,16 +170,16 @@ def remote_call(
 
 
 def _write_call(
-    main_func: Callable[..., Any], args: tuple[Any, ...], file: _AnonymousFile
+    main_func: Callable[..., Any], args: tuple[Any, ...], file: _AnonymousFile, known: list[Any]
 ) -> list[Any]:
-    """Returns the objects that each rank has a counterpart of."""
-    entries, known = CallerEntries(), [table.owner for table in shared_tables().values()]
+    """Returns the classes and functions that it copied."""
+    entries = CallerEntries()
 
     def write() -> list[Any]:
         file.clear()
         with file.writer() as writer:
             values = {"entries": entries, "main_func": main_func, "args": args}
-            return known + pickling.dump(values, writer, known)
+            return pickling.dump(values, writer, known)
 
     try:
         with _copying_running_modules():

@@ -5,6 +5,7 @@ share memory together. What torch's own pickles leave out without an error is ad
 """
 
 import copyreg
+import functools
 import importlib
 import inspect
 import io
@@ -13,6 +14,7 @@ import pickle
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
@@ -25,6 +27,8 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ConstantLR
 from torch.utils.data import DataLoader
+
+_CACHED_FUNCTION = type(functools.cache(print))
 
 
 class UnpicklableError(Exception):
@@ -50,7 +54,7 @@ def dump(values: Mapping[str, Any], file: IO[bytes], known: Sequence[Any] = ()) 
             if reduced := _reduce_code(obj) or _reduce_torch_object(obj):
                 return reduced
             reduced = super().reducer_override(obj)
-            if reduced is NotImplemented or obj.__module__ == "builtins":
+            if reduced is NotImplemented or len(reduced) == 2:  # it is sent by name
                 return reduced
             if vars(obj).get("hooked") is True and "__wrapped__" in vars(obj):
                 # torch's wrapper of an optimizer's `step`, whose copy would miss the global hooks
@@ -66,7 +70,9 @@ def dump(values: Mapping[str, Any], file: IO[bytes], known: Sequence[Any] = ()) 
         file.flush()
         return [definition for definition, _, _ in copied]
     except Exception as error:
-        place = _find(latest[0], values)
+        place = ""
+        with suppress(Exception):  # the search runs users' `__getattr__` and `__repr__`
+            place = _find(latest[0], values)
         cause = str(error.args[0] if error.args else repr(error)).rstrip(".")
         raise UnpicklableError(f"{cause} ({place})" if place else cause) from error
     finally:
@@ -133,7 +139,13 @@ def _reduce_code(obj: Any) -> tuple[Any, ...] | None:
     # cloudpickle knows no subclass of modules, such as that of `torch.backends.cudnn`.
     if kind is not ModuleType and issubclass(kind, ModuleType) and obj.__name__ in sys.modules:
         return importlib.import_module, (obj.__name__,)
+    if kind is _CACHED_FUNCTION and obj.__module__ == "__main__":  # it is pickled by its name
+        return _cached, (obj.__wrapped__, obj.cache_parameters())
     return None
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _reduce_torch_object(obj: Any) -> tuple[Any, ...] | None:
@@ -192,14 +204,14 @@ def _find(wanted: object, values: Mapping[str, Any]) -> str:
 
 
 def _parts(place: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, type | FunctionType) and "." not in value.__qualname__:
-        if value.__module__ != "__main__":
+    if isinstance(value, type | FunctionType) and "<" not in value.__qualname__:
+        if value.__module__ != "__main__":  # it is sent by name
             return
-        place = value.__name__
+        place = value.__qualname__
     if isinstance(value, FunctionType):
         used = {name: value.__globals__.get(name) for name in value.__code__.co_names}
         for name, part in (used | dict(inspect.getclosurevars(value).nonlocals)).items():
-            yield f"{value.__qualname__} uses {name}", part
+            yield f"{place} -> {name}", part
     elif isinstance(value, dict):
         yield from ((f"{place}[{key!r}]", part) for key, part in value.items())
     elif isinstance(value, list | tuple):

@@ -13,8 +13,7 @@ import torch.distributed as dist
 
 from engine import comm
 from engine.utils import InputError
-from engine.utils.console import is_interactive, tolerant_console
-from engine.utils.current_run import close_runs, open_runs
+from engine.utils.console import tolerant_console
 from engine.utils.errors import RunError
 from engine.utils.logger import log_to_files_only, release_logs
 from engine.utils.signals import Interrupted, stop_signals
@@ -64,7 +63,7 @@ class RankPlace:
 
 def run_single_rank(job: Job, placement: Placement) -> Any:
     """Run a one-rank job in this process. Unexpected exceptions propagate, for debuggers."""
-    store, earlier_runs = dist.HashStore(), open_runs()
+    store = dist.HashStore()
     try:
         with stop_signals.handled(), Watchdog(job.hang_timeouts, store):
             if placement.first_gpu:
@@ -78,9 +77,6 @@ def run_single_rank(job: Job, placement: Placement) -> Any:
         if not isinstance(error, InputError | RunError | Interrupted):
             raise
         raise SystemExit(report_failure(store, failure).code) from None
-    finally:
-        # A notebook outlives the job, and its next job may open the same folder.
-        close_runs(open_runs() if is_interactive() else open_runs() - earlier_runs)
 
 
 def run_under_torchrun(job: Job, placement: Placement) -> Any:

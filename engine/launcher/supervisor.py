@@ -14,7 +14,6 @@ from torch.distributed.elastic.agent.server import api as elastic
 from torch.distributed.elastic.events import Event, EventSource
 
 from engine.utils.console import is_interactive
-from engine.utils.current_run import close_runs, open_runs
 from engine.utils.errors import EXIT_FAILED
 from engine.utils.launch_record import remove_launch_record
 from engine.utils.signals import Interrupted, handle_stop_signals
@@ -44,8 +43,6 @@ def supervise(job: Job, placement: Placement, max_restarts: int, import_main: bo
     """
     start_fork_server()
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    if is_interactive():  # an earlier cell may have opened the run that the ranks will open
-        close_runs(open_runs())
     with ExitStack() as stack:
         call = stack.enter_context(remote_call(job.main_func, job.args, placement, import_main))
         connects = is_interactive() or not import_main

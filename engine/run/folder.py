@@ -8,7 +8,7 @@ A run goes through three steps:
    `earlier_run_<n>/`. A trainer calls it when training starts. In a script with its own loop it
    happens after `DetectionCheckpointer.resume_or_load`, at the first optimizer step or the first
    write to the folder.
-3. The end of `with run:`, of `launch` or of the process releases the lock.
+3. The end of `with run:` or of the process releases the lock, and so does `close` between jobs.
 """
 
 import atexit

@@ -1,8 +1,12 @@
 """Access to the open `engine.run.Run`s, for the code below that package that uses their folders."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
+
+from .console import is_interactive
 
 
 class RunFolder(Protocol):
@@ -22,6 +26,7 @@ class RunFolder(Protocol):
 # The runs by their folder's real path, and under None the current one. This is global because
 # `default_setup` returns nothing, and a script then builds its checkpointer and writers from paths.
 _runs: dict[str | None, RunFolder | None] = {}
+_of_ended_jobs: set[RunFolder | None] = set()
 
 
 def register_run(folder: str, run: RunFolder) -> None:
@@ -33,14 +38,25 @@ def run_in(folder: str) -> RunFolder | None:
     return _runs.get(os.path.realpath(folder))
 
 
-def open_runs() -> set[RunFolder]:
-    """Return the runs that this process has opened."""
-    return {run for run in _runs.values() if run}
+@contextmanager
+def closing_runs() -> Iterator[None]:
+    """Wrap a job, so that the runs that it leaves open do not lock a later job out.
+
+    A script may go on using them until its next job. A notebook lives long, and closes all at once.
+    """
+    _close(set(_runs.values()) if is_interactive() else _of_ended_jobs)
+    _of_ended_jobs.clear()
+    earlier = set(_runs.values())
+    try:
+        yield
+    finally:
+        _of_ended_jobs.update(set(_runs.values()) - earlier)
+        if is_interactive():
+            _close(_of_ended_jobs)
 
 
-def close_runs(runs: set[RunFolder]) -> None:
-    """Unlock and forget those of `runs` that are not training, so that another job may follow."""
-    closed = [run for run in runs if run.close()]
+def _close(runs: set[RunFolder | None]) -> None:
+    closed = [run for run in runs if run and run.close()]
     for folder in [folder for folder, run in _runs.items() if run in closed]:
         del _runs[folder]
 

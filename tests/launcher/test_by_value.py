@@ -1,5 +1,6 @@
 """`launch` returns rank 0's result, and ranks that do not import the script get what they need."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -53,7 +54,7 @@ def test_what_cannot_be_pickled_is_named(capsys):
     model.guard = threading.Lock()
     for main, args, place in [
         (print, (1, model), "(args[1].guard)"),
-        (lambda: model, (), "<lambda> uses model.guard)"),
+        (lambda: model, (), "(main_func -> model.guard)"),
     ]:
         with pytest.raises(SystemExit, match="2"):
             by_value(main, *args)
@@ -100,6 +101,12 @@ def test_each_rank_trains_its_own_copy_as_the_caller_would():
 
     of_ranks = by_value(train)
     torch.testing.assert_close(of_ranks, train() * 2, rtol=0, atol=0)
+
+
+def test_a_queue_among_the_arguments_is_shared():
+    queue = multiprocessing.get_context("spawn").SimpleQueue()
+    by_value(lambda queue: queue.put(comm.get_rank()), queue)
+    assert {queue.get(), queue.get()} == {0, 1}
 
 
 def test_launch_works_outside_the_main_thread():

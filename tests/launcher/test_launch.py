@@ -62,6 +62,20 @@ def test_nor_does_a_restart_by_torchrun():
         assert job.finish().count("The restart finds the key: False") == 2
 
 
+@pytest.mark.slow
+def test_under_torchrun_only_rank_0_gets_the_result(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import os, engine\n"
+        "result = engine.launch(lambda: 'done', 1, device='cpu')\n"
+        "print(f'Rank {os.environ[\"RANK\"]} has {result}.')"
+    )
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    with Job([*torchrun, f"--master-port={free_port()}", script]) as job:
+        output = job.finish()
+    assert "Rank 0 has done." in output and "Rank 1 has None." in output
+
+
 def test_nccls_key_has_the_name_that_the_launcher_deletes():
     header = (
         Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"

@@ -9,7 +9,7 @@ from tests.notebooks import kernel_in
 from tests.runs import Run, assert_same_bits
 
 PROJECT = """
-import dataclasses, os, sys, time, types
+import dataclasses, functools, os, sys, time, types
 import torch
 from tqdm import tqdm
 from engine import DefaultTrainer, HookBase, comm, default_setup, launch
@@ -118,7 +118,7 @@ def test_a_duplicate_within_one_cell_is_refused(kernel):
 def test_a_failure_is_shown_and_leaves_the_kernel_and_the_folder_usable(kernel):
     cell = kernel.run("run(2, 'failed', False, -1, True)", error="SystemExit: 1")
     assert cell.stderr.count("""raise ZeroDivisionError("the cell's own line")""") == 1
-    assert not kernel.ranks()
+    assert "To exit" not in cell.stderr and not kernel.ranks()
     kernel.run("run(1, 'failed', False, -1, True)", error="ZeroDivisionError")
     assert kernel.run("run(2, 'failed')").value == "(20, 4)"
     kernel.run("train('failed', fail=True)", error="ZeroDivisionError")
@@ -174,8 +174,12 @@ class Outcome:
     def scaled(self):
         return self.rank + offset
 
+@functools.cache
+def outcome(rank):
+    return Outcome(rank)
+
 offset = 1
-outcomes = launch(lambda: comm.all_gather(Outcome(comm.get_rank())), 2, device="cpu")
+outcomes = launch(lambda: comm.all_gather(outcome(comm.get_rank())), 2, device="cpu")
 offset = 10
 [(type(each) is Outcome, each.scaled()) for each in outcomes]
 """)

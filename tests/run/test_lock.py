@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from engine import default_setup, load_config
 from engine.run import lock
 from engine.run.lock import FolderLock
 from engine.utils import InputError
@@ -113,3 +114,12 @@ def test_a_stale_file_handle_is_no_crash(folder_lock, tmp_path, monkeypatch, mod
     other = subprocess.run([sys.executable, "-S", "-c", take], cwd=tmp_path, capture_output=True)
     assert b"BlockingIOError" in other.stderr
     folder_lock.release()
+
+
+def set_up_only(args):
+    default_setup(load_config(args), args)
+
+
+def test_a_run_that_one_rank_left_open_does_not_lock_out_the_programs_next_job(run):
+    run.train(main=set_up_only)
+    assert run.train(ranks=2).checkpoints()
