@@ -16,7 +16,7 @@ WORKERS = ("DATALOADER.NUM_WORKERS", 1)
     ("number", "send", "ranks"),
     [
         (signal.SIGHUP, os.killpg, 2),
-        (signal.SIGINT, os.killpg, 2),
+        pytest.param(signal.SIGINT, os.killpg, 2, marks=pytest.mark.slow),  # as in test_notebook.py
         (signal.SIGUSR1, os.kill, 2),
     ],
 )
@@ -51,7 +51,10 @@ def test_a_signal_during_a_long_evaluation_ends_it_at_once(run, unbroken):
     assert_same_bits(run.train("--resume", ranks=2), unbroken(ranks=2))
 
 
-@pytest.mark.parametrize(("what", "ranks"), [("hang", 1), ("deadlock", 1), ("deadlock", 2)])
+@pytest.mark.parametrize(
+    ("what", "ranks"),
+    [pytest.param("hang", 1, marks=pytest.mark.slow), ("deadlock", 1), ("deadlock", 2)],
+)
 def test_a_second_ctrl_c_quits_even_a_stuck_job(run, tmp_path, what, ranks):
     stuck = tmp_path / "stuck"
     with run.start(*WORKERS, *fault(what, 3, once=str(stuck)), ranks=ranks) as job:
