@@ -5,15 +5,19 @@ share memory together. What torch's own pickles leave out without an error is ad
 """
 
 import copyreg
+import functools
+import importlib
 import inspect
 import io
+import marshal
 import pickle
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
-from types import FunctionType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import IO, Any
 
 import cloudpickle
@@ -23,6 +27,8 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ConstantLR
 from torch.utils.data import DataLoader
+
+_CACHED_FUNCTION = type(functools.cache(print))
 
 
 class UnpicklableError(Exception):
@@ -45,10 +51,10 @@ def dump(values: Mapping[str, Any], file: IO[bytes], known: Sequence[Any] = ()) 
             latest[0] = obj
             if id(obj) in indices:
                 return _known, (indices[id(obj)],)
-            if reduced := _reduce_torch_object(obj):
+            if reduced := _reduce_code(obj) or _reduce_torch_object(obj):
                 return reduced
             reduced = super().reducer_override(obj)
-            if reduced is NotImplemented or obj.__module__ == "builtins":
+            if reduced is NotImplemented or len(reduced) == 2:  # it is sent by name
                 return reduced
             if vars(obj).get("hooked") is True and "__wrapped__" in vars(obj):
                 # torch's wrapper of an optimizer's `step`, whose copy would miss the global hooks
@@ -64,7 +70,9 @@ def dump(values: Mapping[str, Any], file: IO[bytes], known: Sequence[Any] = ()) 
         file.flush()
         return [definition for definition, _, _ in copied]
     except Exception as error:
-        place = _find(latest[0], values)
+        place = ""
+        with suppress(Exception):  # the search runs users' `__getattr__` and `__repr__`
+            place = _find(latest[0], values)
         cause = str(error.args[0] if error.args else repr(error)).rstrip(".")
         raise UnpicklableError(f"{cause} ({place})" if place else cause) from error
     finally:
@@ -113,7 +121,7 @@ def copy_main_to_new_processes() -> None:
         dump({"definition": obj}, file := io.BytesIO())
         return _load_definition, (file.getvalue(),)
 
-    ForkingPickler.reducer_override = reduce  # type: ignore[method-assign, assignment]
+    ForkingPickler.reducer_override = reduce  # type: ignore[method-assign]
 
 
 def _load_definition(pickled: bytes) -> Any:
@@ -122,6 +130,22 @@ def _load_definition(pickled: bytes) -> Any:
 
 def _is_definition_in_main(obj: object) -> bool:
     return issubclass(type(obj), type | FunctionType) and obj.__module__ == "__main__"
+
+
+def _reduce_code(obj: Any) -> tuple[Any, ...] | None:
+    kind = type(obj)
+    if kind is CodeType:  # cloudpickle drops the file's name, and so the lines of a traceback
+        return marshal.loads, (marshal.dumps(obj),)
+    # cloudpickle knows no subclass of modules, such as that of `torch.backends.cudnn`.
+    if kind is not ModuleType and issubclass(kind, ModuleType) and obj.__name__ in sys.modules:
+        return importlib.import_module, (obj.__name__,)
+    if kind is _CACHED_FUNCTION and obj.__module__ == "__main__":  # it is pickled by its name
+        return _cached, (obj.__wrapped__, obj.cache_parameters())
+    return None
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _reduce_torch_object(obj: Any) -> tuple[Any, ...] | None:
@@ -180,14 +204,14 @@ def _find(wanted: object, values: Mapping[str, Any]) -> str:
 
 
 def _parts(place: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, type | FunctionType) and "." not in value.__qualname__:
-        if value.__module__ != "__main__":
+    if isinstance(value, type | FunctionType) and "<" not in value.__qualname__:
+        if value.__module__ != "__main__":  # it is sent by name
             return
-        place = value.__name__
+        place = value.__qualname__
     if isinstance(value, FunctionType):
         used = {name: value.__globals__.get(name) for name in value.__code__.co_names}
         for name, part in (used | dict(inspect.getclosurevars(value).nonlocals)).items():
-            yield f"{value.__qualname__} uses {name}", part
+            yield f"{place} -> {name}", part
     elif isinstance(value, dict):
         yield from ((f"{place}[{key!r}]", part) for key, part in value.items())
     elif isinstance(value, list | tuple):

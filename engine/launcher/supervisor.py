@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -43,10 +43,10 @@ def supervise(job: Job, placement: Placement, max_restarts: int, import_main: bo
     """
     start_fork_server()
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    with (
-        remote_call(job.main_func, job.args, placement, import_main) as call,
-        caller_outputs() if is_interactive() or not import_main else nullcontext([]) as outputs,
-    ):
+    with ExitStack() as stack:
+        call = stack.enter_context(remote_call(job.main_func, job.args, placement, import_main))
+        connects = is_interactive() or not import_main
+        outputs = stack.enter_context(caller_outputs()) if connects else []
         job = replace(job, main_func=call.function, args=call.args)
         _run(_Supervisor(job, placement, max_restarts, RankStarter(import_main, outputs)))
         return call.result()
