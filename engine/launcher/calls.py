@@ -22,6 +22,7 @@ from . import pickling
 from .caller_entries import CallerEntries
 from .caller_state import CallerState
 from .placement import Placement
+from .rank import CommonResult
 
 
 def can_import_main(main_func: Callable[..., Any]) -> bool:
@@ -111,12 +112,13 @@ def _all_to_cpu() -> dict[str, str]:
 
 
 def _call_and_keep_result(call: _CallByName | _CallByValue, results: _AnonymousFile) -> None:
-    is_first = comm.is_main_process()  # `main_func` may destroy the process group
+    # `main_func` may destroy the process group.
+    is_main, is_first = comm.is_main_process(), os.environ["LOCAL_RANK"] == "0"
     if is_first:
         results.clear()  # of an attempt in which another rank failed later
     main_func, args, known = call.load()
     result = main_func(*args)
-    if is_first and result is not None:
+    if (is_main and result is not None) or (is_first and isinstance(result, CommonResult)):
         try:
             with results.writer() as file:
                 pickling.dump({"result": result}, file, known)

@@ -51,6 +51,10 @@ def is_in_job() -> bool:
     return bool(_running)
 
 
+class CommonResult:
+    """The base of a result that all ranks have, which `launch` returns in every process."""
+
+
 @dataclass(frozen=True)
 class RankPlace:
     """A rank's place in the job. It is its launcher's `index`-th."""
@@ -83,15 +87,16 @@ def run_under_torchrun(job: Job, placement: Placement) -> Any:
     """Run the rank that torchrun assigned to this process. Returns its result if it is rank 0."""
     with Watchdog(job.hang_timeouts):
         store, rank, world_size = next(dist.rendezvous("env://", timeout=job.timeout))
-    # torchrun's store outlives a restart, and still has the addresses of the dead ranks.
+    # torchrun's store outlives a restart and a `launch`, and still has their ranks' addresses.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"hookline/{attempt}", store)
+    number = store.add(f"hookline/{attempt}/launches/{rank}", 1)
+    store = dist.PrefixStore(f"hookline/{attempt}/{number}", store)
     place = RankPlace(rank, world_size, 0, StoreAddress(os.environ["MASTER_ADDR"]))
     with Watchdog(job.hang_timeouts, store, rank, world_size):
         code, result = run_rank(job, placement, store, place)
     if code:
         raise SystemExit(code)
-    return result if rank == 0 else None
+    return result if rank == 0 or isinstance(result, CommonResult) else None
 
 
 @tolerant_console()

@@ -10,12 +10,7 @@ from engine.config import get_cfg
 from engine.launcher.placement import plan_placement
 from engine.utils import InputError
 from tests.launcher.nccl_failure import fail_as_nccl_does_then_look
-from tests.runs import Job, assert_same_bits, fault
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from tests.runs import Job, assert_same_bits, fault, free_port
 
 
 def two_machines(runs, *words, env=()):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from engine import comm
 from engine.config import CfgNode
 from engine.launcher.api import is_rank
+from engine.launcher.rank import CommonResult
 from engine.train_loop import HookBase
 from engine.utils import InputError, exit_on_bad_input
 from engine.utils.random_state import set_random_state
@@ -83,14 +85,21 @@ def fit(
         outcome = _train(given, cfg)
     else:
         outcome = launch_from_config(cfg, _train, num_gpus, args=(given, cfg), import_main=False)
-    results, trained = outcome
-    if trained:
-        trained.load_into(given)
-    return results
+    if outcome is None:  # `launch` has said why
+        raise SystemExit(f"error: The trained weights are only in the checkpoints in {output_dir}.")
+    if outcome.trained:
+        outcome.trained.load_into(given)
+    return outcome.results
 
 
-def _train(given: FitArguments, cfg: CfgNode) -> tuple[dict[str, Any], TrainedState | None]:
-    """Run on each rank. Returns the results, and what the caller's objects do not hold yet."""
+@dataclass
+class _Outcome(CommonResult):
+    results: dict[str, Any]
+    trained: TrainedState | None
+
+
+def _train(given: FitArguments, cfg: CfgNode) -> _Outcome:
+    """Run on each rank."""
     is_seeded = cfg.SEED >= 0
     cfg, args = complete_config(cfg, given), SimpleNamespace(resume=given.resume)
     set_up(cfg, args, default_seed=given.seed)
@@ -101,4 +110,4 @@ def _train(given: FitArguments, cfg: CfgNode) -> tuple[dict[str, Any], TrainedSt
         trainer = FitTrainer.of(given, undo)(cfg)
         trainer.register_hooks(given.hooks)
         trainer.resume_or_load(args.resume)
-        return trainer.train(), TrainedState.of(trainer)
+        return _Outcome(trainer.train(), TrainedState.of(trainer))

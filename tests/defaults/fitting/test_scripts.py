@@ -1,5 +1,6 @@
 """Scripts and a notebook that call `fit`, run as users run them."""
 
+import ast
 import os
 import signal
 from pathlib import Path
@@ -7,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.hosts import free_port
-from tests.runs import Job, Run, assert_same_bits
+from tests.notebooks import kernel_in
+from tests.runs import ROOT, Job, Run, assert_same_bits, free_port
 
 HERE = Path(__file__).parent
 
@@ -25,6 +26,7 @@ def on_one_rank(tmp_path_factory):
     return saved_in(folder)
 
 
+@pytest.mark.slow
 def test_every_process_of_torchrun_gets_the_weights(tmp_path, on_one_rank):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -33,6 +35,7 @@ def test_every_process_of_torchrun_gets_the_weights(tmp_path, on_one_rank):
     torch.testing.assert_close(saved_in(tmp_path), on_one_rank * 2, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_every_task_of_slurm_gets_the_weights(tmp_path, on_one_rank):
     step = {"JOB_ID": 77, "STEP_ID": 0, "STEP_TASKS_PER_NODE": 2, "STEP_NODELIST": "n", "NODEID": 0}
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -46,6 +49,18 @@ def test_every_task_of_slurm_gets_the_weights(tmp_path, on_one_rank):
         first.finish()
         second.finish()
     torch.testing.assert_close(saved_in(tmp_path), on_one_rank * 2, rtol=1e-5, atol=1e-6)
+
+
+def test_the_notebook_in_the_docs_runs_twice_over(tmp_path):
+    with kernel_in(tmp_path) as kernel:
+        first, second = (kernel.run_notebook(ROOT / "docs/fit.ipynb") for _ in range(2))
+        assert not kernel.ranks()
+    assert [cell.value for cell in first] == [cell.value for cell in second]
+    _, fitted, predicted, launched = second
+    assert "on 2 ranks" in fitted.stdout and "100/100" in fitted.stdout
+    assert ast.literal_eval(fitted.value)["val"]["accuracy"] > 0.9
+    assert predicted.value == "tensor([1, 0])"
+    assert "on 2 ranks" in launched.stdout and float(launched.value) < 0.3
 
 
 @pytest.mark.slow
