@@ -56,6 +56,7 @@ class Rendezvous(StaticTCPRendezvous):
         self.store: Any = None
         self._store_timeout = timeout
         self._reconnects = may_restart and placement.launcher > 0
+        self._has_met_earlier_job = False
         self._root: dist.Store | None = None
 
     def next_rendezvous(self) -> RendezvousInfo:
@@ -66,14 +67,14 @@ class Rendezvous(StaticTCPRendezvous):
                     where = RendezvousStoreInfo(self.address.host, self.address.port)
                     return RendezvousInfo(store, self.rank, self.world_size, where)
             except dist.DistError:
-                if not self._reconnects:
+                if not (self._reconnects or self._has_met_earlier_job):
                     raise
                 self.disconnect()
                 time.sleep(1)
 
     def disconnect(self) -> None:
         """Connect again for the next round. By then, machine 0 may host a new store."""
-        self._root, self.round = None, -1
+        self._root, self.round, self._has_met_earlier_job = None, -1, False
 
     def heartbeat(self) -> None:
         """Show that this launcher is alive. Call this every second or so."""
@@ -89,9 +90,12 @@ class Rendezvous(StaticTCPRendezvous):
             self.round += 1
             store = round_store(self._root, self.round)
             self.store = TimedStore(store, self._store_timeout) if self.rank else store
-            # A file may hold the rounds of an earlier job, which may have finished.
-            if not reported_failure(self.store) and self.store.add("finished", 0) < self.world_size:
+            if reported_failure(self.store):
+                continue
+            if self.store.add("finished", 0) < self.world_size:
                 return store
+            # A file may hold the rounds of an earlier job. A server that does is about to close.
+            self._has_met_earlier_job = self.rank > 0
 
     def _join(self, store: dist.Store) -> bool:
         """Return whether all launchers have joined this round before it failed."""
