@@ -16,16 +16,18 @@ from torch.optim import Optimizer
 
 from engine import comm
 from engine.parallel import strategy_of, unwrap_model
-from engine.parallel.wrappers import plain_name
+from engine.parallel.wrappers import named_parameters
 from engine.protocols import GathersState, HasMetadata, ReviewsState, ScattersState, implements
 from engine.utils import InputError, PathManager
 from engine.utils.current_run import announce_write, run_in
 from engine.utils.devices import device_of
+from engine.utils.errors import first_few
 from engine.utils.file_io import report_write_errors, write_text
 from engine.utils.urls import redact_urls
 
 from .archive import FORMAT_VERSION
 from .classes import classes_in, classes_of, require_same_classes
+from .frozen import FROZEN_KEY, FrozenWeights, LeftOut, left_out_of, with_placeholders
 from .matching import match_weights
 from .serialization import DEVICES_KEY, from_plain, record_devices, restore_devices, to_plain
 from .sources import POINTER, Source, find_checkpoint, has_checkpoint, read_pointer
@@ -44,6 +46,7 @@ class SaveOptions:
         latest: point `last_checkpoint` at the file.
         on_written: runs on rank 0, in the writer's thread, once the file and the pointer are saved.
         as_folder: under a sharded strategy, let each rank write its own shards.
+        periodic: the file is only for resuming, so it may leave out frozen parameters.
     """
 
     together: bool = False
@@ -51,6 +54,7 @@ class SaveOptions:
     latest: bool = True
     on_written: Callable[[], None] | None = None
     as_folder: bool = False
+    periodic: bool = False
 
 
 class DetectionCheckpointer(Checkpointer):
@@ -62,6 +66,8 @@ class DetectionCheckpointer(Checkpointer):
         model: the model, wrapped or not.
         save_dir: a local folder, or `s3://...`.
         save_to_disk: whether this process writes. By default only rank 0 does.
+        save_frozen: False leaves out of periodic checkpoints the frozen parameters that are as
+            `resume_or_load` left them in a new run, and keeps their checksums.
         checkpointables: the other objects, each saved under its keyword.
 
     Attributes:
@@ -74,6 +80,7 @@ class DetectionCheckpointer(Checkpointer):
         save_dir: str = "",
         *,
         save_to_disk: bool | None = None,
+        save_frozen: bool = True,
         **checkpointables: Any,
     ) -> None:
         writes = comm.is_main_process() if save_to_disk is None else save_to_disk
@@ -86,8 +93,15 @@ class DetectionCheckpointer(Checkpointer):
         self._strategy = strategy_of(model)
         self._writer = CheckpointWriter(self.model)
         self._options = SaveOptions()
+        self._save_frozen = save_frozen
+        self._frozen = FrozenWeights(self.model, self._strategy)
 
     # Saving
+
+    def record_initial_weights(self) -> None:
+        """Take the present weights as those that every launch starts with, unless that is done."""
+        if not self._save_frozen and self._frozen.initial is None:
+            self._frozen.record_initial()
 
     def save_with_options(self, name: str, options: SaveOptions, /, **extras: Any) -> None:
         """Write `name.pth` as `options` say, with `extras` as further entries."""
@@ -104,6 +118,8 @@ class DetectionCheckpointer(Checkpointer):
         content = {}
         if writes or options.together:  # a rank that does not write still joins the collectives
             content = self._collect(options.together) | extras
+            if options.periodic and not self._save_frozen:
+                self._frozen.leave_out(content)
         on_written = functools.partial(self._update_pointer_and_notify, path, options)
         if self._strategy.sharded and comm.broadcast(writes):
             self._writer.write_shards(
@@ -204,8 +220,8 @@ class DetectionCheckpointer(Checkpointer):
     def resume_or_load(self, path: str, *, resume: bool = True) -> dict[str, Any]:
         """Resume from the newest good checkpoint, if asked and there is one, or else load `path`.
 
-        Only the weights are taken from `path`. All ranks must call this, and all get the file
-        that rank 0 sees.
+        Only the weights are taken from `path`. A resume reads it only for frozen parameters that
+        checkpoints leave out. All ranks must call this, and all get the file that rank 0 sees.
 
         Returns:
             The file's other entries, such as `iteration`.
@@ -220,11 +236,28 @@ class DetectionCheckpointer(Checkpointer):
         extras = {}
         if found:
             source, content = replace(found[0], exact=resumed), found[1]
+            if resumed:
+                self.load_left_out(content, path)
             extras = self.restore(source, content, None if resumed else [], strict=resumed)
+        if not resumed and not self._save_frozen:
+            self._frozen.record_initial()
         comm.synchronize()  # other ranks may still be reading shards, which a new run will move
         if self.save_dir and (run := run_in(self.save_dir)):
             run.on_load(resume, extras.get("iteration", -1) + 1 if resumed else None)
         return extras
+
+    def load_left_out(self, content: dict[str, Any], path: str) -> None:
+        """Load the weights at `path`, if the run that saved `content` needs frozen ones from there.
+
+        All ranks must call this.
+        """
+        if left_out := left_out_of(content):
+            needed = bool(self._frozen.differing(left_out))
+        else:  # the file is whole, but later ones should not have to be
+            needed = not self._save_frozen and os.path.exists(path.partition("?")[0])
+        if comm.broadcast(needed) and (found := find_checkpoint("", path, self.path_manager)):
+            self.restore(*found, [], strict=False)
+            self._frozen.initial = None
 
     def load(
         self, path: str, checkpointables: list[str] | None = None, *, strict: bool = False
@@ -264,7 +297,10 @@ class DetectionCheckpointer(Checkpointer):
         )
         if content.get("matching_heuristics") is True:
             source = replace(source, matching_heuristics=True)
-        self._load_weights(source, on_saved_devices("model", content["model"]), strict)
+        if targets:  # a run's state is being loaded, so its weights are not the initial ones
+            self.record_initial_weights()
+        weights = with_placeholders(content, on_saved_devices("model", content["model"]))
+        self._load_weights(source, weights, strict)
         for key, each in targets.items():
             state = on_saved_devices(key, from_plain(content[key], source.trusted))
             if isinstance(each, Optimizer):
@@ -278,7 +314,7 @@ class DetectionCheckpointer(Checkpointer):
         return {
             key: value if key in as_stored else from_plain(value, source.trusted)
             for key, value in content.items()
-            if key not in {"model", "format_version", DEVICES_KEY, *targets}
+            if key not in {"model", "format_version", DEVICES_KEY, FROZEN_KEY, *targets}
         }
 
     def _load_weights(self, source: Source, weights: Mapping[str, Any], strict: bool) -> None:
@@ -295,11 +331,21 @@ class DetectionCheckpointer(Checkpointer):
                 "run with MODEL.WEIGHTS."
             )
         state = match.state
+        left_out = {key: state.pop(key) for key in list(state) if isinstance(state[key], LeftOut)}
+        if left_out and (differing := self._frozen.differing(left_out)):
+            raise InputError(
+                f"{source.path} was saved with SOLVER.SAVE_FROZEN False, and the model has other "
+                f"values for the frozen weights that it leaves out: {first_few(differing)}. Resume "
+                "with the pretrained weights, MODEL.WEIGHTS and SEED that its run started with, or "
+                "use a whole checkpoint such as model_final.pth."
+            )
         for key in [key for key in state if not isinstance(state[key], torch.Tensor)]:
             state[key] = from_plain(state[key], source.trusted)
         self._strategy.load_model_state(self.model, state)
         shown = redact_urls(source.path)  # the user's own log handlers get this record too
         logger.info("Loaded %d of %d weights from %s", len(state), len(shapes), shown)
+        if left_out:
+            logger.info("The %d frozen weights that it leaves out are the model's.", len(left_out))
         if table := match.table():
             logger.warning("These did not load:\n%s", table)
 
@@ -335,7 +381,6 @@ def _without_weights(owner: object, state: Any) -> Any:
 
 def _without_tied(model: nn.Module, missing: list[str], found: dict[str, Any]) -> list[str]:
     """Drop from `missing` the weights tied to a found one, since safetensors stores each once."""
-    named = model.named_parameters(remove_duplicate=False)
-    identities = {plain_name(model, name): id(parameter) for name, parameter in named}
+    identities = {name: id(parameter) for name, parameter in named_parameters(model).items()}
     loaded = {identities[name] for name in found if name in identities}
     return [name for name in missing if identities.get(name) not in loaded]

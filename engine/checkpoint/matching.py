@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tabulate import tabulate
 
 from ..utils import InputError
+from ..utils.errors import first_few
 
 Shape = tuple[int, ...]
 Name = tuple[str, ...]
@@ -196,14 +197,9 @@ def _explain_no_match(
         )
     return (
         f"None of the weights in {source} fits the model.\n"
-        f"  The file has:  {_sample(list(file_keys))}\n"
-        f"  The model has: {_sample(list(model_keys))}\n{advice}"
+        f"  The file has:  {first_few(file_keys)}\n"
+        f"  The model has: {first_few(model_keys)}\n{advice}"
     )
-
-
-def _sample(keys: list[str]) -> str:
-    more = f" and {len(keys) - 4} more" if len(keys) > 4 else ""
-    return (", ".join(keys[:4]) or "nothing") + more
 
 
 def _rows(problem: str, notes: dict[str, str]) -> list[tuple[str, str, int, str]]:

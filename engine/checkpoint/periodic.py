@@ -63,7 +63,7 @@ class PeriodicCheckpointer:
         (self._kept if keep else self._superseded).append(name)
         while self.max_to_keep and len(self._kept) > self.max_to_keep:
             self._superseded.append(self._kept.pop(0))
-        options = dataclasses.replace(options, as_folder=True)
+        options = dataclasses.replace(options, as_folder=True, periodic=True)
         self._save_and_prune(name, options, iteration=iteration, **extras)
 
     def save_final(self, iteration: int, options: SaveOptions, **extras: Any) -> None:

@@ -108,6 +108,8 @@ key("SOLVER.CHECKPOINT_EPOCHS", 0, "Epochs between checkpoints; replaces the per
     minimum=0)
 key("SOLVER.MAX_TO_KEEP", 0, "Periodic checkpoints to keep; 0 or None keeps all.",
     minimum=0, optional=int)
+key("SOLVER.SAVE_FROZEN", True, "False leaves frozen parameters out of periodic checkpoints, and "
+    "keeps their checksums.")
 key("SOLVER.CLIP_GRADIENTS.ENABLED", False, "Clip the gradients before each update.")
 key("SOLVER.CLIP_GRADIENTS.CLIP_TYPE", "value", "By element, by each tensor's norm, or by the "
     "whole model's norm.", choices=("value", "norm", "full_model"))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch import nn
 
 from engine.checkpoint import DetectionCheckpointer
+from engine.checkpoint.frozen import FROZEN_KEY
 from engine.checkpoint.serialization import DEVICES_KEY, from_plain
 from engine.checkpoint.sources import find_checkpoint
 from engine.config import CfgNode
@@ -42,7 +43,8 @@ def load_for_evaluation(
         cfg.freeze()
     model = prepare_model(cfg)
     checkpointer = DetectionCheckpointer(model)
-    weights = {key: content[key] for key in ("model", DEVICES_KEY) if key in content}
+    weights = {key: content[key] for key in ("model", DEVICES_KEY, FROZEN_KEY) if key in content}
+    checkpointer.load_left_out(content, cfg.MODEL.WEIGHTS)
     checkpointer.restore(source, weights, [], strict=True)
     when = f" (iteration {content['iteration']})" if "iteration" in content else ""
     logger.info("Evaluating the weights in %s%s", redact_urls(source.path), when)

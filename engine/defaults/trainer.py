@@ -97,7 +97,7 @@ class DefaultTrainer(SimpleTrainer):
         self.watchdog_timeout = cfg.WATCHDOG.TIMEOUT
         self.scheduler = self.build_lr_scheduler(cfg, self.optimizer)
         self.checkpointer = DetectionCheckpointer(
-            model, cfg.OUTPUT_DIR, trainer=weakref.proxy(self)
+            model, cfg.OUTPUT_DIR, save_frozen=cfg.SOLVER.SAVE_FROZEN, trainer=weakref.proxy(self)
         )
         check_output_dir(cfg.OUTPUT_DIR)
         self._check_evaluation()
@@ -109,16 +109,21 @@ class DefaultTrainer(SimpleTrainer):
         Without `resume`, or without a checkpoint, a new run starts from those weights. `train`
         then moves an earlier run's files to a subfolder.
         """
+        weights = self.cfg.MODEL.WEIGHTS
         if self.cfg.OUTPUT_DIR:
-            run = Run.at(self.cfg.OUTPUT_DIR)
+            run, given = Run.at(self.cfg.OUTPUT_DIR), self._given_cfg.MODEL.WEIGHTS
             resume = run.should_resume(resume)
             run.open(self._given_cfg, resume)
-        self.checkpointer.resume_or_load(self.cfg.MODEL.WEIGHTS, resume=resume)
+            if weights == given:  # `open` points it at the file, if the first launch moved that
+                weights = self._given_cfg.MODEL.WEIGHTS
+        self.checkpointer.resume_or_load(weights, resume=resume)
         self.start_iter = self.iter + 1 if self.resumed else 0
 
     @reusing_data
     def train(self) -> dict[str, Any]:  # type: ignore[override]
         """Train to `SOLVER.MAX_ITER`. Returns the final evaluation's results, on every rank."""
+        if isinstance(self.checkpointer, DetectionCheckpointer):
+            self.checkpointer.record_initial_weights()  # if `resume_or_load` was not called
         with self._opened_run() if self.cfg.OUTPUT_DIR else nullcontext():
             super().train(self.start_iter, self.max_iter)
         results = self.results or {}

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from engine.checkpoint.frozen import WEIGHT_COPIES_KEY
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.parallel import strategy_of, unwrap_model
 from engine.parallel.shards import local_part
@@ -97,12 +98,18 @@ class EMA(HookBase):
     def state_dict(self) -> dict[str, Any]:
         if not self._started:
             return {}
-        return {"updates": self._updates, "average": self.trainer.strategy.export(self._averages)}
+        average = self.trainer.strategy.export(self._averages)
+        return {"updates": self._updates, "average": average, WEIGHT_COPIES_KEY: "average"}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._start()
         self._updates = state_dict["updates"]
-        self.trainer.strategy.restore(self._averages, state_dict["average"])
+        saved = state_dict["average"]
+        # A checkpoint that leaves out a frozen weight also leaves out its average, which equals it.
+        _copy(self._weights, into={k: v for k, v in self._averages.items() if k not in saved})
+        self.trainer.strategy.restore(
+            {k: v for k, v in self._averages.items() if k in saved}, saved
+        )
 
 
 def _tensor_locations(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
@@ -124,4 +131,6 @@ def _tensor_locations(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 @torch.no_grad()
 def _copy(values: dict[str, torch.Tensor], into: dict[str, torch.Tensor]) -> None:
     for name, tensor in into.items():
-        tensor.copy_(values[name])
+        # A new version number would make the next save compute a frozen weight's checksum again.
+        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        (tensor.data if is_frozen else tensor).copy_(values[name])

@@ -32,6 +32,12 @@ def plain_name(model: nn.Module, name: str) -> str:
     return ".".join(kept)
 
 
+def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters by their names in a checkpoint. A tied one has several."""
+    named = model.named_parameters(remove_duplicate=False)
+    return {plain_name(model, name): parameter for name, parameter in named}
+
+
 class Transparent(nn.Module):
     """A mix-in for wrappers: public attributes that the wrapper lacks are those of `self.module`.
 

@@ -49,6 +49,13 @@ class NonFiniteError(RunError, FloatingPointError):
     """A loss or a weight is NaN or infinite."""
 
 
+def first_few(names: Iterable[str], count: int = 4) -> str:
+    """Return the first `count` names, and how many more there are."""
+    listed = list(names)
+    more = f" and {len(listed) - count} more" if len(listed) > count else ""
+    return (", ".join(listed[:count]) or "nothing") + more
+
+
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
     """Return `" Did you mean X?"` for the choice closest to `name`, or `""` if none is close."""
     by_lower_case = {choice.lower(): choice for choice in choices}
