@@ -63,7 +63,7 @@ class ValidationLoss(EvalHook):
             raise InputError(f"ValidationLoss takes one data set's name, not the list {dataset}.")
         self._dataset = dataset
         self._batch_size = batch_size and as_positive_int(self, "batch_size", batch_size)
-        self._prefix = prefix
+        self.prefix = prefix
 
     def before_train(self) -> None:
         trainer = self.trainer
@@ -102,8 +102,8 @@ class ValidationLoss(EvalHook):
     def _measure(self) -> dict[str, dict[str, float]]:
         with closing(self._sized_batches()) as batches:
             means = training_losses(self.trainer, batches)
-        logger.info("  ".join(f"{self._prefix}/{k}: {v:.4g}" for k, v in means.items()))
-        return {self._prefix: means}
+        logger.info("  ".join(f"{self.prefix}/{k}: {v:.4g}" for k, v in means.items()))
+        return {self.prefix: means}
 
     def _sized_batches(self) -> Generator[tuple[int, Any], None, None]:
         loader = self._loader

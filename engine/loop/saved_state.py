@@ -4,6 +4,7 @@
 
     iteration, epoch, finished_epochs, pending    the TrainState
     optimizers, precision, loss_names, modes      what is the same on all ranks
+    requires_grad                                 the flags that training has changed
     hooks                                         the hooks whose state is the same on all ranks
     ranks                                         rank 0's parts, then each other rank's that differ
     exact                                         whether `ranks` covers all ranks
@@ -50,6 +51,7 @@ _RANK_COMPONENTS = ("data",)
 _BASE_KEYS = {
     *TrainState().state_dict(),
     *("optimizers", "precision", "loss_names", "modes", "hooks", "ranks", "exact", "devices"),
+    "requires_grad",
 }
 
 

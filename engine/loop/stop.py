@@ -7,7 +7,8 @@ ended. If a flag is set, they exchange the details, and that step is the last:
 - After a signal, all ranks raise `Interrupted`, and the `PeriodicCheckpointer` hook saves in its
   `on_exception`.
 
-The same flag announces data that has failed to load; see `data_failure.py`.
+The same flag announces data that has failed to load; see `data_failure.py`. It also announces
+parameters that were frozen or unfrozen, since ranks that differ in that would hang.
 """
 
 import logging
@@ -22,7 +23,8 @@ import torch.distributed as dist
 from engine import comm
 from engine.launcher.failure import JobFailure, set_iteration
 from engine.parallel.shared_barrier import SharedMemoryBarrier
-from engine.utils import shared_memory
+from engine.utils import InputError, shared_memory
+from engine.utils.errors import first_few
 from engine.utils.signals import Interrupted, stop_signals
 
 from .state import TrainState
@@ -56,6 +58,7 @@ class StopController:
         self._started = False
         self._flag: bool | None = None  # None once this step has sent it
         self._any_rank: Callable[[bool], bool] = bool
+        self._freezing: dict[str, bool] = {}
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -77,6 +80,10 @@ class StopController:
     def add_requests(self, requests: Iterable[Request | None]) -> None:
         """Keep the earliest of `requests` and the pending one."""
         self.pending = min(filter(None, [self.pending, *requests]), default=None)
+
+    def require_same_freezing(self, changes: dict[str, bool]) -> None:
+        """Make this step's `poll` check that all ranks made these changes of `requires_grad`."""
+        self._freezing, self._flag = self._freezing | changes, True
 
     def start(self, max_iter: int) -> None:
         """Agree on what was requested before the first step. All ranks must call this."""
@@ -115,14 +122,25 @@ class StopController:
         if error is not None:
             set_iteration(error, self._state.iter)
             failure = JobFailure.from_exception(error, comm.get_rank())
-        by_rank = comm.all_gather((self.pending, stop_signals.received, failure))
-        requests, signals, failures = zip(*by_rank, strict=True)
+        by_rank = comm.all_gather((self.pending, stop_signals.received, failure, self._freezing))
+        requests, signals, failures, changes = zip(*by_rank, strict=True)
+        self._freezing = {}
+        _require_same_freezing(changes)
         self.signal = max(signals)
         self.add_requests(requests)
         if self.pending and self.reason is None and self.pending[0] < self.last_iter:
             self.last_iter, self.reason = self.pending
             logger.info("Stopping after iteration %d: %s", *self.pending)
         return next(filter(None, failures), None)
+
+
+def _require_same_freezing(by_rank: tuple[dict[str, bool], ...]) -> None:
+    for rank, changes in enumerate(by_rank):
+        if differing := sorted({name for name, _ in changes.items() ^ by_rank[0].items()}):
+            raise InputError(
+                f"Ranks 0 and {rank} differ in whether these parameters are frozen: "
+                f"{first_few(differing)}. Register the hook that changes them on every rank."
+            )
 
 
 class _SharedMemoryExchange:
