@@ -33,6 +33,7 @@ from engine.parallel.objective import TOTAL, Losses, LossNames
 from engine.parallel.weighting import weight_of
 from engine.protocols import Stateful
 from engine.solver import Precision
+from engine.solver.freezing import Freezing
 from engine.solver.optimizer_state import OptimizerState
 from engine.solver.optimizers import step_with_closure
 from engine.utils import InputError, report_progress
@@ -371,10 +372,12 @@ class SimpleTrainer(TrainerBase):
         self._step_start = StepStart(weakref.proxy(self), self._train_state, self._dispatcher)
         self._loading = LoadGuard(self._stopping, self._step_start)
         self._data_loader_iter = make_feed(data_loader, device_of(model), guard=self._loading)
-        self._optimizers = OptimizerState(self.objectives, self.strategy)
+        self._optimizers = OptimizerState(self.objectives, self.strategy, model)
+        self._freezing = Freezing(model, self._optimizers, self._stopping.require_same_freezing)
         self._loss_names = LossNames()
 
     def run_step(self) -> StepResult | None:
+        self._freezing.update()  # an override, or a subclass's own loop, may have changed flags
         started = time.perf_counter()
         micro_batches = self.next_batches(self.accumulate_steps)
         data_time = time.perf_counter() - started
@@ -454,11 +457,13 @@ class SimpleTrainer(TrainerBase):
 
     @contextmanager
     def _training_context(self) -> Iterator[None]:
+        self._freezing.start()
         workers = self._loading.dead_workers
         with super()._training_context(), workers.postponed(), self._step_start.training():
             yield
 
     def _prepare_steps(self) -> None:
+        self._freezing.undo_repeated_changes()
         self.strategy.warm_up(self.model)
         self._data_loader_iter.start()
         self.ranks_share_epochs = self._data_loader_iter.ends_epochs_together()
@@ -466,6 +471,7 @@ class SimpleTrainer(TrainerBase):
     def _take_step(self) -> StepResult | None:
         self._step_start.record()
         self.before_step()
+        self._freezing.update()
         self._modes.keep_eval_parts()
         self._data_loader_iter.mark()
         return self._loading.run(self.run_step)
@@ -476,6 +482,7 @@ class SimpleTrainer(TrainerBase):
 
     def _stateful_components(self) -> dict[str, Stateful]:
         return {
+            "requires_grad": self._freezing,
             "optimizers": self._optimizers,
             "precision": self.precision,
             "loss_names": self._loss_names,

@@ -47,9 +47,14 @@ ATTRIBUTES = {
     ),
     "torch.nn.Module": "_backward_hooks _backward_pre_hooks _metadata _modules",
     "torch.nn.MultiheadAttention": "_reset_parameters",
+    "torch.nn.parallel.DistributedDataParallel": (
+        "_build_debug_param_to_name_mapping _build_params_for_reducer _comm_hooks _ddp_init_helper "
+        "_delay_all_reduce_params _remove_autograd_hooks _set_static_graph _use_python_reducer"
+    ),
     "torch.optim.Optimizer": "_optimizer_step_post_hooks _optimizer_step_pre_hooks",
     "torch.optim.SGD": "_step_supports_amp_scaling",
-    "torch.optim.lr_scheduler.LRScheduler": "_last_lr _wrapped_by_lr_sched",
+    "torch.optim.lr_scheduler.LRScheduler": "_initial_step _last_lr _wrapped_by_lr_sched",
+    "torch.optim.lr_scheduler.SequentialLR": "_milestones _schedulers",
     "torch.utils.data.DataLoader": "_iterator",
 }
 LISTED_ATTRIBUTES = {name for names in ATTRIBUTES.values() for name in names.split()}

@@ -47,7 +47,12 @@ def train(cfg: CfgNode, resume: bool) -> dict[str, Any]:
     precision = build_precision(cfg)
 
     checkpointer = DetectionCheckpointer(
-        model, cfg.OUTPUT_DIR, optimizer=optimizer, scheduler=scheduler, precision=precision
+        model,
+        cfg.OUTPUT_DIR,
+        save_frozen=cfg.SOLVER.SAVE_FROZEN,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        precision=precision,
     )
     periodic = PeriodicCheckpointer(
         checkpointer, cfg.SOLVER.CHECKPOINT_PERIOD, max_iter, cfg.SOLVER.MAX_TO_KEEP or None

@@ -99,7 +99,7 @@ class FrozenWeights:
             {name: None for name in held if fingerprints[name] != self._fingerprints.get(name)}
         )
         tied = dict.fromkeys(p for name, p in held.items() if name in stale)
-        found = {p: _checksum(p.detach().full_tensor() if is_dtensor(p) else p) for p in tied}
+        found = {p: _checksum(_whole(p)) for p in tied}
         self._checksums |= self._on_any_rank({n: found[p] for n, p in held.items() if p in found})
         self._fingerprints |= fingerprints
         return {name: self._checksums[name] for name in parameters if name in self._checksums}
@@ -114,6 +114,10 @@ def _is_readable(parameter: Any) -> bool:
     if nn.parameter.is_lazy(parameter) or parameter.is_meta or parameter.is_quantized:
         return False
     return type(local_part(parameter).data) is torch.Tensor and parameter.layout == torch.strided
+
+
+def _whole(parameter: Any) -> torch.Tensor:
+    return parameter.detach().full_tensor() if is_dtensor(parameter) else parameter
 
 
 def _fingerprint(parameter: torch.Tensor) -> tuple[int, bool, int]:

@@ -88,6 +88,8 @@ key("SOLVER.WEIGHT_DECAY_NORM", 0.0, "Weight decay of normalization layers; None
 key("SOLVER.WEIGHT_DECAY_BIAS", None, "Weight decay of biases; None uses `WEIGHT_DECAY`.",
     minimum=0, optional=float)
 key("SOLVER.BIAS_LR_FACTOR", 1.0, "Scales the learning rate of biases.", minimum=0)
+key("SOLVER.PARAM_GROUPS", [], "`{PATTERN, LR_FACTOR, WEIGHT_DECAY}` rows, matched on parameter "
+    "names.", items=dict)
 key("SOLVER.LR_SCHEDULER_NAME", "WarmupMultiStepLR", "The schedule.",
     choices=("WarmupMultiStepLR", "WarmupCosineLR", "WarmupStepWithFixedGammaLR"))
 key("SOLVER.STEPS", (30000,), "Iterations at which `WarmupMultiStepLR` decays.", items=int)
@@ -99,6 +101,8 @@ key("SOLVER.WARMUP_FACTOR", 0.001, "The factor on the rate at the start of the w
     minimum=0)
 key("SOLVER.WARMUP_METHOD", "linear", "The warm-up's shape.", choices=("linear", "constant"))
 key("SOLVER.RESCALE_INTERVAL", False, "Fit the whole schedule into the time after the warm-up.")
+key("SOLVER.PLATEAU_METRIC", "", "What torch's `ReduceLROnPlateau` watches. Empty is the "
+    "validation loss, or else the training loss.")
 key("SOLVER.REFERENCE_WORLD_SIZE", 0, "The ranks that this config was written for. On another "
     "number, the batch, rate and lengths are scaled. 0 never scales.", minimum=0)
 key("SOLVER.SCALE_TO_WORLD_SIZE", 0, "The ranks to scale to; 0 is the job's own. `config.yaml` "

@@ -1,5 +1,6 @@
 """Builds the hooks, writers and evaluators that a config describes."""
 
+import functools
 import importlib.util
 import os
 from typing import Any
@@ -35,10 +36,11 @@ def default_writers(output_dir: str, max_iter: int | None = None) -> list[EventW
 def default_hooks(trainer: Any) -> list[HookBase]:
     """Build the hooks of a `DefaultTrainer`. The `PeriodicWriter` is the last."""
     cfg, solver = trainer.cfg, trainer.cfg.SOLVER
-    built: list[HookBase] = [hooks.IterationTimer(), hooks.LRScheduler()]
+    scheduling = functools.partial(hooks.LRScheduler, metric=solver.PLATEAU_METRIC)
+    built: list[HookBase] = [hooks.IterationTimer(), scheduling()]
     for objective in trainer.objectives[1:]:
         scheduler = trainer.build_lr_scheduler(cfg, objective.optimizer)
-        built.append(hooks.LRScheduler(objective.optimizer, scheduler, name=f"lr/{objective.name}"))
+        built.append(scheduling(objective.optimizer, scheduler, name=f"lr/{objective.name}"))
     if cfg.TEST.PRECISE_BN.ENABLED:
         loader, batches = trainer.build_loader_for(cfg, trainer.model), cfg.TEST.PRECISE_BN.NUM_ITER
         built.append(hooks.PreciseBN(_eval_period(cfg), trainer.model, loader, batches))

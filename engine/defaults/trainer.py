@@ -37,7 +37,7 @@ from engine.protocols import (
     implements,
 )
 from engine.run import Run, check_output_dir
-from engine.solver.build import complete_optimizer, steps_per_epoch
+from engine.solver.build import complete_optimizer, parts_of, steps_per_epoch
 from engine.train_loop import HookBase, SimpleTrainer
 from engine.utils import InputError, preserved_random_state
 from engine.utils.current_run import announce_write
@@ -211,8 +211,10 @@ class DefaultTrainer(SimpleTrainer):
             optimizer = self.build_optimizer(self.cfg, unwrap_model(module))
             return complete_optimizer(self.cfg, model, optimizer)
 
+        whole = unwrap_model(model)
         if implements(model, HasObjectives):
-            return model.objectives(build_optimizer)
+            with parts_of(whole):
+                return model.objectives(build_optimizer)
         return build_optimizer(model)
 
     # Evaluation

@@ -182,7 +182,8 @@ class ReduceLROnPlateau(MetricMonitor):
                 "ReduceLROnPlateau reads its metric after each periodic evaluation, and there is "
                 "none. Set TEST.EVAL_PERIOD, add ValidationLoss, or give it a period."
             )
-        self._schedulers = [h.scheduler for h in trainer.hooks if isinstance(h, LRScheduler)]
+        schedulers = [h.scheduler for h in trainer.hooks if isinstance(h, LRScheduler)]
+        self._schedulers = [each for each in schedulers if each is not None]
         if others := [each for each in self._schedulers if not isinstance(each, LRMultiplier)]:
             raise InputError(
                 f"{type(others[0]).__name__} may undo what ReduceLROnPlateau does. Use an "

@@ -16,9 +16,11 @@ from engine import comm
 from engine.protocols import HasObjectives, implements
 
 from .buffers import shared_buffers
+from .ddp_rebuild import ReducerUpdater
 from .ddp_warm_up import (
     WarmableDDP,
     needs_real_batch,
+    unfrozen,
     warm_up_with_dummy_pass,
     warm_up_with_real_batch,
 )
@@ -62,6 +64,7 @@ class DDPStrategy(Strategy):
         self._has_objectives = False
         self._networks: WeakKeyDictionary[Optimizer, nn.Module] = WeakKeyDictionary()
         self._awaiting_warm_up: WeakSet[nn.Module] = WeakSet()
+        self._needing_real_batch: WeakSet[nn.Module] = WeakSet()
 
     def spread(self, model: nn.Module) -> nn.Module:
         if comm.get_world_size() == 1 or _wrappers_in(model):
@@ -83,10 +86,11 @@ class DDPStrategy(Strategy):
         # Without device_ids DDP leaves the inputs where they are, which suits CPUs, models that
         # span devices, and batches that the trainer has already moved.
         ddp = mixed_class(WarmableDDP, self._wrapper)(model, **options)
+        updater = ReducerUpdater.of(ddp, is_new=True)
         if self._compression:
             ddp.register_comm_hook(ddp.process_group, _COMPRESSION_HOOKS[self._compression])
         elif self._shared_memory and isinstance(ddp, DistributedDataParallel):
-            use_shared_memory(ddp)
+            updater.shared_memory = use_shared_memory(ddp)
         ddp.become_transparent()
         return ddp
 
@@ -98,17 +102,21 @@ class DDPStrategy(Strategy):
 
     def warm_up(self, model: nn.Module) -> None:
         for ddp in _wrappers_in(model):
+            updater = ReducerUpdater.of(ddp)
             if needs_real_batch(ddp):
                 self._awaiting_warm_up.add(ddp)
-            else:
-                warm_up_with_dummy_pass(ddp)
+                self._needing_real_batch.add(ddp)
+            elif updater.is_outdated:
+                updater.update(ddp)  # this ends with a dummy pass
+            elif updater.reduced:
+                warm_up_with_dummy_pass(ddp, updater.reduced)
 
     def forward_backward(
         self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
     ) -> Losses:
         if self._has_objectives:
             objective = self._with_own_ddp(objective)
-        if self._awaiting_warm_up:
+        if self._needing_real_batch:
             self._finish_warm_up(objective, micro_batches[0], precision)
         return super().forward_backward(objective, micro_batches, precision)
 
@@ -120,7 +128,9 @@ class DDPStrategy(Strategy):
         """
         if objective.optimizer not in self._networks:
             # The weights are already equal, and after a resume each rank has its own buffers.
-            networks = self._wrap(_Networks(objective.modules), init_sync=False)
+            trained = parameters_of(objective.optimizer)
+            with unfrozen(() if any(p.requires_grad for p in trained) else trained):
+                networks = self._wrap(_Networks(objective.modules), init_sync=False)
             self._networks[objective.optimizer] = networks
             self.warm_up(networks)
         ddp = self._networks[objective.optimizer]
@@ -129,6 +139,11 @@ class DDPStrategy(Strategy):
         )
 
     def _finish_warm_up(self, objective: Objective, batch: Any, precision: StepPrecision) -> None:
+        """Warm up with `batch` the wrappers that are new, or have a new reducer."""
+        outdated = [ddp for ddp in self._needing_real_batch if ReducerUpdater.of(ddp).is_outdated]
+        self._awaiting_warm_up |= outdated
+        if not self._awaiting_warm_up:
+            return
         modules = nn.ModuleList(objective.modules)
         if waiting := [ddp for ddp in _wrappers_in(modules) if ddp in self._awaiting_warm_up]:
             self._awaiting_warm_up -= waiting

@@ -4,7 +4,7 @@ DDP rebuilds them after its first backward pass, which changes the order in whic
 summed. Without a warm-up, the first step after a resume would differ from the unbroken run's.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -45,16 +45,31 @@ def needs_real_batch(ddp: DistributedDataParallel) -> bool:
     return ddp.static_graph or any(getattr(m, "sparse", False) is True for m in ddp.modules())
 
 
-def warm_up_with_dummy_pass(ddp: DistributedDataParallel) -> None:
-    """Run a backward pass through the sum of the parameters. The model itself is not called."""
-    model = ddp.module
-    ddp.module = _SumOfParameters(model)
+def warm_up_with_dummy_pass(ddp: DistributedDataParallel, reduced: Iterable[torch.Tensor]) -> None:
+    """Run a backward pass through the sum of the parameters. The model itself is not called.
+
+    Args:
+        reduced: the parameters that its reducer has, even if they are frozen for now.
+    """
+    model, synchronizes = ddp.module, ddp.require_backward_grad_sync
+    ddp.module, ddp.require_backward_grad_sync = _SumOfParameters(model), True
     try:
-        with _gradient_hooks_disabled(ddp):
+        with unfrozen(reduced), _gradient_hooks_disabled(ddp):
             ddp.forward(None).backward()  # calling `ddp` would run the hooks on the wrapper
     finally:
-        ddp.module = model
+        ddp.module, ddp.require_backward_grad_sync = model, synchronizes
     model.zero_grad()
+
+
+@contextmanager
+def unfrozen(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Make `parameters` require a gradient in the block."""
+    frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
 
 
 def warm_up_with_real_batch(model: nn.Module, forward_backward: Callable[[], object]) -> None:

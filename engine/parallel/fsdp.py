@@ -102,6 +102,8 @@ class FSDPStrategy(Strategy):
                 "Under fsdp, float16's loss scaling does not support scalar parameters. "
                 "Set SOLVER.AMP.DTYPE bfloat16."
             )
+        if self._scalars:  # one that was frozen may have joined the optimizer
+            self.distribute_optimizer(objective.optimizer)
         # Gradients are reduced after every micro-batch, since deferring that keeps them unsharded.
         losses = super().forward_backward(objective, micro_batches, precision)
         for scalar in self._scalars:

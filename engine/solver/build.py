@@ -2,6 +2,9 @@
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -17,10 +20,23 @@ from engine.utils import InputError
 
 from . import optimizers
 from .clipping import GradientClipper
+from .grouping import GroupRules, match_rows
 from .precision import Precision
 from .schedules import LRMultiplier, WarmupParamScheduler
 
 logger = logging.getLogger(__name__)
+
+_whole_model: ContextVar[nn.Module] = ContextVar("whole_model")
+
+
+@contextmanager
+def parts_of(model: nn.Module) -> Iterator[None]:
+    """In the block, match `SOLVER.PARAM_GROUPS` on the names in `model`, for any network of it."""
+    token = _whole_model.set(model)
+    try:
+        yield
+    finally:
+        _whole_model.reset(token)
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
@@ -41,18 +57,29 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> Optimizer:
         "weight_decay": solver.WEIGHT_DECAY_BIAS,
         "lr": None if solver.BIAS_LR_FACTOR == 1 else solver.BASE_LR * solver.BIAS_LR_FACTOR,
     }
-    groups = optimizers.parameter_groups(
-        unwrap_model(model), optimizers.accepted(kind, norm), optimizers.accepted(kind, bias)
+    if solver.PARAM_GROUPS and kind is torch.optim.LBFGS:
+        raise InputError("L-BFGS takes a single group. Leave SOLVER.PARAM_GROUPS empty.")
+    bare = unwrap_model(model)
+    rules = GroupRules(
+        bare,
+        optimizers.accepted(kind, norm),
+        optimizers.accepted(kind, bias),
+        match_rows(solver.PARAM_GROUPS, _whole_model.get(bare)),
+        extra.get("lr", solver.BASE_LR),
     )
-    if kind is torch.optim.LBFGS:  # it takes a single group
-        groups = [{"params": [p for group in groups for p in group["params"]]}]
-    optimizer = optimizers.make_optimizer(kind, groups, optimizers.accepted(kind, common) | extra)
+    settings = optimizers.accepted(kind, common) | extra
+    optimizer = optimizers.optimizer_by_rules(kind, bare, rules, settings)
     return complete_optimizer(cfg, model, optimizer)
 
 
 def complete_optimizer(cfg: CfgNode, model: nn.Module, optimizer: Optimizer) -> Optimizer:
     """Distribute `optimizer` like `model`, and attach clipping. A second call changes nothing."""
     optimizer = strategy_of(model).distribute_optimizer(optimizer)
+    if cfg.SOLVER.PARAM_GROUPS and not optimizers.rules_of(optimizer):
+        logger.warning(
+            "SOLVER.PARAM_GROUPS applies only to the optimizer that engine.solver.build_optimizer "
+            "builds. Give your own optimizer its groups when you construct it."
+        )
     clip = cfg.SOLVER.CLIP_GRADIENTS
     if clip.ENABLED and not vars(optimizer).get("_clips_from_config"):
         vars(optimizer)["_clips_from_config"] = True

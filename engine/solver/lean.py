@@ -91,7 +91,7 @@ class SGD(_LeanOptimizer, torch.optim.SGD):
         """Fused SGD fails if only some parameters have had a gradient, or step one is skipped."""
         for group in self.param_groups:
             for parameter in group["params"] if _starts_at_zero(group) else ():
-                if "momentum_buffer" not in self.state[parameter]:
+                if parameter.requires_grad and "momentum_buffer" not in self.state[parameter]:
                     self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 

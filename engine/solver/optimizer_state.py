@@ -1,38 +1,69 @@
 """Saves and loads optimizers, so that edited settings take effect on a resume."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
-from engine.parallel import Objective, Strategy
-from engine.parallel.optimizer_state import local_optimizer
+from engine.parallel import Objective, Strategy, unwrap_model
+from engine.parallel.optimizer_state import local_optimizer, parameters_of
+from engine.parallel.wrappers import named_parameters
 from engine.utils import InputError
 
-_IMPLEMENTATION = ("fused", "foreach", "capturable")
-_ADVICE = "Undo the change or, to keep only the weights, start a new run with MODEL.WEIGHTS."
+from .groups import ADVICE, GroupHistory
 
 
 class OptimizerState:
     """A checkpointable for the optimizers of `objectives`, each under its objective's name.
 
-    A setting such as the momentum is restored from the checkpoint, since a hook may have changed
-    it. If this launch was built with another value than the one that saved it, the new value wins.
+    The parameter groups are restored from the checkpoint. So is a setting such as the momentum,
+    since a hook may have changed it. If this launch was built with another value than the one that
+    saved it, the new value wins.
     """
 
-    def __init__(self, objectives: Sequence[Objective], strategy: Strategy) -> None:
+    def __init__(
+        self, objectives: Sequence[Objective], strategy: Strategy, model: nn.Module
+    ) -> None:
         self._objectives = {objective.name or "optimizer": objective for objective in objectives}
         if len(self._objectives) < len(objectives):
             raise InputError("Several objectives need a different name each.")
-        self._strategy = strategy
-        self._built_with = {name: _settings(o.optimizer) for name, o in self._objectives.items()}
+        self._strategy, self._model = strategy, unwrap_model(model)
+        self._histories: WeakKeyDictionary[Optimizer, GroupHistory] = WeakKeyDictionary()
+        for objective in objectives:
+            self._history(objective.optimizer)
+
+    def _history(self, optimizer: Optimizer) -> GroupHistory:
+        if optimizer not in self._histories:  # a script may replace `trainer.optimizer`
+            self._histories[optimizer] = GroupHistory(optimizer)
+        return self._histories[optimizer]
+
+    def start(self) -> None:
+        """Call this when training starts, by which time the schedulers are built."""
+        for objective in self._objectives.values():
+            self._history(objective.optimizer).start()
+
+    def add_unfrozen(self, parameters: Iterable[nn.Parameter]) -> set[nn.Parameter]:
+        """Give the default optimizers their unfrozen parameters. Return those that none trains."""
+        optimizers = [objective.optimizer for objective in self._objectives.values()]
+        trainable = {parameter for parameter in parameters if parameter.requires_grad}
+
+        def untrained() -> set[nn.Parameter]:
+            return trainable - {p for each in optimizers for p in parameters_of(each)}
+
+        missing = untrained()
+        for optimizer in optimizers:
+            self._history(optimizer).add_unfrozen(missing)
+        return untrained()
 
     def state_dict(self) -> dict[str, Any]:
+        named = named_parameters(self._model)
         return {
             name: {
                 "kind": _kind(objective.optimizer),
-                "built_with": self._built_with[name],
+                **self._history(objective.optimizer).state_dict(named),
                 "state": self._strategy.optimizer_state(objective.optimizer),
             }
             for name, objective in self._objectives.items()
@@ -42,40 +73,18 @@ class OptimizerState:
         then = {name: saved["kind"] for name, saved in state.items()}
         now = {name: _kind(objective.optimizer) for name, objective in self._objectives.items()}
         if then != now:
-            raise InputError(f"The checkpoint has {then}, which cannot resume as {now}. {_ADVICE}")
+            raise InputError(f"The checkpoint has {then}, which cannot resume as {now}. {ADVICE}")
+        named = named_parameters(self._model)
         for name, objective in self._objectives.items():
-            try:
-                self._strategy.load_optimizer_state(objective.optimizer, state[name]["state"])
-            except ValueError as error:
-                raise InputError(
-                    f"The optimizer's parameter groups are not the checkpoint's ({error}), as "
-                    f"happens when other layers are frozen. {_ADVICE}"
-                ) from error
-            _apply_edits(objective.optimizer, state[name]["built_with"], self._built_with[name])
-            _match_layouts(objective.optimizer)
+            optimizer, history = objective.optimizer, self._history(objective.optimizer)
+            history.restore_groups(state[name], named)
+            self._strategy.load_optimizer_state(optimizer, state[name]["state"])
+            history.apply_edits(state[name], named)
+            _match_layouts(optimizer)
 
 
 def _kind(optimizer: Optimizer) -> str:
     return type(local_optimizer(optimizer)).__name__
-
-
-def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
-    return [
-        {key: value for key, value in group.items() if not key.startswith("param")}
-        for group in optimizer.param_groups
-    ]
-
-
-def _apply_edits(
-    optimizer: Optimizer, before: list[dict[str, Any]], after: list[dict[str, Any]]
-) -> None:
-    for group, then, now in zip(optimizer.param_groups, before, after, strict=False):
-        edited = {k: v for k, v in now.items() if k in _IMPLEMENTATION or v != then.get(k)}
-        if "lr" in edited and then["lr"]:
-            if "initial_lr" in group:  # a scheduler that is built later starts from this
-                edited.setdefault("initial_lr", now["lr"])
-            edited["lr"] *= group["lr"] / then["lr"]  # keep what the schedule has done so far
-        group.update(edited)
 
 
 def _match_layouts(optimizer: Optimizer) -> None:

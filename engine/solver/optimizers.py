@@ -1,7 +1,7 @@
 """Builds any `torch.optim` optimizer by name, with its fastest implementation."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,18 +10,13 @@ from torch.optim import Optimizer
 
 from engine import comm
 from engine.parallel.objective import total_of
+from engine.parallel.optimizer_state import local_optimizer, parameters_of
 from engine.parallel.weighting import weight_of
 from engine.utils import InputError, did_you_mean
 
+from .grouping import Group, GroupRules
+from .layers import hidden_matrices
 from .lean import LEAN_VERSIONS
-
-_NORM_LAYERS = (
-    nn.modules.batchnorm._NormBase,  # BatchNorm and InstanceNorm have no public base class
-    nn.GroupNorm,
-    nn.LayerNorm,
-    nn.LocalResponseNorm,
-    nn.RMSNorm,
-)
 
 
 def optimizer_class(name: str) -> type[Optimizer]:
@@ -40,26 +35,6 @@ def optimizer_class(name: str) -> type[Optimizer]:
     )
 
 
-def parameter_groups(
-    model: nn.Module, norm: Mapping[str, float], bias: Mapping[str, float]
-) -> list[dict[str, Any]]:
-    """Group the trainable parameters by their settings. `bias` takes precedence over `norm`."""
-    groups: dict[tuple[Any, ...], dict[str, Any]] = {}
-    seen = set()
-    for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            if not parameter.requires_grad or parameter in seen:
-                continue
-            seen.add(parameter)
-            settings = dict(norm) if isinstance(module, _NORM_LAYERS) else {}
-            settings |= bias if name == "bias" else {}
-            group = groups.setdefault(tuple(sorted(settings.items())), {"params": [], **settings})
-            group["params"].append(parameter)
-    if not groups:
-        raise InputError(f"{type(model).__name__} has no parameter that requires a gradient.")
-    return list(groups.values())
-
-
 def accepted(kind: type[Optimizer], settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the `settings` that are not None and that the optimizer takes."""
     parameters = inspect.signature(kind).parameters
@@ -70,35 +45,91 @@ def can_fuse(model: nn.Module) -> bool:
     """Return whether torch's fused optimizer kernels support all of `model`'s parameters."""
     if any(getattr(module, "sparse", False) is True for module in model.modules()):
         return False
+    return can_fuse_parameters(p for p in model.parameters() if p.requires_grad)
+
+
+def can_fuse_parameters(parameters: Iterable[torch.Tensor]) -> bool:
+    """Return whether those kernels support the devices and types of `parameters`."""
     return all(
         p.is_floating_point() if p.is_cuda else p.is_cpu and p.dtype == torch.float32
-        for p in model.parameters()
-        if p.requires_grad and not p.is_meta
+        for p in parameters
+        if not p.is_meta
     )
 
 
 def make_optimizer(
-    kind: type[Optimizer], groups: list[dict[str, Any]], settings: Mapping[str, Any]
+    kind: type[Optimizer],
+    groups: list[Group],
+    settings: Mapping[str, Any],
+    hidden: Collection[torch.Tensor] = frozenset(),
 ) -> Optimizer:
-    """Construct the optimizer. Raises `InputError` if it rejects the settings."""
+    """Construct the optimizer. Raises `InputError` if it rejects the settings.
+
+    Args:
+        hidden: the matrices that Muon updates.
+    """
     try:
         if kind.__name__ == "Muon":
-            return _muon_with_adamw(kind, groups, settings)
+            return _SideBySide(kind, groups, settings, hidden)
         return LEAN_VERSIONS.get(kind, kind)(groups, **settings)
     except (TypeError, ValueError) as error:
         raise InputError(f"{kind.__name__} refuses the settings in SOLVER: {error}") from error
 
 
-class _SideBySide(Optimizer):
-    """Several optimizers as one. A group's `member` is the index of the one that updates it.
+def optimizer_by_rules(
+    kind: type[Optimizer], model: nn.Module, rules: GroupRules, settings: Mapping[str, Any]
+) -> Optimizer:
+    """Construct the optimizer of `model`'s trainable parameters. It keeps `rules` for the rest."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trained:
+        raise InputError(f"{type(model).__name__} has no parameter that requires a gradient.")
+    if kind is torch.optim.LBFGS:  # it takes one group, whose order its saved state depends on
+        groups = rules.groups(trained, as_in_0_1=True)
+        return make_optimizer(
+            kind, [{"params": [p for g in groups for p in g["params"]]}], settings
+        )
+    hidden = hidden_matrices(model) if kind.__name__ == "Muon" else set()
+    optimizer = make_optimizer(kind, rules.groups(trained), settings, hidden)
+    vars(optimizer)["_group_rules"] = rules
+    optimizer.register_load_state_dict_pre_hook(_accept_groups_of_0_1)
+    return optimizer
 
-    Checkpoints record the name of this class, so renaming it would keep them from resuming.
+
+class _SideBySide(Optimizer):
+    """Muon for the `hidden` matrices and AdamW for the other parameters, as one optimizer.
+
+    A group's `member` is the index of the one that updates it. Checkpoints record the name of this
+    class, so renaming it would keep them from resuming.
     """
 
-    def __init__(self, members: list[Optimizer]) -> None:
-        self._members = members
-        groups = [g | {"member": i} for i, each in enumerate(members) for g in each.param_groups]
-        super().__init__(groups, {})
+    def __init__(
+        self, muon: Any, groups: list[Group], settings: Mapping[str, Any], hidden: Collection[Any]
+    ) -> None:
+        rest = {key: settings[key] for key in ("lr", "weight_decay")}
+        members = [muon([{"params": []}], **settings), torch.optim.AdamW([{"params": []}], **rest)]
+        # In the checkpoints of a model without matrices, AdamW is member 0.
+        self._muon = int(not any(p.ndim == 2 for group in groups for p in group["params"]))
+        self._members = members[::-1] if self._muon else members
+        self._hidden = hidden
+        super().__init__(self.split(groups), {})
+
+    def split(self, groups: list[Group], as_in_0_1: bool = False) -> list[Group]:
+        """Divide `groups` among the members. Version 0.1 gave Muon every matrix."""
+
+        def member_of(parameter: Any) -> int:
+            is_muons = parameter.ndim == 2 if as_in_0_1 else parameter in self._hidden
+            return self._muon if is_muons else 1 - self._muon
+
+        return [
+            member.defaults | group | {"params": own, "member": index}
+            for index, member in enumerate(self._members)
+            for group in groups
+            if (own := [p for p in group["params"] if member_of(p) == index])
+        ]
+
+    def add_param_group(self, param_group: Group) -> None:
+        for group in [param_group] if "member" in param_group else self.split([param_group]):
+            super().add_param_group(group)
 
     def step(self, closure: Any = None) -> Any:
         loss = closure() if closure else None
@@ -109,19 +140,60 @@ class _SideBySide(Optimizer):
         return loss
 
 
-def _muon_with_adamw(
-    muon: type[Optimizer], groups: list[dict[str, Any]], settings: Mapping[str, Any]
-) -> Optimizer:
-    """Muon supports only matrices, so AdamW updates the other parameters."""
-    members = []
-    rest = {key: settings[key] for key in ("lr", "weight_decay")}
-    for kind, arguments, matrices in ((muon, settings, True), (torch.optim.AdamW, rest, False)):
-        own = [
-            g | {"params": [p for p in g["params"] if (p.ndim == 2) == matrices]} for g in groups
+def rules_of(optimizer: Optimizer) -> GroupRules | None:
+    """Return the rules by which `build_optimizer` grouped the parameters, if it did."""
+    return vars(local_optimizer(optimizer)).get("_group_rules")
+
+
+def complete_groups(optimizer: Optimizer, *groups: Group, as_in_0_1: bool = False) -> list[Group]:
+    """Return `groups` as `optimizer` would hold them, with its default settings."""
+    if isinstance(local := local_optimizer(optimizer), _SideBySide):
+        return local.split(list(groups), as_in_0_1)
+    for group in groups:  # in place, as torch does, since the caller may keep the dict
+        group.update(optimizer.defaults | local.defaults | group)
+    return list(groups)
+
+
+def default_groups(
+    optimizer: Optimizer, parameters: Iterable[Any], as_in_0_1: bool = False
+) -> list[Group]:
+    """Return the groups that `build_optimizer` would make of `parameters`, if it built this one."""
+    groups = rules.groups(parameters, as_in_0_1) if (rules := rules_of(optimizer)) else []
+    return complete_groups(optimizer, *groups, as_in_0_1=as_in_0_1)
+
+
+def regroup(optimizer: Optimizer, groups: list[Group]) -> None:
+    """Give `optimizer` these groups. Those that it already has in the same place stay."""
+    present = [list(map(id, group["params"])) for group in optimizer.param_groups]
+    if present != [list(map(id, group["params"])) for group in groups[: len(present)]]:
+        vars(optimizer)["_regrouped"] = True
+        optimizer.param_groups.clear()
+        local_optimizer(optimizer).param_groups.clear()
+    for group in groups[len(optimizer.param_groups) :]:
+        type(optimizer).add_param_group(optimizer, group)
+
+
+def was_regrouped(optimizer: object) -> bool:
+    """Return whether a resume has replaced the groups that `optimizer` was built with."""
+    return "_regrouped" in getattr(optimizer, "__dict__", ())
+
+
+def _accept_groups_of_0_1(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Let a loop without a trainer load a state that has the groups of version 0.1."""
+
+    def sizes(groups: list[Group]) -> list[int]:
+        return [len(group["params"]) for group in groups]
+
+    if sizes(state["param_groups"]) == sizes(optimizer.param_groups):
+        return
+    groups = default_groups(optimizer, parameters_of(optimizer), as_in_0_1=True)
+    if sizes(state["param_groups"]) == sizes(groups):
+        regroup(optimizer, groups)
+        # The scheduler takes its base rates from these, and they may have been edited.
+        state["param_groups"] = [
+            saved | {"initial_lr": group["lr"]} if "initial_lr" in saved else saved
+            for saved, group in zip(state["param_groups"], groups, strict=True)
         ]
-        if own := [group for group in own if group["params"]]:
-            members.append(kind(own, **arguments))
-    return _SideBySide(members)
 
 
 def step_with_closure(

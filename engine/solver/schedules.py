@@ -9,6 +9,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from engine.utils import InputError
 
+from .scheduler_groups import resize_lists, schedule_new_groups
+
 _END = 1 - 1e-12  # fvcore's schedulers are defined on [0, 1)
 
 
@@ -66,6 +68,8 @@ class LRMultiplier(LRScheduler):
         return [rate * factor for rate in self.base_lrs]
 
     def step(self, epoch: int | None = None) -> None:
+        if len(self.optimizer.param_groups) != len(self.base_lrs):
+            schedule_new_groups(self, self.optimizer.param_groups, len(self.base_lrs))
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self._last_lr = self.get_lr()  # torch's `get_last_lr` returns this
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
@@ -81,6 +85,7 @@ class LRMultiplier(LRScheduler):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the iteration. Later changes to the rates or the schedule take effect."""
+        resize_lists(self, self.optimizer.param_groups)
         self.last_epoch = state_dict["last_epoch"]
         if state_dict.get("first_lrs") == self._first_lrs:
             self.base_lrs = list(state_dict["base_lrs"])  # a hook may have changed them

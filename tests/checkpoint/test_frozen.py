@@ -31,7 +31,6 @@ SETTINGS = {
     "DATASETS.TRAIN": ["frozen_tokens"],
     "DATALOADER.NUM_WORKERS": 0,
     "HOOKS": [{"NAME": "EMA", "decay": 0.5}],
-    "PARALLEL.DDP.FIND_UNUSED_PARAMETERS": True,  # TMP
     "SOLVER.SAVE_FROZEN": False,
     "SOLVER.IMS_PER_BATCH": 8,
     "SOLVER.BASE_LR": 0.1,

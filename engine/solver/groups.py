@@ -1,0 +1,297 @@
+"""Follows an optimizer's parameter groups through a run, and restores them on a resume."""
+
+import logging
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from engine.parallel.optimizer_state import local_optimizer, parameters_of
+from engine.utils import InputError
+from engine.utils.errors import first_few
+
+from .grouping import Group
+from .optimizers import can_fuse_parameters, complete_groups, default_groups, regroup, rules_of
+
+logger = logging.getLogger(__name__)
+
+ADVICE = "Undo the change or, to keep only the weights, start a new run with MODEL.WEIGHTS."
+_IMPLEMENTATION = ("fused", "foreach", "capturable")
+_SET_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
+
+
+class GroupHistory:
+    """Records what each group of `optimizer` was built with, and which groups were added later.
+
+    It replaces the optimizer's `add_param_group` with one that skips the parameters of restored
+    groups, so that a hook may add its group again after a resume.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._reference = weakref.ref(optimizer)
+        self._built = [_settings(g) | {"params": list(g["params"])} for g in optimizer.param_groups]
+        # For each group. A user's added group has only the settings that it took from the defaults.
+        self._built_with = [_settings(group) for group in optimizer.param_groups]
+        self._built_count = len(self._built)
+        self._unfrozen: list[int] = []  # the groups that `add_unfrozen` added
+        self._restored: set[torch.Tensor] = set()
+        self._as_in_0_1 = False
+        self._has_started = self._is_adding = False
+        # In a notebook, an earlier trainer may have left its final rates in the same optimizer.
+        self._was_used = "add_param_group" in vars(local_optimizer(optimizer))
+        for each in {optimizer, local_optimizer(optimizer)}:
+            vars(each)["add_param_group"] = self._add_users_group
+
+    @property
+    def _optimizer(self) -> Any:
+        return self._reference()
+
+    def start(self) -> None:
+        """Note what a scheduler has put into the groups, unless training or a load has begun."""
+        if self._has_started:
+            return
+        self._has_started = True
+        groups = self._optimizer.param_groups
+        for built, record, group in zip(self._built, self._built_with, groups, strict=False):
+            built |= _scheduler_settings(group)
+            record |= _scheduler_settings(group)
+
+    # Adding groups
+
+    def _add_users_group(self, param_group: Group) -> None:
+        optimizer = self._optimizer
+        if self._is_adding:  # ZeRO passes this rank's share on
+            local = local_optimizer(optimizer)
+            return type(local).add_param_group(local, param_group)
+        given = param_group["params"]
+        if not isinstance(given, set):  # torch refuses a set
+            entries = [given] if isinstance(given, torch.Tensor) else list(given)
+            new = [entry for entry in entries if _tensor_of(entry) not in self._restored]
+            if entries and not new:
+                return None
+            param_group["params"] = new
+        held = {p for index in self._unfrozen for p in optimizer.param_groups[index]["params"]}
+        if not held.isdisjoint(map(_tensor_of, param_group["params"])):
+            raise InputError(
+                "These parameters joined the default optimizer when they were unfrozen, so "
+                "add_param_group cannot add them. Call it before the first step that trains them."
+            )
+        own = set(param_group)
+        for group in complete_groups(optimizer, param_group):
+            self._add(group, {k: v for k, v in _settings(group).items() if k not in own})
+
+    def add_unfrozen(self, parameters: Collection[nn.Parameter]) -> None:
+        """Add those of `parameters` that `build_optimizer` left out because they were frozen."""
+        optimizer = self._optimizer
+        if (rules := rules_of(optimizer)) is None:
+            return
+        for group in default_groups(optimizer, rules.frozen & {*parameters}, self._as_in_0_1):
+            if group.get("fused") and not can_fuse_parameters(group["params"]):
+                group["fused"] = None
+            built_with = _settings(group)
+            self._catch_up(group)
+            self._unfrozen.append(len(optimizer.param_groups))
+            self._add(group, built_with)
+            logger.info("The optimizer has a new group of %d parameters.", len(group["params"]))
+
+    def _catch_up(self, group: Group) -> None:
+        """Give `group` the rate that it would have if it had been there from the start."""
+        for other in self._optimizer.param_groups[: self._built_count]:
+            first = default_groups(self._optimizer, other["params"][:1], self._as_in_0_1)
+            if first and first[0]["lr"]:
+                ratio = group["lr"] / first[0]["lr"]
+                group.update({k: other[k] * ratio for k in ("lr", "initial_lr") if k in other})
+                return
+
+    def _add(self, group: Group, built_with: Group) -> None:
+        optimizer = self._optimizer
+        count = len(optimizer.param_groups)
+        self._is_adding = True
+        try:
+            type(optimizer).add_param_group(optimizer, group)
+        finally:
+            self._is_adding = False
+        self._built_with = [*_padded(self._built_with, count), built_with]
+
+    # Saving and loading
+
+    def state_dict(self, named: Mapping[str, nn.Parameter]) -> dict[str, Any]:
+        """Return the record, with the parameters under their names in `named`."""
+        names = {p: name for name, p in reversed(self._with_others(named).items())}
+        groups = self._optimizer.param_groups
+        return {
+            "built_with": _padded(self._built_with, len(groups)),
+            "groups": {
+                "parameters": [[names[p] for p in group["params"]] for group in groups],
+                "built": self._built_count,
+                "unfrozen": list(self._unfrozen),
+                "as_in_0_1": self._as_in_0_1,
+            },
+        }
+
+    def restore_groups(self, state: dict[str, Any], named: Mapping[str, nn.Parameter]) -> None:
+        """Give the optimizer the groups of the checkpoint, before its state is loaded."""
+        self.start()
+        optimizer, saved = self._optimizer, state["state"]["param_groups"]
+        if record := state.get("groups"):
+            members = self._members_by_name(record, self._with_others(named))
+            self._built_count, self._unfrozen = record["built"], list(record["unfrozen"])
+            self._as_in_0_1 = record["as_in_0_1"]
+        else:
+            members = self._members_in_0_1()
+            sizes = [len(group["params"]) for group in saved], list(map(len, members))
+            if sizes[0] != sizes[1]:
+                raise _other_groups("groups of {} parameters then, and of {} now".format(*sizes))
+        self._is_adding = True
+        try:
+            regroup(optimizer, [g | {"params": own} for g, own in zip(saved, members, strict=True)])
+        finally:
+            self._is_adding = False
+        self._restored = {p for own in members[self._built_count :] for p in own}
+
+    def _members_by_name(
+        self, record: dict[str, Any], named: Mapping[str, torch.Tensor]
+    ) -> list[list[torch.Tensor]]:
+        saved = [name for group in record["parameters"] for name in group]
+        built = {name for group in record["parameters"][: record["built"]] for name in group}
+        members = [list(group["params"]) for group in self._optimizer.param_groups]
+        if list(map(len, members)) == list(map(len, record["parameters"])) and set(saved) - {
+            *named
+        }:
+            return members  # a wrapper inside the model has changed the names
+        held = set(parameters_of(self._optimizer))
+        lacking = [n for n in saved if n not in named or (n in built and named[n] not in held)]
+        if lacking:
+            raise _other_groups(f"it lacks {first_few(lacking)}")
+        if extra := held - {named[name] for name in saved}:
+            raise _other_groups(f"it also has {first_few(n for n in named if named[n] in extra)}")
+        return [[named[name] for name in group] for group in record["parameters"]]
+
+    def _members_in_0_1(self) -> list[list[torch.Tensor]]:
+        """Version 0.1 saved no names, so its groups are found by the rules that it had."""
+        optimizer = self._optimizer
+        members = [list(group["params"]) for group in optimizer.param_groups]
+        if (rules := rules_of(optimizer)) is None:
+            return members
+        trained = set(parameters_of(optimizer)) - rules.frozen
+        now, then = (
+            [group["params"] for group in default_groups(optimizer, trained, as_in_0_1)]
+            for as_in_0_1 in (False, True)
+        )
+        self._as_in_0_1 = _ids(then) != _ids(now) and _ids(now) == _ids(members[: len(now)])
+        if not self._as_in_0_1:
+            return members
+        self._built_count += len(then) - len(now)
+        return then + members[len(now) :]
+
+    def _with_others(self, named: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Number the parameters that are outside the model, such as those of a loss."""
+        known = set(named.values())
+        others = [p for p in parameters_of(self._optimizer) if p not in known]
+        return {**named, **{f"(tensor {n} outside the model)": p for n, p in enumerate(others)}}
+
+    def apply_edits(self, state: dict[str, Any], named: Mapping[str, nn.Parameter]) -> None:
+        """Replace the loaded settings that this launch was built with other values of."""
+        groups = self._optimizer.param_groups
+        self._built_with = []
+        pairs = zip(groups, _padded(state["built_with"], len(groups)), strict=True)
+        for index, (group, then) in enumerate(pairs):
+            candidates = self._settings_now(index, then)
+            now = dict(candidates[0])
+            if split := [k for k in now if any(each.get(k) != now[k] for each in candidates)]:
+                now = {k: v for k, v in now.items() if k not in split}
+                now |= {key: then[key] for key in split if key in then}
+                _warn_of_split(split, group, named)
+            if self._was_used:
+                now |= {k: then[k] for k in now if k in then and now[k] == group.get(k)}
+            _edit(group, then, now)
+            self._built_with.append(now)
+
+    def _settings_now(self, index: int, then: Group) -> list[Group]:
+        """Return what this launch gives the parameters of a group. They may differ in it."""
+        optimizer = self._optimizer
+        parameters = set(optimizer.param_groups[index]["params"])
+        if index in self._unfrozen:
+            found = default_groups(optimizer, parameters, self._as_in_0_1)
+            if not can_fuse_parameters(parameters):
+                found = [group | {"fused": then.get("fused")} for group in found]
+        elif index >= self._built_count:
+            found = complete_groups(optimizer, {"params": list(parameters)})[:1]
+            found = [{key: value for key, value in found[0].items() if key in then}]
+        elif self._as_in_0_1 and (found := default_groups(optimizer, parameters, True)):
+            found = [self._as_built_in_0_1(group) for group in found]
+        else:
+            found = [group for group in self._built if not parameters.isdisjoint(group["params"])]
+        return [_settings(group) for group in found] or [then]
+
+    def _as_built_in_0_1(self, group: Group) -> Group:
+        """Add to a group of the old rules what a script or a scheduler did to this launch's."""
+        first = group["params"][0]
+        built = next(each for each in self._built if first in set(each["params"]))
+        (by_new_rules,) = default_groups(self._optimizer, [first])
+        same = [key for key, value in _settings(group).items() if by_new_rules.get(key) == value]
+        return (
+            group | {key: built[key] for key in same if key in built} | _scheduler_settings(built)
+        )
+
+
+def _edit(group: Group, then: Group, now: Group) -> None:
+    edited = {k: v for k, v in now.items() if k in _IMPLEMENTATION or v != then.get(k)}
+    if "max_momentum" in then and "initial_lr" in now and "max_momentum" not in now:
+        edited |= {k: now[k] for k in ("momentum", "betas") if k in now}  # it is no longer cycled
+    # A scheduler that was built before the trainer has already scaled `lr`.
+    base = "initial_lr" if "initial_lr" in then and "initial_lr" in now else "lr"
+    edited.pop("lr", None)
+    if base in now and now[base] != then[base]:
+        # The rates keep what the schedule has done so far.
+        for key in {"lr", "initial_lr"} & group.keys() - edited.keys():
+            edited[key] = now[base] * (group[key] / then[base]) if then[base] else now[base]
+    group.update(edited)
+
+
+def _warn_of_split(keys: Sequence[str], group: Group, named: Mapping[str, torch.Tensor]) -> None:
+    if shown := [key for key in keys if key not in ("name", *_SET_BY_SCHEDULERS)]:
+        members = set(group["params"])
+        logger.warning(
+            "A resumed run keeps its checkpoint's parameter groups. %s are one group there, so "
+            "they keep its %s, which this launch would set apart. To regroup them, start a new run "
+            "with MODEL.WEIGHTS.",
+            first_few(name for name, parameter in named.items() if parameter in members),
+            " and ".join(shown),
+        )
+
+
+def _other_groups(difference: str) -> InputError:
+    return InputError(
+        f"The optimizer's parameter groups are not the checkpoint's ({difference}), as happens "
+        f"when other layers are frozen. {ADVICE}"
+    )
+
+
+def _settings(group: Group) -> Group:
+    """A scheduler changes a rate that is a tensor in place, so it is copied."""
+    return {
+        key: value.clone() if isinstance(value, torch.Tensor) else value
+        for key, value in group.items()
+        if not key.startswith("param")
+    }
+
+
+def _scheduler_settings(group: Group) -> Group:
+    return {key: value for key, value in _settings(group).items() if key in _SET_BY_SCHEDULERS}
+
+
+def _padded(records: Sequence[Group], count: int) -> list[Group]:
+    """A script may change `param_groups` itself, which leaves no record."""
+    return [dict(records[index]) if index < len(records) else {} for index in range(count)]
+
+
+def _tensor_of(entry: Any) -> Any:
+    return entry[1] if isinstance(entry, tuple) else entry  # torch also takes named parameters
+
+
+def _ids(members: Sequence[Sequence[torch.Tensor]]) -> list[list[int]]:
+    return [list(map(id, own)) for own in members]
