@@ -459,7 +459,12 @@ class SimpleTrainer(TrainerBase):
     def _training_context(self) -> Iterator[None]:
         self._freezing.start()
         workers = self._loading.dead_workers
-        with super()._training_context(), workers.postponed(), self._step_start.training():
+        with (
+            self._optimizers.training(),
+            super()._training_context(),
+            workers.postponed(),
+            self._step_start.training(),
+        ):
             yield
 
     def _prepare_steps(self) -> None:

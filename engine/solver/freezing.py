@@ -53,7 +53,6 @@ class Freezing:
         if self._has_started:
             self._changed |= self._new_flags().keys()
         self._has_started = True
-        self._optimizers.start()
         self._list_parameters()
         if self._is_resumed:
             self._resumed_flags, self._is_resumed = self.state_dict(), False

@@ -26,8 +26,8 @@ _SET_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_mo
 class GroupHistory:
     """Records what each group of `optimizer` was built with, and which groups were added later.
 
-    It replaces the optimizer's `add_param_group` with one that skips the parameters of restored
-    groups, so that a hook may add its group again after a resume.
+    Until `stop`, it replaces the optimizer's `add_param_group` with one that skips the parameters
+    of restored groups, so that a hook may add its group again after a resume.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -41,16 +41,26 @@ class GroupHistory:
         self._as_in_0_1 = False
         self._has_started = self._is_adding = False
         # In a notebook, an earlier trainer may have left its final rates in the same optimizer.
-        self._was_used = "add_param_group" in vars(local_optimizer(optimizer))
-        for each in {optimizer, local_optimizer(optimizer)}:
-            vars(each)["add_param_group"] = self._add_users_group
+        self._was_used = "_was_trained" in vars(local_optimizer(optimizer))
+        self._intercept()
 
     @property
     def _optimizer(self) -> Any:
         return self._reference()
 
+    def _intercept(self) -> None:
+        for each in {self._optimizer, local_optimizer(self._optimizer)}:
+            vars(each)["add_param_group"] = self._add_users_group
+
+    def stop(self) -> None:
+        """Give the optimizer its own `add_param_group` back. Call this when training ends."""
+        for each in {self._optimizer, local_optimizer(self._optimizer)}:
+            vars(each).pop("add_param_group", None)
+            vars(each)["_was_trained"] = True
+
     def start(self) -> None:
-        """Note what a scheduler has put into the groups, unless training or a load has begun."""
+        """Call this when training or a load begins, to note what a scheduler put in the groups."""
+        self._intercept()
         if self._has_started:
             return
         self._has_started = True

@@ -1,6 +1,7 @@
 """Saves and loads optimizers, so that edited settings take effect on a resume."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -40,10 +41,16 @@ class OptimizerState:
             self._histories[optimizer] = GroupHistory(optimizer)
         return self._histories[optimizer]
 
-    def start(self) -> None:
-        """Call this when training starts, by which time the schedulers are built."""
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Enter this for all of `train`, by which time the schedulers are built."""
         for objective in self._objectives.values():
             self._history(objective.optimizer).start()
+        try:
+            yield
+        finally:
+            for history in list(self._histories.values()):
+                history.stop()
 
     def add_unfrozen(self, parameters: Iterable[nn.Parameter]) -> set[nn.Parameter]:
         """Give the default optimizers their unfrozen parameters. Return those that none trains."""
