@@ -76,5 +76,7 @@ def import_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         {"state": {n: each for n, each in state.items() if each}, "param_groups": own_groups}
     )
     for group, own in zip(optimizer.param_groups, local.param_groups, strict=True):
-        group.update({key: value for key, value in own.items() if key != "params"})
+        settings = own | {"params": group["params"]}
+        group.clear()
+        group.update(settings)
     optimizer.state = local.state

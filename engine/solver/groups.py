@@ -36,6 +36,7 @@ class GroupHistory:
         # For each group. A user's added group has only the settings that it took from the defaults.
         self._built_with = [_settings(group) for group in optimizer.param_groups]
         self._built_count = len(self._built)
+        self._has_names = "param_names" in optimizer.param_groups[0]
         self._unfrozen: list[int] = []  # the groups that `add_unfrozen` added
         self._restored: set[torch.Tensor] = set()
         self._as_in_0_1 = False
@@ -145,22 +146,24 @@ class GroupHistory:
     def restore_groups(self, state: dict[str, Any], named: Mapping[str, nn.Parameter]) -> None:
         """Give the optimizer the groups of the checkpoint, before its state is loaded."""
         self.start()
-        optimizer, saved = self._optimizer, state["state"]["param_groups"]
         if record := state.get("groups"):
             members = self._members_by_name(record, self._with_others(named))
             self._built_count, self._unfrozen = record["built"], list(record["unfrozen"])
             self._as_in_0_1 = record["as_in_0_1"]
         else:
             members = self._members_in_0_1()
-            sizes = [len(group["params"]) for group in saved], list(map(len, members))
-            if sizes[0] != sizes[1]:
-                raise _other_groups("groups of {} parameters then, and of {} now".format(*sizes))
         self._is_adding = True
         try:
-            regroup(optimizer, [g | {"params": own} for g, own in zip(saved, members, strict=True)])
+            regroup(self._optimizer, [self._blank_group(own) for own in members])
         finally:
             self._is_adding = False
         self._restored = {p for own in members[self._built_count :] for p in own}
+
+    def _blank_group(self, parameters: list[torch.Tensor]) -> Group:
+        """Return a group that torch accepts. The loaded state then replaces its settings."""
+        first = self._built[0]
+        names = {"param_names": [""] * len(parameters)} if self._has_names else {}
+        return _settings(first) | names | {"params": parameters}
 
     def _members_by_name(
         self, record: dict[str, Any], named: Mapping[str, torch.Tensor]
@@ -175,9 +178,9 @@ class GroupHistory:
         held = set(parameters_of(self._optimizer))
         lacking = [n for n in saved if n not in named or (n in built and named[n] not in held)]
         if lacking:
-            raise _other_groups(f"it lacks {first_few(lacking)}")
+            raise other_groups(f"it lacks {first_few(lacking)}")
         if extra := held - {named[name] for name in saved}:
-            raise _other_groups(f"it also has {first_few(n for n in named if named[n] in extra)}")
+            raise other_groups(f"it also has {first_few(n for n in named if named[n] in extra)}")
         return [[named[name] for name in group] for group in record["parameters"]]
 
     def _members_in_0_1(self) -> list[list[torch.Tensor]]:
@@ -274,7 +277,8 @@ def _warn_of_split(keys: Sequence[str], group: Group, named: Mapping[str, torch.
         )
 
 
-def _other_groups(difference: str) -> InputError:
+def other_groups(difference: object) -> InputError:
+    """Return the error for an optimizer that cannot take the checkpoint's groups."""
     return InputError(
         f"The optimizer's parameter groups are not the checkpoint's ({difference}), as happens "
         f"when other layers are frozen. {ADVICE}"

@@ -14,7 +14,7 @@ from engine.parallel.optimizer_state import local_optimizer, parameters_of
 from engine.parallel.wrappers import named_parameters
 from engine.utils import InputError
 
-from .groups import ADVICE, GroupHistory
+from .groups import ADVICE, GroupHistory, other_groups
 
 
 class OptimizerState:
@@ -85,7 +85,10 @@ class OptimizerState:
         for name, objective in self._objectives.items():
             optimizer, history = objective.optimizer, self._history(objective.optimizer)
             history.restore_groups(state[name], named)
-            self._strategy.load_optimizer_state(optimizer, state[name]["state"])
+            try:
+                self._strategy.load_optimizer_state(optimizer, state[name]["state"])
+            except ValueError as error:
+                raise other_groups(error) from error
             history.apply_edits(state[name], named)
             _match_layouts(optimizer)
 

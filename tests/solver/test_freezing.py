@@ -294,6 +294,17 @@ def test_an_override_of_the_step_may_unfreeze_before_it_calls_the_base_class():
     assert not torch.equal(model.layers[0].weight, network().layers[0].weight)
 
 
+def test_an_optimizer_of_named_parameters_gets_its_added_group_back():
+    def named(model):
+        return torch.optim.SGD(model.layers[2:].named_parameters(), 0.1)
+
+    first, second = plain_trainer(named), plain_trainer(named)
+    first.train(0, 1)
+    first.optimizer.add_param_group({"params": first.model.layers[0].named_parameters(), "lr": 1})
+    second.load_state_dict(first.state_dict())
+    assert second.optimizer.state_dict() == first.optimizer.state_dict()
+
+
 def test_a_step_that_keeps_zeroed_gradients_does_not_move_frozen_weights():
     class Zeroing(torch.optim.SGD):
         def zero_grad(self):
