@@ -14,7 +14,6 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 
 from engine import comm
-from engine.data.duplicates import STEPS_TO_COMPARE
 from engine.data.feed import make_feed
 from engine.events import EventStorage, get_event_storage
 from engine.launcher.failure import set_iteration
@@ -473,9 +472,10 @@ class SimpleTrainer(TrainerBase):
         self.strategy.warm_up(self.model)
         self._data_loader_iter.start()
         self.ranks_share_epochs = self._data_loader_iter.ends_epochs_together()
+        self._steps_before_comparing = self._data_loader_iter.steps_before_comparing()
 
     def _take_step(self) -> StepResult | None:
-        if self.iter == self.start_iter + STEPS_TO_COMPARE:
+        if self.iter - self.start_iter == self._steps_before_comparing:
             self._data_loader_iter.compare_ranks(self.strategy.mesh)
         self._step_start.record()
         self.before_step()

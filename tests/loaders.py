@@ -300,6 +300,7 @@ WITH_STATE = {
 WOUND = {
     "stream": lambda _: DataLoader(Stream(), 4),
     "stream, workers": lambda _: DataLoader(Stream(), 4, **TWO),
+    "stream, torchdata": lambda _: torchdata_loader(Stream(), 4),
     "stream, built": lambda _: built(2, dataset=Stream()),
     "list": lambda _: [pair(index) for index in own_indices(10)],
     "generator": lambda _: forever(shuffled()),

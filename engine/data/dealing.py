@@ -17,7 +17,7 @@ from engine.utils import preserved_random_state
 from .digests import digest
 from .feed import Share, length_of
 from .fingerprint import fingerprint
-from .generators import global_states
+from .generators import PrivateGenerators, global_states
 from .indexed import index_sampler, is_indexed
 from .iterable import StatefulLoader, has_state
 from .loaders import BatchLoader, TrainLoader
@@ -25,7 +25,7 @@ from .object_state import ObjectState, parts_of
 from .samplers import InferenceSampler, StreamSampler
 from .state_trial import copy_of
 from .summaries import is_shard
-from .workers import is_standard, start_iterator, worker_options
+from .workers import is_standard, start_iterator, temporary_workers, worker_options
 
 _BATCHES, _INDEX_BATCHES = 2, 64  # how many the ranks compare
 
@@ -40,9 +40,9 @@ def share_of(loader: Any) -> Share:
     if isinstance(loader, TrainLoader):
         return Share(loader, loader.epoch_size / (loader.batch_size * mesh.data_size))
     length = length_of(loader)
+    private = PrivateGenerators(comm.broadcast(global_states()))
     if isinstance(loader, Iterator) and mesh.data_size > 1:
-        with preserved_random_state(seed=0):
-            first = list(itertools.islice(loader, _BATCHES))
+        first: list[Any] = private.call(list, itertools.islice(loader, _BATCHES))
         loader, split = itertools.chain(first, loader), _differs(digest(first))
     else:
         split = is_split(loader)
@@ -50,11 +50,10 @@ def share_of(loader: Any) -> Share:
         lengths = comm.all_gather(length)
         return Share(loader, None if None in lengths else max(filter(None, lengths), default=0))
     ordering = _ordering(loader)
-    random, generators = comm.broadcast((global_states(), ordering.generators()))
-    ordering.set_generators(generators)
+    ordering.set_generators(comm.broadcast(ordering.generators()))
     torch.empty((), dtype=torch.int64).random_()  # as a loader does; a later call has a new order
     per_epoch = None if length is None else length / mesh.data_size
-    return Share(loader, per_epoch, mesh.data_rank, mesh.data_size, random)
+    return Share(loader, per_epoch, mesh.data_rank, mesh.data_size, private.states())
 
 
 def is_split(loader: Any) -> bool:
@@ -70,10 +69,13 @@ def is_split(loader: Any) -> bool:
     if any(comm.all_gather(_declares_split(loader))) or _differs(length_of(loader)):
         return True
     if is_indexed(loader):
+        if any(isinstance(each, Iterator) for each in (loader.sampler, loader.batch_sampler)):
+            return True  # a comparison would use it up, and the trainer warns of identical batches
         with _as_on_rank_0(loader):
             indices = list(itertools.islice(index_sampler(loader), _INDEX_BATCHES))
         return _differs(digest(indices)) or _has_own_samples(loader, indices)
-    with _as_on_rank_0(loader):
+    stages = parts_of(loader, only_stages=True).values()
+    with _as_on_rank_0(loader), temporary_workers(s for s in stages if isinstance(s, DataLoader)):
         return _differs(digest(_first_batches(loader)))
 
 

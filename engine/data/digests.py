@@ -1,5 +1,6 @@
 """Checksums of batches and indices, which are the same in every process."""
 
+import itertools
 import zlib
 from collections.abc import Iterator, Mapping
 from numbers import Number
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-_DEEPEST = 8
+_DEEPEST, _MOST_PARTS = 8, 10_000
+_BY_SIZE = {1: torch.uint8, 2: torch.int16}
 
 
 def digest(value: Any) -> int:
@@ -18,15 +20,15 @@ def digest(value: Any) -> int:
 
 def part_digests(value: Any) -> list[int]:
     """Return a checksum for each tensor, array or list of numbers in nested `value`."""
-    return [zlib.crc32(part) for part in _parts(value, _DEEPEST)]
+    return [zlib.crc32(part) for part in itertools.islice(_parts(value, _DEEPEST), _MOST_PARTS)]
 
 
 def _parts(value: Any, depth: int) -> Iterator[Any]:
     if isinstance(value, torch.Tensor):
-        # A device is never read, since that would wait for it.
-        if value.is_cpu and value.layout == torch.strided and not value.is_nested:
-            flat = value.detach().resolve_conj().reshape(-1)
-            yield flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data
+        if _is_readable(value):
+            # NumPy lacks some types, such as bfloat16.
+            bits = value.detach().resolve_conj().view(_BY_SIZE.get(value.itemsize, value.dtype))
+            yield bits.numpy().tobytes()
     elif isinstance(value, bytes):
         yield value
     elif isinstance(value, str | Number | range) or _is_flat(value):
@@ -36,7 +38,7 @@ def _parts(value: Any, depth: int) -> Iterator[Any]:
         yield from _parts(array.tolist(), depth - 1) if array.dtype.hasobject else [array.tobytes()]
     elif depth > 0:
         if not isinstance(value, list | tuple | Mapping):
-            value = getattr(value, "__dict__", ())
+            value, depth = getattr(value, "__dict__", ()), depth - 2  # objects may form cycles
         if isinstance(value, Mapping):  # its order may come from a set, which differs by process
             value = [value[key] for key in sorted(value, key=str)]
         for item in value:
@@ -45,3 +47,10 @@ def _parts(value: Any, depth: int) -> Iterator[Any]:
 
 def _is_flat(value: Any) -> bool:
     return type(value) in (list, tuple) and {*map(type, value)} <= {int, float, str}
+
+
+def _is_readable(tensor: torch.Tensor) -> bool:
+    """A device is never read, since that would wait for it. A fake tensor has no values."""
+    is_real = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_real and is_dense and tensor.is_cpu

@@ -14,7 +14,12 @@ from .indexed import is_indexed
 
 logger = logging.getLogger(__name__)
 
-STEPS_TO_COMPARE = 2  # with one batch, a copy cannot be told from constant data
+BATCHES_TO_COMPARE = 2  # with one batch, a copy cannot be told from constant data
+_MAP_CURE = "Give the DataLoader a DistributedSampler, or train with engine.fit, which deals them."
+_ITERABLE_CURE = (
+    "Split the data by engine.comm.get_rank(), as datasets.distributed.split_dataset_by_node and "
+    "webdataset.split_by_node do, or train with engine.fit, which deals the batches."
+)
 
 
 class FirstBatches:
@@ -32,7 +37,7 @@ class FirstBatches:
         parts = self._parts
         parts.append(part_digests(batch))
         self._indices.append(digest(indices))
-        self.is_complete = len(parts) >= max(STEPS_TO_COMPARE, self._workers + 1)
+        self.is_complete = len(parts) >= max(BATCHES_TO_COMPARE, self._workers + 1)
         if self.is_complete and self._workers > 1 and parts[0] == parts[1] != parts[-1]:
             logger.warning(
                 "The loader's workers give identical batches, so each sample is used %d times. "
@@ -41,37 +46,28 @@ class FirstBatches:
                 self._workers,
             )
 
-    def compare_ranks(self, mesh: Mesh, is_dealt: bool) -> None:
-        """Warn if two ranks that should not have got the same samples. All must call this."""
-        if is_dealt or mesh.data_size == 1:
-            return
-        loader = self._loader
-        samples = (self._indices, fingerprint(loader.dataset)) if is_indexed(loader) else None
-        shares = comm.all_gather((self._parts[:STEPS_TO_COMPARE], samples))[:: mesh.model_size]
-        first_with: dict[Any, int] = {}
-        for share, (parts, samples) in enumerate(shares):
-            for sign in _signs(parts, samples):
-                if (other := first_with.setdefault(sign, share)) != share:
-                    ranks = other * mesh.model_size, share * mesh.model_size
-                    cure = _MAP_CURE if samples else _ITERABLE_CURE
-                    logger.warning(_SAME_BATCHES, *ranks, cure)
-                    return
+    def signs(self) -> dict[str, str]:
+        """Return values that two ranks share only if they have the same samples, with the cure.
+
+        Constant data gives none. Augmentation hides the same samples, but not their labels.
+        """
+        parts = self._parts[:BATCHES_TO_COMPARE]
+        if len(parts) < BATCHES_TO_COMPARE or parts[0] == parts[1]:
+            return {}
+        if not is_indexed(self._loader):
+            return {repr(parts): _ITERABLE_CURE}
+        samples = self._indices, fingerprint(self._loader.dataset)
+        varying = [(samples, pair) for pair in zip(*parts, strict=False) if pair[0] != pair[1]]
+        return dict.fromkeys(map(repr, [parts, *varying]), _MAP_CURE)
 
 
-_SAME_BATCHES = "Ranks %d and %d get identical batches, so they repeat each other's work. %s"
-_MAP_CURE = "Give the DataLoader a DistributedSampler, or train with engine.fit, which deals them."
-_ITERABLE_CURE = (
-    "Split the data by engine.comm.get_rank(), as datasets.distributed.split_dataset_by_node and "
-    "webdataset.split_by_node do, or train with engine.fit, which deals the batches."
-)
-
-
-def _signs(parts: list[list[int]], samples: Any) -> list[Any]:
-    """Return values that two ranks share only if they have the same samples.
-
-    Constant data gives none. Augmentation hides the same samples, but not their labels.
-    """
-    if len(parts) < STEPS_TO_COMPARE or parts[0] == parts[1]:
-        return []
-    varying = [pair for pair in zip(*parts, strict=False) if pair[0] != pair[1]]
-    return [repr(parts), *(repr((samples, pair)) for pair in varying if samples)]
+def warn_of_identical_ranks(first_batches: FirstBatches | None, mesh: Mesh) -> None:
+    """Warn if two ranks with different shares have got the same samples. All must call this."""
+    by_rank = comm.all_gather(first_batches.signs() if first_batches else {})
+    first_with: dict[str, int] = {}
+    for rank in range(0, len(by_rank), mesh.model_size):
+        for sign, cure in by_rank[rank].items():
+            if (other := first_with.setdefault(sign, rank)) != rank:
+                message = "Ranks %d and %d get identical batches, so they repeat each other's work."
+                logger.warning(f"{message} %s", other, rank, cure)
+                return

@@ -1,5 +1,6 @@
 """Turning any loader into an endless iterator of batches on the device."""
 
+import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +16,7 @@ from engine.protocols import HasEpochSize, SetsEpoch, Stateful, implements
 from engine.utils import InputError, to_device
 from engine.utils.random_state import preserved_cpu_generators, snapshot_generators
 
-from .duplicates import FirstBatches
+from .duplicates import BATCHES_TO_COMPARE, FirstBatches, warn_of_identical_ranks
 from .generators import PrivateGenerators
 from .indexed import IndexedReader, is_indexed
 from .iterable import StatefulLoader, has_state
@@ -89,6 +90,7 @@ class Feed:
     def __init__(self, loader: Any, guard: AbstractContextManager[None]) -> None:
         self.loader = loader
         self._guard = guard
+        self._first_batches: FirstBatches | None = None  # if they may be another rank's too
 
     @property
     def epoch(self) -> int:
@@ -110,10 +112,21 @@ class Feed:
 
     def start(self) -> None:
         """Start the loader, and warn if no resume can be exact. All ranks must call this."""
-        raise NotImplementedError
+        for reason in dict.fromkeys(filter(None, comm.all_gather(self._start()))):
+            logger.warning("A resume of this run is not exact. %s", reason)
+
+    def _start(self) -> str | None:
+        """Return why a resume cannot be exact, if that is known."""
+        return None
+
+    def steps_before_comparing(self) -> int | None:
+        """Return when to call `compare_ranks`, if it is needed. All ranks must call this."""
+        is_needed = comm.get_world_size() > 1 and any(comm.all_gather(bool(self._first_batches)))
+        return BATCHES_TO_COMPARE if is_needed else None
 
     def compare_ranks(self, mesh: Mesh) -> None:
         """Warn if ranks have got the same batches so far. All ranks must call this."""
+        warn_of_identical_ranks(self._first_batches, mesh)
 
     def __iter__(self) -> "Feed":
         return self
@@ -157,9 +170,6 @@ class StreamFeed(Feed):
     def epoch(self) -> int:
         return self._stream.position // self._stream.sampler.epoch_size
 
-    def start(self) -> None:
-        """Its workers start with the first batch."""
-
     def _load(self) -> Any:
         if self._iterator is None:
             self._iterator = iter(self._stream)
@@ -199,7 +209,7 @@ class EpochFeed(Feed):
         self._passes, self._taken, self._turn = epoch, 0, 0
         self._is_open = self._is_examined = False
         self._saved: State | None = None  # of the reader, which `_open` has yet to reach
-        self._first_batches = FirstBatches(share.loader)
+        self._first_batches = FirstBatches(share.loader) if share.turns == 1 else None
         # Opening a pass draws, even from a loader that needs no generators in other steps.
         self._restore_generators: Callable[[], None] | None = None
         self.mark()
@@ -217,16 +227,11 @@ class EpochFeed(Feed):
             return self.loader.epoch_size
         return -1 if self._private else self._length
 
-    def start(self) -> None:
+    def _start(self) -> str | None:
         if not self._is_open:
             self._open(examine=not self._is_examined)
             self._is_examined = True
-        reasons = comm.all_gather(self._reader.inexact)
-        for reason in dict.fromkeys(filter(None, reasons)):
-            logger.warning("A resume of this run is not exact. %s", reason)
-
-    def compare_ranks(self, mesh: Mesh) -> None:
-        self._first_batches.compare_ranks(mesh, is_dealt=bool(self._private))
+        return self._reader.inexact
 
     def _open(self, examine: bool = False) -> None:
         share, loader = self._share, self._share.loader
@@ -249,8 +254,8 @@ class EpochFeed(Feed):
         while self._turn != turn:
             self._advance(self._reader.skip)
         batch = self._advance(self._reader.read)
-        if not self._first_batches.is_complete:
-            self._first_batches.add(batch, getattr(self._reader, "indices", None))
+        if self._first_batches and not self._first_batches.is_complete:
+            self._first_batches.add(batch, self._reader.indices)
         for _ in range(turns - turn - 1):
             self._advance(self._reader.skip)
         return to_device(batch, self._device)
@@ -305,7 +310,9 @@ class EpochFeed(Feed):
 
     def load_state_dict(self, state: State) -> None:
         loader = self._share.loader
-        if "loader" in state:  # from version 0.1, or from a `TrainLoader`
+        if "loader" in state and isinstance(loader, StatefulLoader):  # from version 0.1
+            state = state | {DatasetStateReader.key: state, "setup": {"workers": 0}}
+        elif "loader" in state:
             state = state | {StatefulReader.key: state}
         if StatefulReader.key in state and implements(loader, Stateful):
             self._reader = StatefulReader(loader, self._private)
@@ -319,7 +326,7 @@ class EpochFeed(Feed):
             self._saved = self._reader.load(saved, self._adapt_to_changes(state.get("setup", {})))
             if isinstance(self._reader, StatefulReader) and not self._saved:
                 self._taken = 0
-        if isinstance(self._reader, DatasetStateReader) and "setup" in state:
+        if isinstance(self._reader, DatasetStateReader) and "inexact" in state:
             self._is_examined, self._reader.inexact = True, state["inexact"]
         self.mark()
 
@@ -345,4 +352,9 @@ def _reader_for(loader: Any) -> type[Reader]:
         return IndexedReader
     if isinstance(loader, StatefulLoader) or (is_standard(loader) and has_state(loader.dataset)):
         return DatasetStateReader
+    # torchdata would save the state of the data set's iterator, but a generator has none.
+    if is_standard(loader) and inspect.isgeneratorfunction(
+        getattr(loader.dataset, "__iter__", None)
+    ):
+        return WindingReader
     return StatefulReader if implements(loader, Stateful) else WindingReader

@@ -15,9 +15,10 @@ def fingerprint(dataset: Any) -> int:
     """Return a checksum of the settings of `dataset`, and of a few items of each of its lists."""
     values: list[Any] = []
     for part in parts_of(dataset, with_arrays=True).values():
-        if isinstance(part, np.ndarray | torch.Tensor):
+        is_dense = isinstance(part, torch.Tensor) and part.layout == torch.strided
+        if isinstance(part, np.ndarray) or (is_dense and not part.is_nested):
             values += _some_items(part.reshape(-1) if part.ndim == 0 else part)
-        elif isinstance(part, list | tuple | range):
+        elif type(part) in (list, tuple, range):
             values += _some_items(part)
         elif isinstance(part, dict):
             values += _some_items([each for each in part.values() if isinstance(each, int | str)])

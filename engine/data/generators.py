@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.random import mtrand
 
-from engine.utils.random_state import numpy_state, seed_cpu_generators
+from engine.utils.random_state import mt19937_words, numpy_state, seed_cpu_generators
 
 T = TypeVar("T")
 State = tuple[Any, ...]  # the name of the kind of generator, and plain values
@@ -20,7 +21,6 @@ _NUMPY: Any = np.random.rand
 _PYTHON: Any = random.random
 GLOBALS = {"torch": torch.default_generator, "numpy": _NUMPY.__self__, "python": _PYTHON.__self__}
 
-_set_bit_generator = np.random.mtrand.set_bit_generator
 _LONGEST_LOG = 1000  # each entry takes about 5 kB in a checkpoint
 
 
@@ -101,8 +101,8 @@ class PrivateGenerators:
         """Return `function(*arguments)`. With `keep`, the next call continues after its draws."""
         generator = torch.default_generator
         of_torch, of_python = generator.get_state(), random.getstate()
-        bits = np.random.get_bit_generator()  # an exchange is much faster than NumPy's `set_state`
-        _set_bit_generator(self._bits)
+        bits = mtrand.get_bit_generator()  # an exchange is much faster than NumPy's `set_state`
+        mtrand.set_bit_generator(self._bits)
         if keep:
             generator.set_state(self._torch)
             random.setstate(self._python)
@@ -113,10 +113,15 @@ class PrivateGenerators:
                 self._torch, self._python = generator.get_state(), random.getstate()
             generator.set_state(of_torch)
             random.setstate(of_python)
-            _set_bit_generator(bits)
+            mtrand.set_bit_generator(bits)
 
     def states(self) -> dict[str, State]:
-        return self.call(global_states)
+        words = np.frombuffer(mt19937_words(self._bits), np.uint32)
+        return {
+            "torch": _packed("torch", self._torch.numpy().tobytes()),
+            "numpy": _packed("numpy", ("MT19937", words[:-1], int(words[-1]), 0, 0.0)),
+            "python": _packed("python", self._python),
+        }
 
     def load(self, states: dict[str, State]) -> None:
         self.call(set_global_states, states)

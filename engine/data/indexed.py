@@ -15,16 +15,16 @@ from engine.protocols import DeclaresDeterminism, SetsEpoch, Stateful, implement
 from engine.utils import report_progress
 from engine.utils.random_state import seed_cpu_generators
 
-from .generators import PrivateGenerators, global_states, seed_generator
+from .generators import PrivateGenerators, global_states, seed_generator, state_of, with_state
 from .object_state import ObjectState, own_generators
 from .reader import Position, Reader, State
 from .replay import RecordedPass, only_randomness
-from .workers import is_standard, start_iterator, worker_options
+from .workers import has_live_workers, is_standard, start_iterator, worker_options
 
 # These draw only for their first index, if they draw from a global generator.
-_EAGER_SAMPLERS = (
+_TORCH_SAMPLERS = (
     *(data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler),
-    *(data.WeightedRandomSampler, data.DistributedSampler, list, tuple, range),
+    *(data.WeightedRandomSampler, data.DistributedSampler),
 )
 _BATCHES_AT_ONCE = 64  # from a sampler with private generators, which take time to exchange
 _ODD = 0x9E3779B97F4A7C15
@@ -51,21 +51,21 @@ class IndexedReader(Reader):
         super().__init__(loader, private)
         sampler = index_sampler(loader)
         inner = sampler.sampler if type(sampler) is data.BatchSampler else sampler
-        self._is_eager = type(inner) in _EAGER_SAMPLERS
+        self._is_eager = type(inner) in (*_TORCH_SAMPLERS, list, tuple, range)
         self._is_random = not _is_deterministic(loader)
         in_process = self._is_random and not loader.num_workers and not private
         self.draws = in_process or not self._is_eager
         self._sampling = ObjectState([sampler, loader.generator])
         self._augmenting = ObjectState(in_process and [loader.dataset, loader.collate_fn], False)
+        self._scratch = PrivateGenerators(global_states()) if private else None
         self._keys = _Keys()
         self._batch_loader: Any = None
         self._order: _Order | None = None
         self._batches: Iterator[Any] = iter(())
         self._taken = 0
-        self.indices: Any = None  # of the latest batch
         # torch draws a seed when it starts workers. Persistent ones keep it, and their epoch.
         self._seed = self._first_epoch = 0
-        self._has_workers = getattr(loader, "_iterator", None) is not None
+        self._has_workers = has_live_workers(loader)
         self._draws_seed = True
 
     def setup(self) -> dict[str, Any]:
@@ -73,6 +73,9 @@ class IndexedReader(Reader):
         setup = {"samples": len(loader.dataset) if hasattr(loader.dataset, "__len__") else None}
         if not self._is_eager or (self._is_random and not self._private):
             setup["use of workers"] = bool(loader.num_workers)
+        # How far the sampler runs ahead decides which numbers it draws, if the model draws too.
+        if self._order is None or self._order.recorded.shares_generators:
+            setup["prefetched batches"] = loader.num_workers * (loader.prefetch_factor or 0)
         return setup | {"persistent_workers": loader.persistent_workers}
 
     def load(self, state: State, changed: set[str]) -> State | None:
@@ -131,7 +134,7 @@ class IndexedReader(Reader):
         loader = self.loader
         if self._batch_loader is None:
             is_seeded = self._is_random and bool(loader.num_workers or self._private)
-            batches = _Batches(loader, is_seeded)
+            batches = _Batches(loader, is_seeded, None if loader.num_workers else self._scratch)
             if not loader.num_workers and not loader.pin_memory:
                 return map(batches.__getitem__, keys)
             options = worker_options(loader)
@@ -237,21 +240,30 @@ class _Keys:
 
 
 class _Batches(data.Dataset[Any]):
-    """The batches of `loader`, by a seed and their indices."""
+    """The batches of `loader`, by a seed and their indices.
 
-    def __init__(self, loader: DataLoader[Any], is_seeded: bool) -> None:
+    Args:
+        scratch: what to seed in place of the global generators, in the rank's own process.
+    """
+
+    def __init__(self, loader: Any, is_seeded: bool, scratch: PrivateGenerators | None) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
         self._is_batched = loader.batch_sampler is not None
-        self._is_seeded = is_seeded
-        in_process = is_seeded and not loader.num_workers
-        self._private = PrivateGenerators(global_states()) if in_process else None
+        self._is_seeded, self._scratch = is_seeded, scratch
         self._generators: list[Any] | None = None
+        self._is_tensors = (  # then indexing gives what stacking the samples does, much faster
+            type(self._dataset) is data.TensorDataset
+            and type(loader.batch_sampler) is data.BatchSampler
+            and type(loader.batch_sampler.sampler) in _TORCH_SAMPLERS
+            and self._collate is data.default_collate
+            and all(t.layout == torch.strided and t.is_contiguous() for t in self._dataset.tensors)
+        )
 
     def __getitem__(self, key: tuple[int, Any]) -> Any:
         if not self._is_seeded:
             return self._fetch(key[1])
-        if self._private:
-            return self._private.call(self._fetch_seeded, *key, keep=False)
+        if self._scratch:
+            return self._scratch.call(self._fetch_seeded, *key, keep=False)
         return self._fetch_seeded(*key)
 
     def _fetch_seeded(self, seed: int, indices: Any) -> Any:
@@ -265,14 +277,23 @@ class _Batches(data.Dataset[Any]):
             if len(known) == len(self._generators):  # else one was created on its first use
                 return batch
         seed_cpu_generators(seed)
+        # The sampler may draw from the data set's generator too.
+        before = [(each, state_of(each)) for each in self._generators if self._scratch]
         for offset, generator in enumerate(self._generators, 1):
             seed_generator(generator, seed + offset)
-        return self._fetch(indices)
+        try:
+            return self._fetch(indices)
+        finally:
+            for generator, state in before:
+                with_state(generator, state)
 
     def _fetch(self, indices: Any) -> Any:
         dataset = self._dataset
         if not self._is_batched:
             return self._collate(dataset[indices])
+        if self._is_tensors:
+            rows = torch.as_tensor(indices, dtype=torch.int64, device="cpu")
+            return [tensor[rows] for tensor in dataset.tensors]
         fetch = getattr(dataset, "__getitems__", None)
         return self._collate(fetch(indices) if fetch else [dataset[index] for index in indices])
 

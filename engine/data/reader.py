@@ -34,6 +34,7 @@ class Reader:
         key: the name of this reader's entry in the feed's state.
         draws: whether reading a batch may draw from the global generators.
         inexact: why a resume cannot be exact, if that is known.
+        indices: those of the latest batch's samples, if the loader has indices.
     """
 
     key: ClassVar[str]
@@ -42,6 +43,7 @@ class Reader:
         self.loader = loader
         self.draws = True
         self.inexact: str | None = None
+        self.indices: Any = None
         self._private = private
         if getattr(loader, "num_workers", 0) and getattr(loader, "in_order", True) is False:
             self.inexact = (

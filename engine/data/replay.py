@@ -45,6 +45,11 @@ class RecordedPass:
         self._start = objects.capture()
         self._private_start = private and private.states()
 
+    @property
+    def shares_generators(self) -> bool:
+        """Whether it has drawn late from a global generator that something else draws from."""
+        return max(self._log.entries, default=0) > 1
+
     def open(self, create_iterator: Callable[[], Iterator[Any]]) -> None:
         self._iterator = self._call(create_iterator)
 

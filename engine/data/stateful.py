@@ -22,7 +22,9 @@ class StatefulReader(Reader):
     def __init__(self, loader: Any, private: PrivateGenerators | None) -> None:
         super().__init__(loader, private)
         self._batches: Iterator[Any] = iter(())
-        self._copy = StateCopy(_state_reader(loader, private), keeps_large=True)
+        self._read_state = _state_reader(loader, private)
+        copies = not isinstance(loader, StatefulLoader)
+        self._copy = StateCopy(self._read_state, keeps_large=True, copies=copies)
         self._copied_at: int | None = None  # in this pass
 
     def load(self, state: State, changed: set[str]) -> State | None:
@@ -57,10 +59,10 @@ class StatefulReader(Reader):
         return lambda: state and state | {"replay": replay}
 
     def state(self) -> State | None:
-        return _state_reader(self.loader, self._private)()
+        return self._read_state()
 
     def state_before_opening(self, state: State | None) -> State | None:
-        return state if state and "loader" in state else (self.state() or {}) | (state or {})
+        return state if state and "loader" in state else self._read_state() | (state or {})
 
 
 def _state_reader(loader: Any, private: PrivateGenerators | None) -> Callable[[], State]:

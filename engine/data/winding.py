@@ -51,9 +51,9 @@ class WindingReader(Reader):
 
     def open(self, position: Position, state: State | None) -> None:
         if self._pass and isinstance(self.loader, Iterator) and (state or position.taken):
-            # It cannot go back, and winding would pass over batches that were never used.
-            self.inexact = "The loader is an iterator that has been used, so it cannot go back."
-            return
+            if position.taken != self._pass.calls:
+                self.inexact = "The loader is an iterator that has been used, so it cannot go back."
+            return  # winding would pass over batches that were never used
         self._is_first, self._pass = state["is_first"] if state else self._pass is None, None
         if state and state["workers"]:
             self._source.load_state_dict(state["workers"])

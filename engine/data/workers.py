@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeGuard
@@ -20,7 +20,7 @@ from engine.utils.signals import STOP_SIGNALS, stop_signals, stop_signals_blocke
 from .failed_samples import note_sample_in_traceback
 
 _THREAD_NAME = "exit with rank"
-_ITERATING = ("__iter__", "_get_iterator", "_index_sampler", "state_dict")
+_LIBRARIES = ("torch", "torchdata")
 _WORKER_OPTIONS = (
     *("num_workers", "persistent_workers", "prefetch_factor", "worker_init_fn", "timeout"),
     *("multiprocessing_context", "in_order", "pin_memory"),
@@ -31,10 +31,27 @@ def is_standard(loader: Any) -> TypeGuard[DataLoader[Any]]:
     """Return whether `loader` iterates and saves as torch's or torchdata's own class does."""
     if not isinstance(loader, DataLoader):
         return False
-    added = [
-        c for c in type(loader).__mro__ if not c.__module__.startswith(("torch.", "torchdata."))
-    ]
-    return not any(name in vars(each) for each in added for name in _ITERATING)
+    bases = (c for c in type(loader).__mro__ if c.__module__.split(".")[0] not in _LIBRARIES)
+    own = {name for base in bases for name in vars(base)}
+    return not (
+        own & {"__iter__", "state_dict"} or "_get_iterator" in own or "_index_sampler" in own
+    )
+
+
+def has_live_workers(loader: DataLoader[Any]) -> bool:
+    """Return whether the persistent workers of `loader` have been started."""
+    return getattr(loader, "_iterator", None) is not None
+
+
+@contextmanager
+def temporary_workers(loaders: Iterable[DataLoader[Any]]) -> Iterator[None]:
+    """End the persistent workers that `loaders` start in the block."""
+    idle = [loader for loader in loaders if not has_live_workers(loader)]
+    try:
+        yield
+    finally:
+        for loader in idle:
+            loader._iterator = None
 
 
 def worker_options(loader: DataLoader[Any], **changes: Any) -> dict[str, Any]:

@@ -103,6 +103,11 @@ def snapshot_generators(
     return restore
 
 
+def mt19937_words(bits: np.random.MT19937) -> bytes:
+    """Return the key and then the position of `bits`, 100 times faster than its `state` does."""
+    return ctypes.string_at(bits.ctypes.state_address, 625 * 4)
+
+
 class _NumPyStateReader:
     """`np.random.get_state` takes 70 microseconds, so its result is reused while it is valid."""
 
@@ -111,10 +116,10 @@ class _NumPyStateReader:
         self._state: Any = None
 
     def __call__(self) -> Any:
-        bits = np.random.get_bit_generator()
+        bits = np.random.mtrand.get_bit_generator()
         if not isinstance(bits, np.random.MT19937):
             return np.random.get_state(legacy=False)
-        words = ctypes.string_at(bits.ctypes.state_address, 625 * 4)  # the key and the position
+        words = mt19937_words(bits)
         # A draw may take the spare normal number, which changes none of the words.
         if words != self._words or self._state[3]:
             self._words, self._state = words, np.random.get_state()

@@ -18,12 +18,15 @@ class StateCopy:
 
     Args:
         keeps_large: copy a large state every hundredth step, instead of never.
+        copies: False if `read` returns a copy already.
     """
 
-    def __init__(self, read: Callable[[], Any], keeps_large: bool = False) -> None:
+    def __init__(
+        self, read: Callable[[], Any], keeps_large: bool = False, copies: bool = True
+    ) -> None:
         self.state: Any = None
         self.is_current = False
-        self._read, self._keeps_large = read, keeps_large
+        self._read, self._keeps_large, self._copies = read, keeps_large, copies
         self._steps = 0
         self._is_small = True
 
@@ -40,7 +43,8 @@ class StateCopy:
             state = self._read()
             self._is_small = _size(state) <= _MOST_VALUES if is_due else True
             if self._is_small or self._keeps_large:
-                self.state, self.is_current = copy.deepcopy(state), True
+                self.state = copy.deepcopy(state) if self._copies else state
+                self.is_current = True
 
 
 def _size(state: Any) -> float:

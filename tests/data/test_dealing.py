@@ -53,22 +53,25 @@ def dealt(name, steps, folder="", **options):
     return train(lambda: share_of(WHOLE[name]()), steps, folder, dropout=0.0, **options)
 
 
-def train_all_and_stop_halfway(folder):
-    return {name: (dealt(name, 8), dealt(name, 3, folder / name)) for name in WHOLE}
+def train_all_and_stop_halfway(folder, names):
+    return {name: (dealt(name, 8), dealt(name, 3, folder / name)) for name in names}
 
 
-def resume_all(folder):
-    return {name: dealt(name, 6, folder / name) for name in WHOLE}
+def resume_all(folder, names):
+    return {name: dealt(name, 6, folder / name) for name in names}
 
 
 def interleaved(by_rank):
     return [batch for step in zip(*by_rank, strict=True) for batch in step]
 
 
-def test_two_ranks_get_the_batches_of_one_and_resume_on_any_number(run_ranks, tmp_path):
-    by_rank = run_ranks(train_all_and_stop_halfway, 2, tmp_path)
-    resumed = run_ranks(resume_all, 2, tmp_path)
-    for name in WHOLE:
+@pytest.mark.parametrize(
+    "names", [["shuffled", "state", "wrapper"], pytest.param([*WHOLE], marks=pytest.mark.slow)]
+)
+def test_two_ranks_get_the_batches_of_one_and_resume_on_any_number(run_ranks, tmp_path, names):
+    by_rank = run_ranks(train_all_and_stop_halfway, 2, tmp_path, names)
+    resumed = run_ranks(resume_all, 2, tmp_path, names)
+    for name in names:
         alone = dealt(name, 8, accumulate_steps=2)
         unbroken = [each[name][0] for each in by_rank]
         assert interleaved(each.seen for each in unbroken) == alone.seen, name

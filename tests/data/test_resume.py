@@ -108,21 +108,16 @@ def resume_on_two_ranks(folder, names):
 
 
 def test_loaders_resume_on_two_ranks(run_ranks, tmp_path):
-    run_ranks(resume_on_two_ranks, 2, tmp_path, ["distributed", "state", "stream", "list"])
-
-
-def assert_warns(name, folder, first, second):
-    _, words, is_known = INEXACT[name]
-    assert (words in first.warnings) == is_known and words in second.warnings
-    assert not saved_trainer(folder)["exact"]
+    run_ranks(resume_on_two_ranks, 2, tmp_path, ["distributed", "state", "stream"])
 
 
 @pytest.mark.parametrize("name", INEXACT)
 def test_what_cannot_be_exact_is_explained_and_marked(tmp_path, name):
-    make, _, is_known = INEXACT[name]
+    make, words, is_known = INEXACT[name]
     first = train(lambda: make(tmp_path), 8, tmp_path)
-    assert saved_trainer(tmp_path)["exact"] != is_known
-    assert_warns(name, tmp_path, first, train(lambda: make(tmp_path), 9, tmp_path))
+    assert (words in first.warnings) == (not saved_trainer(tmp_path)["exact"]) == is_known
+    assert words in train(lambda: make(tmp_path), 9, tmp_path).warnings
+    assert not saved_trainer(tmp_path)["exact"]
 
 
 def train_until_killed(folder, name, kill_at):
@@ -132,27 +127,26 @@ def train_until_killed(folder, name, kill_at):
     return train(lambda: make(folder), STEPS, run, *hooks, period=2)
 
 
-def kill_and_resume(run_ranks, folder, name, ranks):
-    # A restart makes even one rank a process of its own. It is never used, as it is killed too.
-    with pytest.raises(SystemExit):
-        run_ranks(train_until_killed, ranks, folder, name, 10, max_restarts=int(ranks == 1))
-    return run_ranks(train_until_killed, ranks, folder, name, -1)
+def resume_after_the_kill(folder, name):
+    resumed = train_until_killed(folder, name, -1)
+    assert 0 < len(resumed.seen) < STEPS
+    if name in INEXACT:
+        assert INEXACT[name][1] in resumed.warnings
+        return
+    unbroken = train_until_killed(folder, name, None)
+    assert resumed[:3] == (unbroken.seen[-len(resumed.seen) :], *unbroken[1:3])
+    assert "exact" not in resumed.warnings
 
 
 @slow
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("name", EXACT | INEXACT)
 def test_a_killed_run_gives_the_same_bits_or_the_warning(run_ranks, tmp_path, name, ranks):
-    resumed = kill_and_resume(run_ranks, tmp_path, name, ranks)
-    assert 0 < len(resumed[0].seen) < STEPS
-    if name in INEXACT:
-        assert INEXACT[name][1] in resumed[0].warnings
-        assert not saved_trainer(tmp_path / "run")["exact"]
-        return
-    unbroken = run_ranks(train_until_killed, ranks, tmp_path, name, None)
-    for each, expected in zip(resumed, unbroken, strict=True):
-        assert (each.seen, each.weights) == (expected.seen[-len(each.seen) :], expected.weights)
-        assert "exact" not in each.warnings
+    # With a restart, even one rank is a process of its own. That attempt is killed too.
+    with pytest.raises(SystemExit):
+        run_ranks(train_until_killed, ranks, tmp_path, name, 9, max_restarts=int(ranks == 1))
+    run_ranks(resume_after_the_kill, ranks, tmp_path, name)
+    assert saved_trainer(tmp_path / "run")["exact"] == (name in EXACT)
 
 
 @pytest.mark.parametrize("make", [shuffled, lambda: DataLoader(Positioned(), 4)])
@@ -229,6 +223,25 @@ def test_a_batch_that_fails_in_a_new_epoch_loses_no_step(tmp_path, name, dealt):
     assert resumed == unbroken._replace(seen=unbroken.seen[4:])
 
 
+def test_tensors_that_are_indexed_at_once_give_torchs_batches():
+    def make():
+        tensors = torch.arange(30.0).view(5, 2, 3), torch.arange(5), torch.arange(5) > 2
+        return DataLoader(
+            TensorDataset(*tensors), 2, True, generator=torch.Generator().manual_seed(0)
+        )
+
+    batches = list(itertools.islice(make_feed(make(), torch.device("cpu")), 3))
+    torch.testing.assert_close(batches, list(make()), rtol=0, atol=0, check_stride=True)
+
+
+def test_a_sampler_that_shares_a_generator_with_the_model_needs_its_workers(tmp_path):
+    def make(**options):
+        return DataLoader(Samples(), 4, sampler=loaders.Endless(), **options)
+
+    train(lambda: make(**ONE), 2, tmp_path)
+    assert "prefetched batches from 2 to 4" in train(lambda: make(**TWO), 3, tmp_path).warnings
+
+
 def test_an_ordinary_step_of_a_loader_that_draws_nothing_copies_no_generator():
     feed = make_feed(DataLoader(TensorDataset(torch.ones(8)), 2, shuffle=True), torch.device("cpu"))
     assert feed.needs_generators
@@ -275,7 +288,7 @@ def first_batch_after(state, loader):
 
 def test_the_states_of_version_0_1_load():
     built = loaders.built(2, dataset=Positioned())
-    assert first_batch_after({"loader": {"position": 4}}, built) == ([4, 5], 0)
+    assert first_batch_after({"loader": {"position": 4}}, built) == ([4, 5], 1)  # no workers
     assert first_batch_after({"taken": 0}, DataLoader(Samples(), 2)) == ([0, 1], 1)
     for dataset in (Samples, Positioned):
         used, new = (loaders.torchdata_loader(dataset(), 2) for _ in "ab")
