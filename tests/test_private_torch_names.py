@@ -55,7 +55,6 @@ ATTRIBUTES = {
     "torch.optim.SGD": "_step_supports_amp_scaling",
     "torch.optim.lr_scheduler.LRScheduler": "_initial_step _last_lr _wrapped_by_lr_sched",
     "torch.optim.lr_scheduler.SequentialLR": "_milestones _schedulers",
-    "torch.utils.data.DataLoader": "_iterator",
     "torch.utils.data.DataLoader": "_get_iterator _index_sampler _iterator",
 }
 LISTED_ATTRIBUTES = {name for names in ATTRIBUTES.values() for name in names.split()}
