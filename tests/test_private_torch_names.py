@@ -24,6 +24,7 @@ GLOBALS = {
     "torch._subclasses.fake_tensor.FakeTensorMode",
     "torch._utils",
     "torch.autograd.profiler._is_profiler_enabled",
+    "torch.distributed._composable_state._module_state_mapping",
     "torch.nn.modules.batchnorm._NormBase",
     "torch.ops.aten._local_scalar_dense.default",
     "torch.optim.optimizer._global_optimizer_post_hooks",

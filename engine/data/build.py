@@ -1,5 +1,6 @@
 """Builds loaders from the `DATASETS` and `DATALOADER` sections of a config."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,10 +17,14 @@ from engine.utils import InputError, preserved_random_state
 from .catalog import DatasetCatalog
 from .datasets import DatasetFromList
 from .fetching import Fetcher
-from .iterable import PlainLoader, StatefulLoader, has_state
+from .iterable import PlainLoader
 from .loaders import EvaluationLoader, TrainLoader
+from .readers.state_trial import splits_over_workers
+from .readers.stateful_loader import StatefulLoader, has_state
 from .samplers import RepeatFactorTrainingSampler, ShardSampler, StreamSampler, TrainingSampler
 from .summaries import is_shard
+
+logger = logging.getLogger(__name__)
 
 _MAX_AUTO_WORKERS = 8
 
@@ -75,6 +80,10 @@ def build_train_loader(
     if isinstance(sampler, StreamSampler):
         sampler = ShardSampler(sampler) if is_shard(fetcher.dataset) else sampler
         return TrainLoader(fetcher, sampler, **options)
+    may_repeat = has_state(fetcher.dataset) and options["num_workers"] > 1
+    if may_repeat and not splits_over_workers(fetcher.dataset):
+        logger.warning("The data set does not split itself over workers, so it gets none.")
+        options["num_workers"] = 0
     loader = PlainLoader(fetcher, sampler=sampler, drop_last=True, **options)
     return StatefulLoader(loader) if has_state(fetcher.dataset) else loader
 

@@ -14,16 +14,16 @@ from engine.mesh import current_mesh
 from engine.protocols import Stateful, implements
 from engine.utils import preserved_random_state
 
-from .digests import digest
 from .feed import Share, length_of
-from .fingerprint import fingerprint
-from .generators import PrivateGenerators, global_states
-from .indexed import index_sampler, is_indexed
-from .iterable import StatefulLoader, has_state
 from .loaders import BatchLoader, TrainLoader
-from .object_state import ObjectState, parts_of
+from .readers.digests import digest
+from .readers.fingerprint import fingerprint
+from .readers.generators import PrivateGenerators, global_states
+from .readers.indexed import index_sampler, is_indexed
+from .readers.object_state import ObjectState, parts_of
+from .readers.state_trial import copy_of
+from .readers.stateful_loader import StatefulLoader, has_state
 from .samplers import InferenceSampler, StreamSampler
-from .state_trial import copy_of
 from .summaries import is_shard
 from .workers import is_standard, start_iterator, temporary_workers, worker_options
 

@@ -8,9 +8,9 @@ from torch.utils.data import IterableDataset
 from engine import comm
 from engine.mesh import Mesh
 
-from .digests import digest, part_digests
-from .fingerprint import fingerprint
-from .indexed import is_indexed
+from .readers.digests import digest, part_digests
+from .readers.fingerprint import fingerprint
+from .readers.indexed import is_indexed
 
 logger = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from engine.utils import preserved_random_state, report_progress
 from engine.utils.tensors import tensors_in
 
 from .dealing import is_split
-from .indexed import index_sampler, is_indexed
 from .loaders import EvaluationLoader
-from .object_state import parts_of
+from .readers.indexed import index_sampler, is_indexed
+from .readers.object_state import parts_of
 from .workers import start_iterator, worker_options
 
 

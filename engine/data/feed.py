@@ -17,13 +17,13 @@ from engine.utils import InputError, to_device
 from engine.utils.random_state import preserved_cpu_generators, snapshot_generators
 
 from .duplicates import BATCHES_TO_COMPARE, FirstBatches, warn_of_identical_ranks
-from .generators import PrivateGenerators
-from .indexed import IndexedReader, is_indexed
-from .iterable import StatefulLoader, has_state
 from .loaders import TrainLoader
-from .reader import Position, Reader, State
-from .stateful import DatasetStateReader, StatefulReader
-from .winding import WindingReader
+from .readers.base import Position, Reader, State
+from .readers.generators import PrivateGenerators
+from .readers.indexed import IndexedReader, is_indexed
+from .readers.stateful import DatasetStateReader, StatefulReader
+from .readers.stateful_loader import StatefulLoader, has_state
+from .readers.winding import WindingReader
 from .workers import is_standard
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from engine import comm
 from engine.data import TrainingSampler
 from engine.data.dealing import is_split, share_of
-from engine.data.generators import global_states
+from engine.data.readers.generators import global_states
 from engine.utils import seed_all_rng
 from tests import loaders
 from tests.loaders import ONE, SIZE, Samples, indices_in, noise, pair, shuffled, train

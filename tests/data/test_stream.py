@@ -205,3 +205,24 @@ def test_bad_input_in_a_worker_arrives_without_its_traceback():
     loader = build_train_loader(config("DATALOADER.NUM_WORKERS", 1), dataset=[0], mapper=refuse)
     with pytest.raises(InputError, match=r"^a\.jpg cannot be read\.\n.while loading sample 0.$"):
         take(loader, 1)
+
+
+@pytest.mark.parametrize("splits", [False, True])
+def test_a_data_set_with_state_gets_workers_only_if_it_splits_itself(splits):
+    class Counting(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            worker = torch.utils.data.get_worker_info()
+            share = range(worker.id, 8, worker.num_workers) if worker and splits else range(8)
+            return (number + torch.rand(()) / 2 for number in share)
+
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    cfg = get_cfg()
+    cfg.merge_from_list(["DATALOADER.NUM_WORKERS", 2, "SOLVER.IMS_PER_BATCH", 2])
+    loader = build_train_loader(cfg, dataset=Counting())
+    assert sorted(torch.cat(list(loader)).long().tolist()) == list(range(8))
+    assert loader.num_workers == 2 * splits

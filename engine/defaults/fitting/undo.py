@@ -39,5 +39,6 @@ def undone_by(undo: ExitStack, objects: Iterable[object]) -> Iterator[None]:
 
 def _restore_class(changed: object, kind: type) -> None:
     changed.__class__ = kind
-    if isinstance(changed, nn.Module):  # FSDP has no public way to release a module
-        _module_state_mapping.pop(changed, None)
+    # FSDP has no public way to release a module.
+    if isinstance(changed, nn.Module) and changed in _module_state_mapping:
+        del _module_state_mapping[changed]

@@ -10,12 +10,12 @@ from tqdm import tqdm
 from engine import comm
 from engine.utils import report_progress
 
+from ..workers import is_standard, start_iterator
+from .base import Position, Reader, State
 from .generators import PrivateGenerators
-from .iterable import StatefulLoader
 from .object_state import ObjectState, parts_of
-from .reader import Position, Reader, State
 from .replay import RecordedPass
-from .workers import is_standard, start_iterator
+from .stateful_loader import StatefulLoader
 
 
 class WindingReader(Reader):

@@ -1,4 +1,4 @@
-"""Tests whether the state of an iterable data set is all that it needs to continue."""
+"""Short trial reads of an iterable data set with state, which leave it as it was."""
 
 import copy
 import itertools
@@ -10,12 +10,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from engine.utils import preserved_random_state, report_progress
-from engine.utils.random_state import snapshot_generators
+from engine.utils.random_state import seed_cpu_generators, snapshot_generators
 
+from ..workers import start_iterator, worker_options
 from .digests import digest
-from .iterable import StatefulLoader
 from .object_state import parts_of
-from .workers import worker_options
+from .stateful_loader import StatefulLoader
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +44,18 @@ def continues_after_load(loader: DataLoader[Any]) -> bool:
     except Exception as error:  # if the data is at fault, the real pass reports that
         logger.debug("The state of the data set was not tested: %r", error)
         return True
+
+
+def splits_over_workers(dataset: Any) -> bool:
+    """Return whether two workers begin with different samples, given the same random state."""
+    options: dict[str, Any] = {"worker_init_fn": _seed_alike, "generator": torch.Generator()}
+    loader = DataLoader(dataset, None, num_workers=2, collate_fn=digest, **options)
+    samples = list(itertools.islice(start_iterator(loader), _FEWEST_SAMPLES))
+    return samples[::2] != samples[1::2]
+
+
+def _seed_alike(worker: int) -> None:
+    seed_cpu_generators(0)
 
 
 def _trial_loader(loader: DataLoader[Any]) -> StatefulLoader:

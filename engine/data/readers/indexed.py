@@ -15,11 +15,11 @@ from engine.protocols import DeclaresDeterminism, SetsEpoch, Stateful, implement
 from engine.utils import report_progress
 from engine.utils.random_state import seed_cpu_generators
 
+from ..workers import has_live_workers, is_standard, start_iterator, worker_options
+from .base import Position, Reader, State
 from .generators import PrivateGenerators, global_states, seed_generator, state_of, with_state
 from .object_state import ObjectState, own_generators
-from .reader import Position, Reader, State
 from .replay import RecordedPass, only_randomness
-from .workers import has_live_workers, is_standard, start_iterator, worker_options
 
 # These draw only for their first index, if they draw from a global generator.
 _TORCH_SAMPLERS = (

@@ -6,12 +6,12 @@ from typing import Any
 from engine.utils import report_progress
 from engine.utils.state_copy import StateCopy
 
+from ..workers import start_iterator
+from .base import Position, Reader, State
 from .generators import PrivateGenerators
-from .iterable import StatefulLoader
 from .object_state import parts_of
-from .reader import Position, Reader, State
 from .state_trial import continues_after_load
-from .workers import start_iterator
+from .stateful_loader import StatefulLoader
 
 
 class StatefulReader(Reader):

@@ -1,0 +1,1 @@
+"""Reading any loader from a saved position, with one `Reader` for each kind of loader."""
