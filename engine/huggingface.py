@@ -62,21 +62,25 @@ def split_labels(model: Any, batch: Mapping[str, Any]) -> tuple[Mapping[str, Any
 
 def count_labels(model: Any, batch: Any) -> torch.Tensor | int:
     """Return the number of terms in the model's mean loss on `batch`, without reading a tensor."""
-    if keywords_for(model, batch) is None:
-        return 1
-    labels = batch.get("shift_labels", batch.get("labels"))
+    keywords = keywords_for(model, batch) or {}
+    labels, is_shifted = keywords.get("shift_labels"), "shift_labels" in keywords
+    labels = labels if is_shifted else keywords.get("labels")
     if not isinstance(labels, torch.Tensor) or _setting(model, "ctc_loss_reduction", None):
-        return next(len(tensor) for tensor in tensors_in(batch) if tensor.ndim)
-    if "shift_labels" not in batch and _predicts_next_label(model):
+        return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)
+    if not is_shifted and _skips_first_label(model):
         labels = labels[..., 1:]
     return (labels != _setting(model, "semantic_loss_ignore_index", _IGNORED_LABEL)).sum()
 
 
-def _predicts_next_label(model: Any) -> bool:
+def _skips_first_label(model: Any) -> bool:
     """A causal model has no prediction for the first label, unless it takes them shifted.
 
-    Encoder-decoders take them so, as do their decoders alone, XLM and XLNet.
+    Encoder-decoders take them so, as do their decoders alone, XLM and XLNet. With peft's prompt
+    tuning, the last virtual token predicts the first label.
     """
+    adapter: Any = getattr(model, "active_peft_config", None)
+    if getattr(adapter, "is_prompt_learning", False) and adapter.peft_type != "PREFIX_TUNING":
+        return False
     base = _base_model(model)
     config = getattr(base, "config", None)
     is_decoder = hasattr(config, "decoder_layers") or hasattr(config, "num_decoder_layers")

@@ -134,6 +134,25 @@ def test_the_labels_that_count_are_those_of_the_models_loss(name):
     assert all(module.training for module in model.modules())
 
 
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig", "loss_fn"])
+def test_they_also_count_after_virtual_tokens_and_for_a_loss_fn(kind):
+    import peft
+
+    model, options = small(), {"loss_fn": shifted_loss}
+    if kind != "loss_fn":
+        settings = getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        model, options = peft.get_peft_model(model, settings), {}
+    before, wanted = copy.deepcopy(model.state_dict()), whole_batch_update(model, collate(rows()))
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    parts = [collate(rows()[:2]), collate(rows()[2:])]
+    SimpleTrainer(model, parts, optimizer, accumulate_steps=2, **options).train(0, 1)
+    assert update_error(before, model.state_dict(), wanted) < 1e-4
+
+
+def shifted_loss(output, labels):
+    return nn.functional.cross_entropy(output.logits[:, :-1].transpose(1, 2), labels[:, 1:])
+
+
 def train(model, batch, **options):
     trainer = SimpleTrainer(model, [batch], torch.optim.SGD(model.parameters(), 0.0), **options)
     trainer.train(0, 1)
@@ -153,15 +172,12 @@ def test_other_ways_to_get_the_loss_give_the_same():
         def forward(self, batch):
             return self.model(**batch)
 
-    def loss_fn(output, labels):
-        return nn.functional.cross_entropy(output.logits[:, :-1].transpose(1, 2), labels[:, 1:])
-
     batch, subclassed = collate(rows()), small()
     subclassed.__class__ = TakesTheBatch
     losses = [
         train(subclassed, batch),
         train(Wrapper(), batch),
-        train(small(), batch, loss_fn=loss_fn),
+        train(small(), batch, loss_fn=shifted_loss),
         train(small(), {**batch, "return_dict": False}),
     ]
     assert losses == pytest.approx([small()(**batch).loss.item()] * 4)
@@ -182,6 +198,16 @@ def test_an_evaluator_gets_the_models_output():
 
     batch = collate(rows())
     assert inference_on_dataset(small(), [batch], Losses()) == {"loss": small()(**batch).loss}
+
+
+def test_a_data_set_of_lists_is_batched_as_tensors(tmp_path):
+    import datasets
+
+    model, tokens = small(), torch.arange(3, 21).view(6, 3)
+    data = datasets.Dataset.from_dict({"input_ids": tokens.tolist(), "labels": tokens.tolist()})
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    results = fit(model, data, optimizer, epochs=1, batch_size=4, val=data, output_dir=tmp_path)
+    assert results["val"]["loss"] == pytest.approx(model(tokens, labels=tokens).loss.item())
 
 
 def test_metrics_get_the_output_or_the_logits(tmp_path):

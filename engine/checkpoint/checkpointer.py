@@ -299,6 +299,7 @@ class DetectionCheckpointer(Checkpointer):
             source = replace(source, matching_heuristics=True)
         if targets:  # a run's state is being loaded, so its weights are not the initial ones
             self.record_initial_weights()
+            self._frozen.continue_from(content)
         weights = with_placeholders(content, on_saved_devices("model", content["model"]))
         self._load_weights(source, weights, strict)
         for key, each in targets.items():

@@ -80,10 +80,14 @@ class FrozenWeights:
         for name in unchanged:
             content["model"].pop(name, None)  # a pipeline stage has only its own
         _drop_copies(content, unchanged)
-        if unchanged:
-            content[FROZEN_KEY] = {
-                name: {"shape": shapes[name], "checksum": each} for name, each in unchanged.items()
-            }
+        content[FROZEN_KEY] = {
+            name: {"shape": shapes[name], "checksum": each} for name, each in unchanged.items()
+        }
+
+    def continue_from(self, content: Mapping[str, Any]) -> None:
+        """Leave out no more than `content` did, since this model may have been trained already."""
+        if self.initial and FROZEN_KEY in content:
+            self.initial = {k: v for k, v in self.initial.items() if k in content[FROZEN_KEY]}
 
     def differing(self, left_out: Mapping[str, LeftOut]) -> list[str]:
         """Return the names in `left_out` whose parameters have other values in the model."""

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 from engine import comm
 from engine.mesh import current_mesh
 from engine.protocols import Stateful, implements
-from engine.utils import preserved_random_state
+from engine.utils import InputError, preserved_random_state
 
 from .feed import Share, length_of
 from .loaders import BatchLoader, TrainLoader
@@ -49,11 +49,24 @@ def share_of(loader: Any) -> Share:
     if split:
         lengths = comm.all_gather(length)
         return Share(loader, None if None in lengths else max(filter(None, lengths), default=0))
-    ordering = _ordering(loader)
+    ordering = ordering_of(loader)
     ordering.set_generators(comm.broadcast(ordering.generators()))
     torch.empty((), dtype=torch.int64).random_()  # as a loader does; a later call has a new order
     per_epoch = None if length is None else length / mesh.data_size
     return Share(loader, per_epoch, mesh.data_rank, mesh.data_size, private.states())
+
+
+def set_ranks(loader: Any) -> None:
+    """Give this rank's index to each `DistributedSampler` of a loader that was copied."""
+    mesh = current_mesh()
+    for part in parts_of(loader, only_stages=True).values():
+        if isinstance(part, DistributedSampler) and part.num_replicas > 1:
+            if part.num_replicas != mesh.data_size:
+                raise InputError(
+                    f"The DistributedSampler is for {part.num_replicas} ranks, and the job has "
+                    f"{mesh.data_size}. Leave it out, and fit deals the batches to the ranks."
+                )
+            part.rank = mesh.data_rank
 
 
 def is_split(loader: Any) -> bool:
@@ -92,7 +105,7 @@ def _differs(value: Any) -> bool:
     return any(each != values[0] for each in values)
 
 
-def _ordering(loader: Any) -> ObjectState:
+def ordering_of(loader: Any) -> ObjectState:
     """Return the state that the order of `loader` depends on."""
     if is_indexed(loader):
         return ObjectState([index_sampler(loader), loader.generator])
@@ -102,7 +115,7 @@ def _ordering(loader: Any) -> ObjectState:
 @contextmanager
 def _as_on_rank_0(loader: Any) -> Iterator[None]:
     """Give all ranks' generators one state in the block, and then undo what the loader did."""
-    objects = _ordering(loader)
+    objects = ordering_of(loader)
     before = objects.capture()
     objects.set_generators(comm.broadcast(before["generators"]))
     try:

@@ -55,7 +55,10 @@ class EvaluationShare:
 
 def count_samples(batch: Any) -> int:
     """Return the size of a batch whose loader does not tell it."""
-    if isinstance(batch, list) and isinstance(batch[0], Mapping) and not torch.is_tensor(batch[-1]):
+    is_pair = isinstance(batch, list | tuple) and len(batch) == 2 and torch.is_tensor(batch[1])
+    if is_pair and batch[1].ndim == 1:  # the input may have time as its first dimension
+        return len(batch[1])
+    if isinstance(batch, list) and isinstance(batch[0], Mapping) and not is_pair:
         return len(batch)
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)
 

@@ -63,10 +63,10 @@ class ModelLoss:
         return output
 
     def default_weight(self) -> LossWeight | None:
-        """Return the model's `loss_weight` or, for a Hugging Face model's own loss, its labels'."""
+        """Return the model's `loss_weight` or, for a Hugging Face model, a count of labels."""
         if weight := own_loss_weight(self._bare):
             return weight
-        if self._is_huggingface and self.loss_fn is None:
+        if self._is_huggingface:
             return functools.partial(huggingface.count_labels, self._bare)
         return None
 
@@ -80,8 +80,10 @@ def own_loss_weight(model: object) -> LossWeight | None:
 
 def for_torch_module(function: object, output: Any) -> Any:
     """Return a `ModelOutput`'s logits for one of torch's or torchmetrics' functions."""
-    takes_tensors = getattr(function, "__module__", "").startswith(("torch.", "torchmetrics."))
-    return output.logits if takes_tensors and huggingface.is_model_output(output) else output
+    if not huggingface.is_model_output(output):
+        return output
+    module = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return output.logits if module.startswith(("torch.", "torchmetrics.")) else output
 
 
 def describe(value: object) -> str:

@@ -28,7 +28,8 @@ def plain_name(model: nn.Module, name: str) -> str:
     for part in name.split("."):
         if part != wrapped_name(module):
             kept.append(part)
-        module = module._modules.get(part) if module is not None else None
+        children = {} if module is None else module._modules  # TorchScript's have no `get`
+        module = children[part] if part in children else None  # noqa: SIM401
     return ".".join(kept)
 
 

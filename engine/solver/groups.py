@@ -42,7 +42,7 @@ class GroupHistory:
         self._as_in_0_1 = False
         self._has_started = self._is_adding = False
         # In a notebook, an earlier trainer may have left its final rates in the same optimizer.
-        self._was_used = "_was_trained" in vars(local_optimizer(optimizer))
+        self._left_by_training = vars(local_optimizer(optimizer)).get("_left_by_training", [])
         self._intercept()
 
     @property
@@ -57,7 +57,7 @@ class GroupHistory:
         """Give the optimizer its own `add_param_group` back. Call this when training ends."""
         for each in {self._optimizer, local_optimizer(self._optimizer)}:
             vars(each).pop("add_param_group", None)
-            vars(each)["_was_trained"] = True
+        mark_as_trained(self._optimizer)
 
     def start(self) -> None:
         """Call this when training or a load begins, to note what a scheduler put in the groups."""
@@ -218,8 +218,10 @@ class GroupHistory:
                 now = {k: v for k, v in now.items() if k not in split}
                 now |= {key: then[key] for key in split if key in then}
                 _warn_of_split(split, group, named)
-            if self._was_used:
-                now |= {k: then[k] for k in now if k in then and now[k] == group.get(k)}
+            for left in self._left_by_training[index : index + 1]:
+                same = {k for k in now if k in then and now[k] == left.get(k)}
+                same |= {"initial_lr"} & then.keys() - now.keys() if "lr" in same else set()
+                now |= {key: then[key] for key in same}
             _edit(group, then, now)
             self._built_with.append(now)
 
@@ -251,17 +253,23 @@ class GroupHistory:
         )
 
 
+def mark_as_trained(optimizer: Optimizer) -> None:
+    """Record that training gave the groups their settings, so a resume takes none for an edit."""
+    settings = list(map(_settings, optimizer.param_groups))
+    vars(local_optimizer(optimizer))["_left_by_training"] = settings
+
+
 def _edit(group: Group, then: Group, now: Group) -> None:
     edited = {k: v for k, v in now.items() if k in _IMPLEMENTATION or v != then.get(k)}
     if "max_momentum" in then and "initial_lr" in now and "max_momentum" not in now:
         edited |= {k: now[k] for k in ("momentum", "betas") if k in now}  # it is no longer cycled
     # A scheduler that was built before the trainer has already scaled `lr`.
-    base = "initial_lr" if "initial_lr" in then and "initial_lr" in now else "lr"
+    old, new = (each.get("initial_lr", each.get("lr")) for each in (then, now))
     edited.pop("lr", None)
-    if base in now and now[base] != then[base]:
+    if new is not None and new != old:
         # The rates keep what the schedule has done so far.
         for key in {"lr", "initial_lr"} & group.keys() - edited.keys():
-            edited[key] = now[base] * (group[key] / then[base]) if then[base] else now[base]
+            edited[key] = new * (group[key] / old) if old else new
     group.update(edited)
 
 

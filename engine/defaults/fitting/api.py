@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -88,7 +89,9 @@ def fit(
     if outcome is None:  # `launch` has said why
         raise SystemExit(f"error: The trained weights are only in the checkpoints in {output_dir}.")
     if outcome.trained:
-        outcome.trained.load_into(given)
+        with exit_on_bad_input():
+            outcome.trained.load_into(given)
+    torch.rand(())  # a later call takes another seed from this generator
     return outcome.results
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from engine.parallel.calling import describe
 from engine.parallel.optimizer_state import parameters_of
 from engine.parallel.shards import is_dtensor
-from engine.protocols import HasObjectives, Stateful, implements
+from engine.protocols import HasCollate, HasObjectives, Stateful, implements
 from engine.train_loop import HookBase
 from engine.utils import InputError, preserved_random_state
 from engine.utils.random_state import get_random_state
@@ -50,6 +50,7 @@ class FitArguments:
         self._check_optimizer()
         self._check_data()
         self._check_metrics()
+        self.train, self.val = map(self._with_tensors, (self.train, self.val))
 
     @property
     def is_copy(self) -> bool:
@@ -60,6 +61,15 @@ class FitArguments:
         """Return whether `data` holds samples, for `fit` to batch. If not, it yields batches."""
         has_samples = isinstance(data, IterableDataset) or hasattr(data, "__getitem__")
         return has_samples and bool(self.batch_size) and not isinstance(data, DataLoader)
+
+    def _with_tensors(self, data: Any) -> Any:
+        """A `datasets.Dataset` gives lists by default, which torch would collate transposed."""
+        gives_lists = (
+            hasattr(data, "with_format") and getattr(data, "format", {}).get("type") is None
+        )
+        if gives_lists and self.is_dataset(data) and not implements(self.model, HasCollate):
+            return data.with_format("torch")
+        return data
 
     def _check_model(self) -> None:
         if not isinstance(self.model, nn.Module):

@@ -3,11 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from engine import comm
-from engine.parallel import full_state_dict, unwrap_model
+from engine.data.dealing import ordering_of
+from engine.parallel import Strategy, full_state_dict
+from engine.parallel.wrappers import named_parameters, plain_name
+from engine.solver.groups import mark_as_trained
+from engine.utils.errors import InputError, first_few
+from engine.utils.random_state import get_random_state, set_random_state
 
 from .arguments import FitArguments
-from .trainer import FitTrainer
+from .trainer import FitTrainer, groups_by_name
 
 
 @dataclass
@@ -17,6 +24,8 @@ class TrainedState:
     Attributes:
         groups: the optimizer's, with names as their `params`.
         optimizer_state: it is empty after a sharded run, since it may not fit on one rank.
+        generators: the states of the global ones and of the loader's, so that a later call has
+            another order.
     """
 
     weights: dict[str, Any]
@@ -25,6 +34,7 @@ class TrainedState:
     groups: list[dict[str, Any]] | None = None
     optimizer_state: dict[int, Any] | None = None
     scheduler_state: dict[str, Any] | None = None
+    generators: tuple[dict[str, Any], dict[str, Any]] | None = None
 
     @classmethod
     def of(cls, trainer: FitTrainer) -> "TrainedState | None":
@@ -33,28 +43,32 @@ class TrainedState:
         is_converted = trainer.cfg.MODEL.DTYPE != "float32"
         if comm.get_world_size() == 1 and not (given.is_copy or is_converted):
             return None
-        model, optimizer = unwrap_model(trainer.model), trainer.optimizer
+        model, optimizer = trainer.model, trainer.optimizer
         state = cls(
-            full_state_dict(trainer.model),
-            {name: parameter.requires_grad for name, parameter in model.named_parameters()},
-            {name: module.training for name, module in model.named_modules()},
+            full_state_dict(model),
+            {name: parameter.requires_grad for name, parameter in named_parameters(model).items()},
+            {name: module.training for name, module in _named_modules(model)},
         )
         if given.is_copy or strategy.sharded:
-            names = {parameter: name for name, parameter in model.named_parameters()}
-            groups = optimizer.param_groups
-            state.groups = [g | {"params": [names[p] for p in g["params"]]} for g in groups]
+            state.groups = groups_by_name(optimizer, model)
             state.optimizer_state = {} if strategy.sharded else optimizer.state_dict()["state"]
-        if given.is_copy and given.scheduler is not None:
-            state.scheduler_state = given.scheduler.state_dict()
+        if given.is_copy:
+            state.generators = get_random_state(), ordering_of(given.train).generators()
+            state.scheduler_state = given.scheduler and given.scheduler.state_dict()
         return comm.broadcast(state)
 
     def load_into(self, given: FitArguments) -> None:
         model, optimizer = given.model, given.optimizer
-        model.load_state_dict(self.weights)
-        parameters = dict(model.named_parameters())
+        if unknown := self.weights.keys() - Strategy().model_shapes(model).keys():
+            raise InputError(
+                f"A hook added {first_few(sorted(unknown))} to the ranks' copies of the model. Add "
+                "the same to yours, and load the run's model_final.pth."
+            )
+        Strategy().load_model_state(model, self.weights)
+        parameters = named_parameters(model)
         for name, parameter in parameters.items():
             parameter.requires_grad_(self.requires_grad[name])
-        for name, module in model.named_modules():
+        for name, module in _named_modules(model):
             module.training = self.training.get(name, module.training)
         if self.groups is not None:
             optimizer.param_groups = [
@@ -63,5 +77,13 @@ class TrainedState:
             ]
             optimizer.state.clear()
             optimizer.load_state_dict(optimizer.state_dict() | {"state": self.optimizer_state})
+            mark_as_trained(optimizer)
         if self.scheduler_state is not None:
             given.scheduler.load_state_dict(self.scheduler_state)
+        if self.generators:
+            set_random_state(self.generators[0])
+            ordering_of(given.train).set_generators(self.generators[1])
+
+
+def _named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(plain_name(model, name), module) for name, module in model.named_modules()]

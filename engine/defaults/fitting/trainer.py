@@ -1,6 +1,7 @@
 """The `DefaultTrainer` behind `fit`, whose `build_*` methods return the user's objects."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, ClassVar
@@ -13,15 +14,18 @@ from engine import comm
 from engine.config import CfgNode
 from engine.data import build_test_loader, build_train_loader
 from engine.data.build import use_model_collate
-from engine.data.dealing import share_of
+from engine.data.dealing import set_ranks, share_of
 from engine.data.evaluation_share import EvaluationShare
 from engine.evaluation.results import flatten_results_dict, write_results
 from engine.events import CommonMetricPrinter, EventWriter
+from engine.hooks import EvalHook, Period
 from engine.modeling.build import place_model
-from engine.parallel import Objective, Strategy, strategy_of, unwrap_model
+from engine.parallel import Objective, Strategy, strategy_of
 from engine.parallel.materialize import TensorOwners
+from engine.parallel.wrappers import named_parameters
 from engine.protocols import HasCollate, implements
 from engine.solver.build import complete_optimizer
+from engine.train_loop import HookBase
 from engine.utils import InputError
 from engine.utils.devices import device_of, is_device_placement_deferred
 
@@ -45,9 +49,7 @@ class FitTrainer(DefaultTrainer):
         return type(cls.__name__, (cls,), {"given": given, "undo": undo})
 
     def __init__(self, cfg: CfgNode) -> None:
-        names = {parameter: name for name, parameter in self.given.model.named_parameters()}
-        groups = self.given.optimizer.param_groups
-        self._names_by_group = [[names[p] for p in group["params"]] for group in groups]
+        self._named_groups = groups_by_name(self.given.optimizer, self.given.model)
         super().__init__(cfg)
         self.loss_fn = self.given.loss_fn
         self._val = None if self.given.val is None else self._build_val_loader(cfg)
@@ -78,11 +80,13 @@ class FitTrainer(DefaultTrainer):
 
     def _adopt_optimizer(self, model: nn.Module) -> Optimizer:
         """Return the user's optimizer with the distributed model's parameters, and its state."""
-        optimizer, parameters = self.given.optimizer, dict(unwrap_model(model).named_parameters())
+        optimizer, parameters = self.given.optimizer, named_parameters(model)
+        for group in optimizer.param_groups if self.given.scheduler is None else ():
+            group.pop("initial_lr", None)  # an earlier scheduler's would hide an edit of the rate
         saved = optimizer.state_dict()
         optimizer.state.clear()
-        for group, names in zip(optimizer.param_groups, self._names_by_group, strict=True):
-            group["params"] = [parameters[name] for name in names]
+        for group, named in zip(optimizer.param_groups, self._named_groups, strict=True):
+            group["params"] = [parameters[name] for name in named["params"]]
         with undone_by(self.undo, [optimizer]):
             distributed = complete_optimizer(self.cfg, model, optimizer)
         if saved["state"]:
@@ -103,6 +107,8 @@ class FitTrainer(DefaultTrainer):
         data = cls.given.train
         if cls.given.is_dataset(data) and not isinstance(data, IterableDataset):
             return build_train_loader(cfg, dataset=data)
+        if cls.given.is_copy:
+            set_ranks(data)
         loader = share_of(cls._as_loader(cfg, data))
         if cfg.SOLVER.MAX_EPOCHS and loader.batches_per_epoch is None:
             raise InputError("fit's train has no length. Give iterations in place of epochs.")
@@ -144,12 +150,27 @@ class FitTrainer(DefaultTrainer):
             write_results(cfg.OUTPUT_DIR, {"val": results})
         return results
 
+    def build_hooks(self) -> list[HookBase]:
+        built = super().build_hooks()
+        steps, epochs = self._training_data.steps_per_epoch, self.cfg.TEST.EVAL_EPOCHS
+        if not self._data_loader_iter.ends_epochs_together() and steps and epochs:
+            for hook in built:
+                if type(hook) is EvalHook:
+                    hook.period = Period(math.ceil(steps * epochs))
+        return built
+
     def build_writers(self) -> list[EventWriter]:
         writers = super().build_writers()
         for writer in writers:
             if isinstance(writer, CommonMetricPrinter):
                 writer.show_bar(seconds=0.2 if self.given.in_notebook else 30)
         return writers
+
+
+def groups_by_name(optimizer: Optimizer, model: nn.Module) -> list[dict[str, Any]]:
+    """Return copies of the optimizer's groups, with names in place of the parameters."""
+    names = {parameter: name for name, parameter in named_parameters(model).items()}
+    return [g | {"params": [names[p] for p in g["params"]]} for g in optimizer.param_groups]
 
 
 def _with_nested(scheduler: Any) -> Iterator[Any]:

@@ -1,10 +1,12 @@
 """The loss and the metrics that `fit` computes on its held-out data."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from numbers import Real
 from typing import Any
 
 import torch
+from torch import nn
 
 from engine import comm
 from engine.evaluation.held_out import ForwardPass, WeightedMeans, forward_passes
@@ -18,6 +20,8 @@ from engine.protocols import AccumulatesMetric, implements
 from engine.train_loop import SimpleTrainer
 from engine.utils import InputError, preserved_random_state, to_device
 from engine.utils.devices import device_of
+
+from .undo import undone_by
 
 
 def validate(
@@ -47,7 +51,7 @@ def validate(
         with preserved_random_state(0):
             results = {"loss": training_losses(trainer, iter(batches)).get(TOTAL, 0.0)}
     results |= means.compute()
-    return results | {name: _plain(metric.compute()) for name, metric in accumulating.items()}
+    return results | {name: _plain(_compute(metric)) for name, metric in accumulating.items()}
 
 
 def _passes(trainer: SimpleTrainer, *arguments: Any) -> Iterator[ForwardPass]:
@@ -99,6 +103,22 @@ def _target_of(each: ForwardPass) -> Any:
         return batch.get("labels", batch)
     is_pair = isinstance(batch, list | tuple) and len(batch) == 2
     return batch[1] if is_pair and not isinstance(batch[0], Mapping) else batch
+
+
+def _compute(metric: Any) -> Any:
+    """Gather the states as objects. torchmetrics' own way aborts if a rank has had no batch."""
+
+    def gather(state: torch.Tensor, group: object = None) -> list[torch.Tensor]:
+        states = comm.all_gather(state)
+        return [each for each in states if each.numel()] or states
+
+    parts = list(metric.modules()) if isinstance(metric, nn.Module) else []
+    with ExitStack() as undo:
+        with undone_by(undo, parts):
+            for part in parts:
+                if getattr(part, "dist_sync_fn", False) is None:
+                    vars(part)["dist_sync_fn"] = gather
+        return metric.compute()
 
 
 def _plain(value: Any) -> Any:

@@ -164,9 +164,35 @@ def each_validation_sample_counts_once(folder, kind):
     arguments = {"val": Stream(val) if "iterable" in kind else val, "batch_size": 2}
     arguments = {"val": VAL[kind](val)} if kind in VAL else arguments
     metrics = {"accuracy": accuracy, "library": torchmetrics.Accuracy("multiclass", num_classes=3)}
+    metrics["area"] = torchmetrics.AUROC("multiclass", num_classes=3)
     results = run(folder, *parts(model), iterations=2, metrics=metrics, **arguments)["val"]
+    output = copy.deepcopy(model).eval()(val.tensors[0])
+    area = torchmetrics.functional.auroc(output, val.tensors[1], "multiclass", num_classes=3)
+    assert results.pop("area") == pytest.approx(area.item())
     assert results.pop("library") == pytest.approx(results["accuracy"])
     assert results == scores(model, val)
+
+
+@checks.each("compiled", "compiled_part", "scripted", "ddp")
+def a_wrapped_model_trains_like_the_plain_one(folder, kind):
+    wrap = {
+        "compiled": lambda model: torch.compile(model, backend="eager"),
+        "compiled_part": lambda model: nn.Sequential(torch.compile(model, backend="eager")),
+        "scripted": torch.jit.script,
+        "ddp": nn.parallel.DistributedDataParallel,
+    }[kind]
+    model = wrap(network())
+    run(folder, *parts(model), epochs=1)
+    wanted = by_hand(*parts(), epochs=1, accumulate=2)
+    torch.testing.assert_close(list(model.parameters()), list(wanted.parameters()))
+
+
+@checks
+def shards_of_unequal_length_are_validated_each_epoch(folder):
+    own = DataLoader(TensorDataset(*samples(17)[comm.get_rank() :: 2]), 4)
+    run(folder, *parts(), own, epochs=2, val=DataLoader(samples(3), 3))
+    if comm.is_main_process():
+        assert (folder / "metrics.json").read_text().count("val/loss") == 2
 
 
 test_on_the_ranks_of_launch = checks.as_test()
@@ -223,6 +249,94 @@ def test_a_stopped_run_resumes_to_the_same_bits(tmp_path, ranks):
     resumed, unbroken = train(tmp_path / "stopped", 6), train(tmp_path / "unbroken", -1)
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
     torch.testing.assert_close(train(tmp_path / "stopped", 6), unbroken, rtol=0, atol=0)
+
+
+class Counts(nn.Module):
+    """Each sample adds the rate to its own weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = nn.Parameter(torch.zeros(400))
+
+    def forward(self, batch):
+        return -self.seen[batch].sum()
+
+
+@pytest.mark.parametrize("kind", ["data_set", "loader", "own_generator"])
+def test_a_second_call_has_another_order(tmp_path, kind):
+    torch.manual_seed(0)
+    generator = torch.Generator() if kind == "own_generator" else None
+    data, arguments = DataLoader(range(400), 4, shuffle=True, generator=generator), {"num_gpus": 2}
+    if kind == "data_set":
+        data, arguments = range(400), {"batch_size": 8}
+    model = Counts()
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    for _ in range(2):
+        run(tmp_path, model, optimizer, None, data, iterations=3, loss_fn=None, **arguments)
+    assert model.seen.count_nonzero() > 40
+
+
+def test_a_distributed_sampler_from_outside_gets_each_ranks_index(tmp_path):
+    model, sampler = Counts(), DistributedSampler(range(12), num_replicas=2, rank=0)
+    loader, optimizer = (
+        DataLoader(range(12), 3, sampler=sampler),
+        torch.optim.SGD([model.seen], 2.0),
+    )
+    run(tmp_path, model, optimizer, None, loader, epochs=1, loss_fn=None, num_gpus=2)
+    assert model.seen[:12].tolist() == [1] * 12
+
+
+class Fails(HookBase):
+    def after_step(self):
+        if self.trainer.iter == 22 and not self.trainer.resumed:
+            raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_objects_that_were_trained_resume_like_new_ones(tmp_path, ranks):
+    def plateau():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+        return model, optimizer, lr_scheduler.ReduceLROnPlateau(optimizer, "min", 0.5, 0, 0.9)
+
+    arguments = {"resume": True, "options": {"SOLVER.CHECKPOINT_PERIOD": 8}, "num_gpus": ranks}
+    run(tmp_path / "unbroken", *(unbroken := plateau()), epochs=5, **arguments)
+    if ranks == 1:
+        with pytest.raises(ZeroDivisionError):
+            run(tmp_path / "used", *(used := plateau()), epochs=5, hooks=[Fails()], **arguments)
+    else:
+        run(tmp_path / "used", *(used := plateau()), epochs=3, **arguments)
+    run(tmp_path / "used", *used, epochs=5, **arguments)
+    torch.testing.assert_close(used[0].state_dict(), unbroken[0].state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("edit", "rate"), [("set", 0.001), ("none", 0.05), ("rebuilt", 0.05)])
+def test_the_rate_of_a_scheduled_run_that_resumes_without_its_scheduler(tmp_path, edit, rate):
+    model, optimizer, scheduler = parts()
+    run(tmp_path, model, optimizer, scheduler, iterations=6)
+    if edit == "set":
+        optimizer.param_groups[0]["lr"] = rate
+    elif edit == "rebuilt":
+        optimizer = torch.optim.AdamW(model.parameters(), rate)
+    run(tmp_path, model, optimizer, None, iterations=8, resume=True)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(rate)
+
+
+def test_a_layer_that_was_trained_is_saved_after_a_resume_in_the_same_process(tmp_path):
+    def train(model, stop_at):
+        freeze = hooks.CallbackHook(after_step=lambda _: model[0].requires_grad_(False))
+        stop = hooks.CallbackHook(
+            after_step=lambda t: t.iter == stop_at and os.kill(os.getpid(), signal.SIGTERM)
+        )
+        arguments = {"hooks": [freeze, stop], "options": {"SOLVER.SAVE_FROZEN": False}}
+        run(tmp_path, *parts(model), iterations=12, resume=True, **arguments)
+
+    used, new = network(), network()
+    for stop_at in (3, 7):
+        with pytest.raises(SystemExit):
+            train(used, stop_at)
+    train(new, None)
+    assert torch.equal(new[0].weight, used[0].weight)
 
 
 def other_optimizer():
