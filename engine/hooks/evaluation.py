@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from torch.jit import ScriptModule
+
 from engine import comm
 from engine.evaluation import flatten_results_dict
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
@@ -89,8 +91,8 @@ def evaluation_context(hook: HookBase) -> Iterator[None]:
             if together:
                 stack.enter_context(strategy_of(model).evaluation(model))
             # Forward passes count as progress, since a user's evaluation loop reports none.
-            handle = unwrap_model(model).register_forward_hook(lambda *_: report_progress())
-            stack.callback(handle.remove)
+            if not isinstance(bare := unwrap_model(model), ScriptModule):  # it takes no hooks
+                stack.enter_context(bare.register_forward_hook(lambda *_: report_progress()))
         if together:
             stack.enter_context(stop_signals.deferred(False))
         yield

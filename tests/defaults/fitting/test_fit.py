@@ -182,7 +182,7 @@ def a_wrapped_model_trains_like_the_plain_one(folder, kind):
         "ddp": nn.parallel.DistributedDataParallel,
     }[kind]
     model = wrap(network())
-    run(folder, *parts(model), epochs=1)
+    run(folder, *parts(model), epochs=1, val=DataLoader(samples(3), 3))
     wanted = by_hand(*parts(), epochs=1, accumulate=2)
     torch.testing.assert_close(list(model.parameters()), list(wanted.parameters()))
 
