@@ -15,6 +15,7 @@ from engine import (
     launch_from_args,
     load_config,
 )
+from engine.benchmark.trainer import as_long_list
 from engine.config import CfgNode
 from engine.utils.devices import device_of
 
@@ -37,7 +38,8 @@ def main(args: argparse.Namespace) -> None:
         @classmethod
         def build_loader_for(cls, cfg: CfgNode, model: torch.nn.Module) -> Any:
             batches = torch.load(args.batches)
-            return replay_share(batches, comm.get_rank(), comm.get_world_size(), device_of(model))
+            rank, ranks = comm.get_rank(), comm.get_world_size()
+            return as_long_list(replay_share(batches, rank, ranks, device_of(model)))
 
     trainer = ReplayingTrainer(cfg) if args.batches else DefaultTrainer(cfg)
     trainer.resume_or_load(resume=False)

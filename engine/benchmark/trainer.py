@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, TypeVar
 
@@ -26,6 +26,11 @@ T = TypeVar("T")
 Measurement = Generator[int, None, T]
 
 CACHED_BATCHES = 8
+
+
+def as_long_list(batches: Iterable[Any]) -> list[Any]:
+    """Repeat `batches`. Around each read of an iterator, the trainer would watch the generators."""
+    return list(itertools.islice(itertools.cycle(batches), 1024 * CACHED_BATCHES))
 
 
 @contextmanager
@@ -71,7 +76,7 @@ class BenchmarkTrainer(DefaultTrainer):
         """From now on, cycle through a few batches that stay on the device. Returns them."""
         feed = make_feed(self.data_loader, device_of(self.model))
         batches = list(itertools.islice(feed, CACHED_BATCHES))
-        self.data_loader = itertools.cycle(batches)
+        self.data_loader = as_long_list(batches)
         return batches
 
     def measure(self, measurement: Measurement[T]) -> T:
