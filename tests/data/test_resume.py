@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
 
 from engine import SimpleTrainer, comm
-from engine.data import generators
 from engine.data.dealing import share_of
 from engine.data.feed import make_feed
+from engine.data.readers import generators
 from engine.hooks import CallbackHook
 from engine.mesh import Mesh
 from engine.utils import seed_all_rng

@@ -22,7 +22,7 @@ def top1(folder):
     ]
 
 
-@pytest.mark.parametrize("ranks", [1, 8])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 8])
 def test_the_quick_start_learns_the_digits_without_a_warning(train_net, tmp_path, ranks):
     output = train_net(*QUICK_START, "--num-gpus", ranks, "OUTPUT_DIR", tmp_path)
     assert top1(tmp_path) >= 97

@@ -154,6 +154,7 @@ def cluster(tmp_path_factory):
         cluster.stop()
 
 
+@pytest.mark.slow
 def test_a_job_on_two_unequal_nodes_is_requeued_and_ends_with_the_same_bits(
     cluster, run, unbroken, tmp_path
 ):
