@@ -22,6 +22,7 @@ from engine.loop import saved_state
 from engine.loop.data_failure import LoadGuard
 from engine.loop.dispatcher import HookDispatcher
 from engine.loop.hook_base import HookBase, check_hook
+from engine.loop.non_persistent import NonPersistentBuffers
 from engine.loop.state import StepResult, TrainState
 from engine.loop.step_start import StepStart
 from engine.loop.stop import StopController, is_agreed
@@ -30,9 +31,11 @@ from engine.parallel import Objective, Strategy, strategy_of, unwrap_model
 from engine.parallel.calling import LossWeight, own_loss_weight
 from engine.parallel.lookup import distributed
 from engine.parallel.objective import TOTAL, Losses, LossNames
+from engine.parallel.sparse import copy_sparse_gradients
 from engine.parallel.weighting import weight_of
 from engine.protocols import Stateful
 from engine.solver import Precision
+from engine.solver.compatibility import GradientCheck
 from engine.solver.freezing import Freezing
 from engine.solver.optimizer_state import OptimizerState
 from engine.solver.optimizers import step_with_closure
@@ -375,6 +378,8 @@ class SimpleTrainer(TrainerBase):
         self._optimizers = OptimizerState(self.objectives, self.strategy, model)
         self._freezing = Freezing(model, self._optimizers, self._stopping.require_same_freezing)
         self._loss_names = LossNames()
+        self._gradient_check = GradientCheck(model)
+        self._non_persistent = NonPersistentBuffers(model)
 
     def run_step(self) -> StepResult | None:
         self._freezing.update()  # an override, or a subclass's own loop, may have changed flags
@@ -408,12 +413,17 @@ class SimpleTrainer(TrainerBase):
         objective = self.objective
         objective.optimizer.zero_grad()
         losses = self.strategy.forward_backward(objective, micro_batches, self.precision)
-        self.precision.unscale(objective.optimizer)
+        try:
+            self.precision.unscale(objective.optimizer)
+        except (RuntimeError, ValueError):
+            self._gradient_check.explain_unscaling(objective.optimizer)
+            raise
         return losses
 
     def _step_optimizer(self, losses: Losses, micro_batches: list[Any]) -> bool | torch.Tensor:
         """Clipping is a hook on the optimizer, so it happens within this."""
         optimizer = self.objective.optimizer
+        self._gradient_check.before_update(optimizer)
         if isinstance(optimizer, LBFGS):
             step_with_closure(optimizer, losses, lambda: self._compute_gradients(micro_batches))
             return True
@@ -469,6 +479,7 @@ class SimpleTrainer(TrainerBase):
 
     def _prepare_steps(self) -> None:
         self._freezing.undo_repeated_changes()
+        copy_sparse_gradients(self.model)
         self.strategy.warm_up(self.model)
         self._data_loader_iter.start()
         self.ranks_share_epochs = self._data_loader_iter.ends_epochs_together()
@@ -496,6 +507,7 @@ class SimpleTrainer(TrainerBase):
             "loss_names": self._loss_names,
             "modes": self._modes,
             "data": self._data_loader_iter,
+            "non_persistent": self._non_persistent,
         }
 
 

@@ -46,12 +46,17 @@ ATTRIBUTES = {
     "torch.distributed.elastic.agent.server.SimpleElasticAgent": (
         "_construct_event _monitor_workers _shutdown _start_workers _stop_workers"
     ),
-    "torch.nn.Module": "_backward_hooks _backward_pre_hooks _metadata _modules",
+    "torch.nn.Module": (
+        "_backward_hooks _backward_pre_hooks _buffers _metadata _modules "
+        "_non_persistent_buffers_set"
+    ),
     "torch.nn.MultiheadAttention": "_reset_parameters",
     "torch.nn.parallel.DistributedDataParallel": (
         "_build_debug_param_to_name_mapping _build_params_for_reducer _comm_hooks _ddp_init_helper "
-        "_delay_all_reduce_params _remove_autograd_hooks _set_static_graph _use_python_reducer"
+        "_delay_all_reduce_params _remove_autograd_hooks _set_static_graph _use_python_reducer "
+        "_check_reducer_finalized"
     ),
+    "torch.distributed.optim.ZeroRedundancyOptimizer": "_verify_same_dense_param_type",
     "torch.optim.Optimizer": "_optimizer_step_post_hooks _optimizer_step_pre_hooks",
     "torch.optim.SGD": "_step_supports_amp_scaling",
     "torch.optim.lr_scheduler.LRScheduler": "_initial_step _last_lr _wrapped_by_lr_sched",

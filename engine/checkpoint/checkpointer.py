@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from engine import comm
 from engine.parallel import strategy_of, unwrap_model
+from engine.parallel.lazy import lazy_names
 from engine.parallel.wrappers import named_parameters
 from engine.protocols import GathersState, HasMetadata, ReviewsState, ScattersState, implements
 from engine.utils import InputError, PathManager
@@ -29,11 +30,15 @@ from .archive import FORMAT_VERSION
 from .classes import classes_in, classes_of, require_same_classes
 from .frozen import FROZEN_KEY, FrozenWeights, LeftOut, left_out_of, with_placeholders
 from .matching import match_weights
+from .resized import RESIZED_KEY, ResizedBuffers
 from .serialization import DEVICES_KEY, from_plain, record_devices, restore_devices, to_plain
 from .sources import POINTER, Source, find_checkpoint, has_checkpoint, read_pointer
 from .writer import CheckpointWriter
 
 logger = logging.getLogger(__name__)
+
+# The entries of a checkpoint that loading its weights needs.
+WEIGHT_KEYS = ("model", DEVICES_KEY, FROZEN_KEY, RESIZED_KEY)
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,7 @@ class DetectionCheckpointer(Checkpointer):
         self._options = SaveOptions()
         self._save_frozen = save_frozen
         self._frozen = FrozenWeights(self.model, self._strategy)
+        self._resized = ResizedBuffers(self.model, self._strategy)
 
     # Saving
 
@@ -102,6 +108,10 @@ class DetectionCheckpointer(Checkpointer):
         """Take the present weights as those that every launch starts with, unless that is done."""
         if not self._save_frozen and self._frozen.initial is None:
             self._frozen.record_initial()
+
+    def resized_buffers(self) -> list[str]:
+        """Return the buffers that have a new shape. Under a sharded strategy, all ranks call it."""
+        return self._resized.names()
 
     def save_with_options(self, name: str, options: SaveOptions, /, **extras: Any) -> None:
         """Write `name.pth` as `options` say, with `extras` as further entries."""
@@ -142,6 +152,8 @@ class DetectionCheckpointer(Checkpointer):
         """With `together`, this starts collectives, and raises if a recent loss is not finite."""
         model = self.model
         content = {"format_version": FORMAT_VERSION, "model": self._strategy.model_state(model)}
+        if resized := self._resized.names():
+            content[RESIZED_KEY] = resized
         if implements(model, HasMetadata) and model.checkpoint_metadata:
             content["metadata"] = model.checkpoint_metadata
         for key, each in self.checkpointables.items():
@@ -301,6 +313,7 @@ class DetectionCheckpointer(Checkpointer):
             self.record_initial_weights()
             self._frozen.continue_from(content)
         weights = with_placeholders(content, on_saved_devices("model", content["model"]))
+        self._resized.adopt(weights, content.get(RESIZED_KEY, []))
         self._load_weights(source, weights, strict)
         for key, each in targets.items():
             state = on_saved_devices(key, from_plain(content[key], source.trusted))
@@ -315,7 +328,7 @@ class DetectionCheckpointer(Checkpointer):
         return {
             key: value if key in as_stored else from_plain(value, source.trusted)
             for key, value in content.items()
-            if key not in {"model", "format_version", DEVICES_KEY, FROZEN_KEY, *targets}
+            if key not in {*WEIGHT_KEYS, "format_version", *targets}
         }
 
     def _load_weights(self, source: Source, weights: Mapping[str, Any], strict: bool) -> None:
@@ -324,6 +337,7 @@ class DetectionCheckpointer(Checkpointer):
             return
         by_suffix = source.matching_heuristics
         match = match_weights(shapes, weights, by_suffix=by_suffix, source=source.path)
+        match = self._resized.with_those_that_modules_take(match)
         match = replace(match, missing=_without_tied(self.model, match.missing, match.state))
         if (strict and (match.missing or match.wrong_shape)) or (source.exact and match.unexpected):
             raise InputError(
@@ -381,7 +395,11 @@ def _without_weights(owner: object, state: Any) -> Any:
 
 
 def _without_tied(model: nn.Module, missing: list[str], found: dict[str, Any]) -> list[str]:
-    """Drop from `missing` the weights tied to a found one, since safetensors stores each once."""
+    """Drop from `missing` the weights tied to a found one, since safetensors stores each once.
+
+    Lazy ones are dropped too: a module that has never run has no values to save.
+    """
+    missing = [name for name in missing if name not in set(lazy_names(model))]
     identities = {name: id(parameter) for name, parameter in named_parameters(model).items()}
     loaded = {identities[name] for name in found if name in identities}
     return [name for name in missing if identities.get(name) not in loaded]

@@ -3,7 +3,7 @@
 import re
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
@@ -37,12 +37,14 @@ class Match:
         missing: the model's keys that the file lacks.
         unexpected: the file's keys that the model lacks.
         wrong_shape: the keys that both have, in different shapes. They are in no other list.
+        unfit: the file's values for those keys.
     """
 
     state: dict[str, Any]
     missing: list[str]
     unexpected: list[str]
     wrong_shape: list[WrongShape]
+    unfit: dict[str, Any] = field(default_factory=dict)
 
     def table(self) -> str:
         """Return a short table of the keys that did not load. It is empty if all did."""
@@ -93,6 +95,7 @@ def match_weights(
             WrongShape(key, _shape(weights[old]), tuple(model_shapes[key] or ()))
             for key, old in mismatched.items()
         ],
+        unfit={key: weights[old] for key, old in mismatched.items()},
     )
     if model_shapes and not _without_counters(fitting):
         raise InputError(_explain_no_match(match, model_shapes, weights, source))

@@ -142,8 +142,10 @@ def _require_finite(model: nn.Module, weights: Mapping[str, Any], path: str) -> 
     """A buffer or a frozen weight may hold infinities, as an attention mask does, but no NaN."""
     trained = {plain_name(model, name) for name, p in model.named_parameters() if p.requires_grad}
     for name, value in weights.items():
-        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
-        if not is_float or not value.numel() or value.is_sparse:
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            continue
+        value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+        if not value.is_floating_point() or not value.numel():
             continue
         extremes = torch.stack(torch.aminmax(value.float() if value.element_size() == 1 else value))
         if (~extremes.isfinite() if name in trained else extremes.isnan()).any():

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from torch import nn
 
 from engine.checkpoint import DetectionCheckpointer
-from engine.checkpoint.frozen import FROZEN_KEY
-from engine.checkpoint.serialization import DEVICES_KEY, from_plain
+from engine.checkpoint.checkpointer import WEIGHT_KEYS
+from engine.checkpoint.serialization import from_plain
 from engine.checkpoint.sources import find_checkpoint
 from engine.config import CfgNode
 from engine.loop.dispatcher import by_key
@@ -43,7 +43,7 @@ def load_for_evaluation(
         cfg.freeze()
     model = prepare_model(cfg)
     checkpointer = DetectionCheckpointer(model)
-    weights = {key: content[key] for key in ("model", DEVICES_KEY, FROZEN_KEY) if key in content}
+    weights = {key: content[key] for key in WEIGHT_KEYS if key in content}
     checkpointer.load_left_out(content, cfg.MODEL.WEIGHTS)
     checkpointer.restore(source, weights, [], strict=True)
     when = f" (iteration {content['iteration']})" if "iteration" in content else ""

@@ -1,5 +1,6 @@
 """`DefaultTrainer`: a `SimpleTrainer` whose parts are built from a config."""
 
+import functools
 import logging
 import os
 import weakref
@@ -28,7 +29,10 @@ from engine.evaluation.results import check_expectations, write_results
 from engine.events import WRITER_REGISTRY, EventWriter
 from engine.launcher.watchdog import set_timeouts
 from engine.modeling.build import build_model, compile_model, model_class
+from engine.modeling.modes import preserved_modes
 from engine.parallel import Strategy, build_strategy, strategy_of, unwrap_model
+from engine.parallel.calling import call_model
+from engine.parallel.lazy import initialize_lazy, lazy_names
 from engine.protocols import (
     BuildsEvaluator,
     BuildsTestLoader,
@@ -39,8 +43,9 @@ from engine.protocols import (
 from engine.run import Run, check_output_dir
 from engine.solver.build import complete_optimizer, parts_of, steps_per_epoch
 from engine.train_loop import HookBase, SimpleTrainer
-from engine.utils import InputError, preserved_random_state
+from engine.utils import InputError, preserved_random_state, to_device
 from engine.utils.current_run import announce_write
+from engine.utils.devices import device_of
 from engine.utils.logger import ensure_logger
 
 from . import build
@@ -189,6 +194,9 @@ class DefaultTrainer(SimpleTrainer):
         strategy = build_strategy(cfg)
         with strategy.building():
             model = cls.build_model(cfg)
+        # One process leaves it to the first step, unless that step's forward pass runs twice.
+        if lazy_names(model) and (comm.get_world_size() > 1 or cfg.MODEL.ACTIVATION_CHECKPOINTING):
+            cls._initialize_lazy(cfg, model, training)
         check_models(model)
         return cls._distribute(cfg, model, strategy, training)
 
@@ -197,12 +205,30 @@ class DefaultTrainer(SimpleTrainer):
         cls, cfg: CfgNode, model: nn.Module, strategy: Strategy, training: bool
     ) -> nn.Module:
         compile_model(cfg, model)
+        example_batch = functools.partial(cls._example_batch, cfg, model) if training else None
+        return strategy.prepare(model, example_batch=example_batch)
 
-        def example_batch() -> Any:
-            with preserved_random_state():
+    @classmethod
+    def _example_batch(cls, cfg: CfgNode, model: nn.Module, training: bool = True) -> Any:
+        with preserved_random_state():
+            if training:
                 return next(iter(cls.build_loader_for(cfg, model)))
+            loader = cls.build_test_loader(cfg, cfg.DATASETS.TEST[0])
+            use_model_collate(loader, model)
+            # With few samples, some ranks have no batch.
+            return comm.broadcast(next(iter(loader), None))
 
-        return strategy.prepare(model, example_batch=example_batch if training else None)
+    @classmethod
+    def _initialize_lazy(cls, cfg: CfgNode, model: nn.Module, training: bool) -> None:
+        if implements(model, HasObjectives) or not (training or cfg.DATASETS.TEST):
+            return
+        batch = to_device(cls._example_batch(cfg, model, training), device_of(model))
+        with preserved_modes(model):
+            initialize_lazy(model.train(training), lambda: cls._call(model, batch))
+
+    @classmethod
+    def _call(cls, model: nn.Module, batch: Any) -> Any:
+        return call_model(model, batch)
 
     @classmethod
     def build_loader_for(cls, cfg: CfgNode, model: nn.Module) -> Any:

@@ -12,8 +12,10 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from engine.checkpoint.frozen import WEIGHT_COPIES_KEY
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.parallel import strategy_of, unwrap_model
+from engine.parallel.buffers import owner_of
+from engine.parallel.lazy import when_initialized
 from engine.parallel.shards import local_part
-from engine.parallel.wrappers import plain_name
+from engine.parallel.wrappers import named_parameters, plain_name
 
 from .checks import as_number, require_every_rank
 
@@ -61,8 +63,14 @@ class EMA(HookBase):
         if self._started:
             return
         self._started = True
-        self._locations = _tensor_locations(self.trainer.model)
+        self._add_averages()
+        when_initialized(self.trainer.model, lambda _: self._add_averages())
+
+    def _add_averages(self) -> None:
+        self._locations |= _tensor_locations(self.trainer.model)
         for name, tensor in self._weights.items():
+            if name in self._averages:
+                continue
             # Half precision would round away an update of one thousandth.
             dtype = torch.promote_types(tensor.dtype, torch.float32)
             self._averages[name] = tensor.detach().to(dtype, copy=True)
@@ -98,11 +106,16 @@ class EMA(HookBase):
     def state_dict(self) -> dict[str, Any]:
         if not self._started:
             return {}
-        average = self.trainer.strategy.export(self._averages)
+        # A tied weight is saved under each name, so that the average can replace a model's weights.
+        by_tensor = {id(tensor): self._averages[name] for name, tensor in self._weights.items()}
+        named = named_parameters(unwrap_model(self.trainer.model)).items()
+        tied = {name: by_tensor[id(p)] for name, p in named if id(p) in by_tensor}
+        average = self.trainer.strategy.export(tied | self._averages)
         return {"updates": self._updates, "average": average, WEIGHT_COPIES_KEY: "average"}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._start()
+        self._add_averages()  # loading the weights may have initialized lazy ones
         self._updates = state_dict["updates"]
         saved = state_dict["average"]
         # A checkpoint that leaves out a frozen weight also leaves out its average, which equals it.
@@ -122,9 +135,9 @@ def _tensor_locations(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     ]
     locations = {}
     for name, tensor in (*model.named_parameters(), *statistics):
-        if tensor.is_floating_point() and not tensor.is_meta:
-            path, _, attribute = name.rpartition(".")
-            locations[plain_name(model, name)] = model.get_submodule(path), attribute
+        has_values = not tensor.is_meta and not nn.parameter.is_lazy(tensor)
+        if has_values and (tensor.is_floating_point() or tensor.is_complex()):
+            locations[plain_name(model, name)] = owner_of(model, name)
     return locations
 
 

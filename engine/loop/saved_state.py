@@ -11,8 +11,9 @@
     inexact_data                                  the reasons why the ranks' data cannot, if any
     devices                                       where the tensors were
 
-A part is a value that may differ between ranks: `random`, `data`, `stop`, `hooks/<key>`,
-`history/<metric>`, `buffers/<name>`, or `subclass/<key>` for an entry that a subclass added.
+A part is a value that may differ between ranks: `random`, `data`, `stop`, `non_persistent`,
+`hooks/<key>`, `history/<metric>`, `buffers/<name>`, or `subclass/<key>` for an entry that a
+subclass added.
 """
 
 import hashlib
@@ -34,6 +35,7 @@ from engine.checkpoint.serialization import (
 )
 from engine.events import EventStorage
 from engine.parallel import unwrap_model
+from engine.parallel.buffers import buffers_of, set_buffer
 from engine.parallel.shards import contains_shards
 from engine.protocols import Stateful
 from engine.utils import InputError, map_tensors
@@ -48,7 +50,7 @@ from .stop import StopController
 logger = logging.getLogger(__name__)
 
 Parts = dict[str, Any]
-_RANK_COMPONENTS = ("data",)
+_RANK_COMPONENTS = ("data", "non_persistent")
 _BASE_KEYS = {
     *TrainState().state_dict(),
     *("optimizers", "precision", "loss_names", "modes", "hooks", "ranks", "exact", "devices"),
@@ -115,12 +117,12 @@ class SavedState:
         own = _own_parts(by_rank)
         self._devices = saved.get("devices", {}) | own.get("devices", {})
         for name, component in components.items():
-            # Version 0.1 saved no `loss_names`.
-            state = own[name] if name in _RANK_COMPONENTS else saved.get(name, {})
+            # Version 0.1 saved fewer components.
+            state = (own if name in _RANK_COMPONENTS else saved).get(name, {})
             component.load_state_dict(restore_devices(name, state, self._devices, device_of(model)))
-        for name, buffer in _buffer_parts(model).items():
-            if name in own and own[name].shape == buffer.shape:
-                buffer.detach().copy_(own[name])
+        if isinstance(model, nn.Module):
+            for name in _buffer_parts(model).keys() & own.keys():
+                set_buffer(unwrap_model(model), name.removeprefix("buffers/"), own[name])
         self._waiting = {f"hooks/{key}": state for key, state in saved["hooks"].items()} | own
         self._from_rank_0 = dict(self._waiting) if comm.get_rank() >= len(by_rank) else {}
 
@@ -168,7 +170,7 @@ def gather_ranks(state_dict: Any, model: object) -> Any:
     own["devices"] |= record_devices(added, device_of(model))
     # Rank 0's buffers are saved with the weights, and its added entries in place.
     parts = own | to_plain(added) | _buffer_parts(model)
-    digests = {name: _digest(part) for name, part in parts.items()}
+    digests = {name: digest(part) for name, part in parts.items()}
     on_rank_0 = comm.broadcast(digests)
     differing = {name: part for name, part in parts.items() if digests[name] != on_rank_0.get(name)}
     gathered = comm.gather(map_tensors(lambda tensor: tensor.detach().cpu().clone(), differing))
@@ -226,17 +228,20 @@ def _buffer_parts(model: object) -> Parts:
     """Each rank updates its own buffers, such as BatchNorm's statistics."""
     if not isinstance(model, nn.Module) or comm.get_world_size() == 1:
         return {}
-    buffers = unwrap_model(model).named_buffers()
-    return {f"buffers/{name}": buffer for name, buffer in buffers if not buffer.is_meta}
+    return {f"buffers/{name}": each for name, each in buffers_of(unwrap_model(model)).items()}
 
 
-def _digest(part: Any) -> bytes:
-    digest = hashlib.sha1(usedforsecurity=False)
+def digest(part: Any) -> bytes:
+    """Return a hash of the values in `part`."""
+    hashed = hashlib.sha1(usedforsecurity=False)
 
     def describe(tensor: torch.Tensor) -> str:
-        dense = tensor.detach().cpu().to_dense().contiguous()
-        digest.update(dense.reshape(-1).view(torch.uint8).numpy().data)
+        on_host = tensor.detach().cpu()
+        entries = None if on_host.layout == torch.strided else on_host.to_sparse().coalesce()
+        for each in [on_host] if entries is None else [entries.indices(), entries.values()]:
+            flat = torch.empty(each.shape, dtype=each.dtype, device="cpu").copy_(each).view(-1)
+            hashed.update(flat.view(torch.uint8).numpy().data)
         return f"{tensor.dtype}{tensor.shape}"
 
-    digest.update(pickle.dumps(map_tensors(describe, part)))
-    return digest.digest()
+    hashed.update(pickle.dumps(map_tensors(describe, part)))
+    return hashed.digest()

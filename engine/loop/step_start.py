@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from engine.parallel.buffers import buffers_of
 from engine.utils.random_state import snapshot_generators
 from engine.utils.registry import is_built_in
 from engine.utils.state_copy import StateCopy
@@ -45,7 +46,7 @@ class StepStart:
         if not self._has_own_step:
             yield
             return
-        self._buffers = [each for each in trainer.model.buffers() if not each.is_inference()]
+        self._buffers = [b for b in buffers_of(trainer.model).values() if not b.is_inference()]
         with register_optimizer_step_pre_hook(lambda *_: setattr(self, "_has_updated", True)):
             yield
 

@@ -1,37 +1,136 @@
-"""Contexts that change a model's buffers temporarily."""
+"""Preserving, replacing and sharing buffers, whose shapes may change and may differ by rank."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from engine import comm
+from engine.utils.layouts import is_expanded
+
+from .materialize import broadcast_in_place
+
+
+def buffers_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the buffers that have values on this rank, by name."""
+    return {name: b for name, b in model.named_buffers() if not b.is_meta and not is_lazy(b)}
+
+
+def owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """Return the module that holds the tensor with the dotted `name`, and its attribute there."""
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute
+
+
+def is_persistent(model: nn.Module, name: str) -> bool:
+    """Return whether the buffer `name` is part of the state dict."""
+    module, attribute = owner_of(model, name)
+    return attribute not in module._non_persistent_buffers_set
+
+
+def numbers_of(module: nn.Module) -> dict[str, Any]:
+    """Return the attributes that are numbers. One may be the length of a cached buffer."""
+    return {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+
+
+def can_overwrite(tensor: torch.Tensor) -> bool:
+    """Return whether `copy_` works: it fails on expanded views and on tensors in the graph."""
+    if is_lazy(tensor) or tensor.requires_grad or tensor.layout != torch.strided:
+        return False
+    return not is_expanded(tensor) and not tensor.is_inference()
+
+
+def set_buffer(model: nn.Module, name: str, value: torch.Tensor) -> None:
+    """Give the buffer `name` the values, shape and type of `value`, in place if possible."""
+    module, attribute = owner_of(model, name)
+    old = getattr(module, attribute, None)
+    if old is None:
+        module.register_buffer(attribute, value.clone(), is_persistent(model, name))
+    elif can_overwrite(old) and (old.shape, old.dtype) == (value.shape, value.dtype):
+        old.copy_(value)
+    else:
+        setattr(module, attribute, value.to(old.device, copy=True))
+
+
+def snapshot(modules: Iterable[nn.Module]) -> Callable[[], None]:
+    """Return a function that restores the current buffers and simple attributes of `modules`."""
+    modules = list(modules)
+    tables = [(module._buffers, dict(module._buffers)) for module in modules]
+    attributes = [
+        (vars(module), name, value)
+        for module in modules
+        for name, value in vars(module).items()
+        if isinstance(value, torch.Tensor | int | float | None) and name != "training"
+    ]
+    values = [b for _, held in tables for b in held.values()] + [v for _, _, v in attributes]
+    contents = [(v, v.clone()) for v in values if isinstance(v, torch.Tensor) and can_overwrite(v)]
+
+    def restore() -> None:
+        for table, held in tables:
+            table.clear()
+            table.update(held)
+        for own, name, value in attributes:
+            own[name] = value
+        for tensor, content in contents:
+            if tensor.shape != content.shape:
+                tensor.resize_(content.shape)
+            tensor.detach().copy_(content)
+
+    return restore
 
 
 @contextmanager
-def preserved_buffers(model: nn.Module) -> Iterator[list[torch.Tensor]]:
-    """Yield this rank's buffers, and restore their values on exit."""
-    own = [(buffer, buffer.clone()) for buffer in model.buffers() if not buffer.is_meta]
+def preserved_buffers(model: nn.Module) -> Iterator[None]:
+    """Undo what the block does to the buffers, and to their modules' counters and cached sizes."""
+    restore = snapshot(module for module in model.modules() if module._buffers)
     try:
-        yield [buffer for buffer, _ in own]
+        yield
     finally:
-        for buffer, value in own:
-            buffer.detach().copy_(value)
+        restore()
+
+
+def same_layouts(buffers: dict[str, torch.Tensor], group: Any = None) -> list[str]:
+    """Return the names of the `buffers` that a broadcast within `group` can overwrite."""
+    own = {name: (b.shape, b.dtype) for name, b in buffers.items() if can_overwrite(b.detach())}
+    by_rank = _of_group(own, group)
+    return [name for name in own if all(other.get(name) == own[name] for other in by_rank)]
 
 
 @contextmanager
 def shared_buffers(
     model: nn.Module, source: int = 0, group: dist.ProcessGroup | None = None
 ) -> Iterator[None]:
-    """Give the ranks of `group` the buffers of rank `source` for the block.
+    """Give the ranks of `group` the buffers of rank `source` for the block. All ranks call this.
 
-    Each rank has its own BatchNorm statistics, but a checkpoint holds only the first rank's.
+    Each rank has its own BatchNorm statistics, but a checkpoint holds only the first rank's. A
+    non-persistent buffer that differs in shape, such as a cached table, stays each rank's own.
     """
-    with preserved_buffers(model) as buffers:
-        for buffer in buffers if comm.get_world_size() > 1 else ():
-            shared = buffer.detach().clone(memory_format=torch.contiguous_format)
-            dist.broadcast(shared, source, group)
-            buffer.detach().copy_(shared)
+    with ExitStack() as stack:
+        buffers = buffers_of(model)
+        alike = {name: buffers[name] for name in same_layouts(buffers, group)}
+        for buffer in alike.values():
+            stack.callback(_restore, buffer, buffer.clone())
+            if comm.get_world_size() > 1:
+                broadcast_in_place(buffer.detach(), source, group)
+        others = [name for name in buffers if name not in alike and is_persistent(model, name)]
+        sent = {name: buffers[name].detach() for name in others if comm.get_rank() == source}
+        for name, value in _of_group(sent, group)[0].items():
+            module, attribute = owner_of(model, name)
+            stack.callback(module.register_buffer, attribute, own := buffers.get(name))
+            module.register_buffer(attribute, value if own is None else value.to(own.device))
         yield
+
+
+def _of_group(own: Any, group: dist.ProcessGroup | None) -> list[Any]:
+    """Gather over all ranks, whose group takes objects without a GPU, and keep those of `group`."""
+    everywhere = comm.all_gather(own)
+    return [everywhere[r] for r in dist.get_process_group_ranks(group)] if group else everywhere
+
+
+def _restore(buffer: torch.Tensor, values: torch.Tensor) -> None:
+    if buffer.shape == values.shape:  # otherwise its module has resized it, and has filled it anew
+        buffer.detach().copy_(values)

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
@@ -14,8 +15,10 @@ from torch.optim import Optimizer
 
 from engine import comm
 from engine.protocols import HasObjectives, implements
+from engine.utils.devices import device_of
 
 from .buffers import shared_buffers
+from .ddp_buffers import unsendable_tensors_ignored, watch_broadcasts
 from .ddp_rebuild import ReducerUpdater
 from .ddp_warm_up import (
     WarmableDDP,
@@ -28,7 +31,9 @@ from .materialize import broadcast_from_rank_0
 from .objective import Losses, Objective
 from .optimizer_state import parameters_of
 from .shared_reduce import use_shared_memory
+from .sparse import explain_ddp_failure, prepare_for_ddp
 from .strategy import StepPrecision, Strategy
+from .unused import require_all_averaged
 from .wrappers import mixed_class
 
 _COMPRESSION_HOOKS = {
@@ -63,6 +68,7 @@ class DDPStrategy(Strategy):
         self._options = {"gradient_as_bucket_view": True, **options}
         self._has_objectives = False
         self._networks: WeakKeyDictionary[Optimizer, nn.Module] = WeakKeyDictionary()
+        self._wrappers: WeakSet[DistributedDataParallel] = WeakSet()
         self._awaiting_warm_up: WeakSet[nn.Module] = WeakSet()
         self._needing_real_batch: WeakSet[nn.Module] = WeakSet()
 
@@ -83,14 +89,20 @@ class DDPStrategy(Strategy):
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         if renamed and "broadcast_buffers" in options:
             options["forward_sync_buffers"] = options.pop("broadcast_buffers")
+        # NCCL and the compression hooks take no sparse tensors.
+        uses_nccl = device_of(model).type == "cuda" and "nccl" in dist.get_backend()
+        prepare_for_ddp(model, can_send_sparse=not (self._compression or uses_nccl))
         # Without device_ids DDP leaves the inputs where they are, which suits CPUs, models that
         # span devices, and batches that the trainer has already moved.
-        ddp = mixed_class(WarmableDDP, self._wrapper)(model, **options)
+        with unsendable_tensors_ignored(model, options):
+            ddp = mixed_class(WarmableDDP, self._wrapper)(model, **options)
         updater = ReducerUpdater.of(ddp, is_new=True)
         if self._compression:
             ddp.register_comm_hook(ddp.process_group, _COMPRESSION_HOOKS[self._compression])
         elif self._shared_memory and isinstance(ddp, DistributedDataParallel):
             updater.shared_memory = use_shared_memory(ddp)
+        if isinstance(ddp, DistributedDataParallel):
+            watch_broadcasts(ddp)
         ddp.become_transparent()
         return ddp
 
@@ -102,6 +114,7 @@ class DDPStrategy(Strategy):
 
     def warm_up(self, model: nn.Module) -> None:
         for ddp in _wrappers_in(model):
+            self._wrappers.add(ddp)
             updater = ReducerUpdater.of(ddp)
             if needs_real_batch(ddp):
                 self._awaiting_warm_up.add(ddp)
@@ -118,7 +131,20 @@ class DDPStrategy(Strategy):
             objective = self._with_own_ddp(objective)
         if self._needing_real_batch:
             self._finish_warm_up(objective, micro_batches[0], precision)
-        return super().forward_backward(objective, micro_batches, precision)
+        return self._checked_passes(objective, micro_batches, precision)
+
+    def _checked_passes(
+        self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
+    ) -> Losses:
+        try:
+            losses = super().forward_backward(objective, micro_batches, precision)
+        except RuntimeError as error:
+            for ddp in self._wrappers if "sparse" in str(error).lower() else ():
+                explain_ddp_failure(ddp, error)
+            raise
+        for ddp in self._wrappers:
+            require_all_averaged(ddp)
+        return losses
 
     def _with_own_ddp(self, objective: Objective) -> Objective:
         """Return `objective` with its loss computed inside a DDP wrapper of its networks.
@@ -147,7 +173,7 @@ class DDPStrategy(Strategy):
         modules = nn.ModuleList(objective.modules)
         if waiting := [ddp for ddp in _wrappers_in(modules) if ddp in self._awaiting_warm_up]:
             self._awaiting_warm_up -= waiting
-            run = super().forward_backward
+            run = self._checked_passes
             warm_up_with_real_batch(modules, lambda: run(objective, [batch], precision))
 
     @contextmanager

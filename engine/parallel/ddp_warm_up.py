@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from engine.utils import preserved_random_state
 
 from .buffers import preserved_buffers
+from .sparse import sparse_embeddings
 from .wrappers import Transparent
 
 
@@ -42,7 +43,7 @@ class WarmableDDP(Transparent):
 
 def needs_real_batch(ddp: DistributedDataParallel) -> bool:
     """Return whether DDP would mistake a dummy pass for the model's own graph."""
-    return ddp.static_graph or any(getattr(m, "sparse", False) is True for m in ddp.modules())
+    return ddp.static_graph or bool(sparse_embeddings(ddp))
 
 
 def warm_up_with_dummy_pass(ddp: DistributedDataParallel, reduced: Iterable[torch.Tensor]) -> None:
@@ -86,7 +87,7 @@ class _SumOfParameters(nn.Module):
         self.model = model
 
     def forward(self, _: object) -> torch.Tensor:
-        sums = [p.sum().float().cpu() for p in self.model.parameters() if p.requires_grad]
+        sums = [p.sum().real.float().cpu() for p in self.model.parameters() if p.requires_grad]
         return torch.stack(sums).sum()
 
 

@@ -1,12 +1,12 @@
 """Sharding of parameters, gradients and optimizer state over all ranks, with torch's FSDP2."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.optim import Adafactor, Adam, Optimizer
@@ -14,16 +14,18 @@ from torch.optim import Adafactor, Adam, Optimizer
 from engine import comm
 from engine.utils import InputError, to_device
 from engine.utils.devices import defer_device_placement, device_of
+from engine.utils.errors import first_few
 
 from .blocks import find_blocks
 from .buffers import shared_buffers
 from .calling import call_model
+from .fsdp_gradients import GradientTracker
 from .materialize import TensorOwners, broadcast_from_rank_0, direct_tensors, initialized_modules
 from .objective import Losses, Objective
-from .optimizer_state import export_state, import_state, parameters_of, refuse_lbfgs
+from .optimizer_state import export_state, import_state, parameters_of, refuse_lbfgs, unfuse
 from .shards import all_reduce_norms, as_shard, is_dtensor, local_part
-from .strategy import StepPrecision, Strategy
-from .wrappers import unwrap_model
+from .strategy import StepPrecision, Strategy, norm_of
+from .wrappers import named_parameters, unwrap_model
 
 
 class FSDPStrategy(Strategy):
@@ -39,7 +41,8 @@ class FSDPStrategy(Strategy):
 
     def __init__(self, blocks: Sequence[str] = ()) -> None:
         self._patterns = blocks
-        self._scalars: list[nn.Parameter] = []  # FSDP cannot shard these, so each rank has them
+        self._gradients = GradientTracker()
+        self._replicated: dict[str, nn.Parameter] = {}
 
     def building(self) -> AbstractContextManager[Any]:
         return defer_device_placement()
@@ -59,21 +62,26 @@ class FSDPStrategy(Strategy):
         }
         for module in initialized_modules(bare, owners):
             if module in units:
-                scalars = self._broadcast_unit(module, owners)
+                self._broadcast_unit(module, owners)
+                whole = {
+                    *self._gradients.replicated,
+                    *_unshardable(module, self._gradients.replicated),
+                }
                 # By default the root stays unsharded after a pass that has no backward.
-                fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
-        self._scalars = [p for p in bare.parameters() if not is_dtensor(p)]
+                fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
+                self._gradients.add_unit(module)
+        self._replicated = {n: p for n, p in named_parameters(bare).items() if not is_dtensor(p)}
         return model
 
-    def _broadcast_unit(self, unit: nn.Module, owners: TensorOwners) -> set[nn.Parameter]:
-        """Put rank 0's values of the unsharded tensors on the device, and return the scalars."""
+    def _broadcast_unit(self, unit: nn.Module, owners: TensorOwners) -> None:
+        """Put rank 0's values of the unsharded tensors on the device."""
         for module in unit.modules():
             for name, tensor in direct_tensors(module).items():
                 if not is_dtensor(tensor):
+                    values = broadcast_from_rank_0(tensor, self.device)
                     owners.replace(
-                        module, name, broadcast_from_rank_0(tensor, self.device).contiguous()
+                        module, name, values if values.is_sparse else values.contiguous()
                     )
-        return {parameter for parameter in unit.parameters() if parameter.ndim == 0}
 
     def distribute_optimizer(self, optimizer: Optimizer) -> Optimizer:
         refuse_lbfgs(optimizer, self.name)
@@ -85,10 +93,9 @@ class FSDPStrategy(Strategy):
         # Only Adam's fused kernel takes sharded tensors, and none takes them mixed with others.
         mixed = not all(map(is_dtensor, parameters_of(optimizer)))
         if mixed or not isinstance(optimizer, Adam):
-            for group in (optimizer.defaults, *optimizer.param_groups):
-                off = ("fused", "foreach") if mixed else ("fused",)
-                group.update({key: False if mixed else None for key in off if key in group})
-            vars(optimizer).pop("_step_supports_amp_scaling", None)
+            unfuse(optimizer)
+        for group in (optimizer.defaults, *optimizer.param_groups) if mixed else ():
+            group.update({"foreach": False} if "foreach" in group else {})
         return optimizer
 
     def state_advice(self) -> list[str]:
@@ -97,19 +104,17 @@ class FSDPStrategy(Strategy):
     def forward_backward(
         self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
     ) -> Losses:
-        if precision.scaler and self._scalars:
+        trained = [n for n, p in self._replicated.items() if p.requires_grad and p.numel()]
+        if precision.scaler and trained:
             raise InputError(
-                "Under fsdp, float16's loss scaling does not support scalar parameters. "
-                "Set SOLVER.AMP.DTYPE bfloat16."
+                f"fsdp cannot shard {first_few(trained)}, and float16's loss scaling does "
+                "not support such parameters beside sharded ones. Set SOLVER.AMP.DTYPE bfloat16."
             )
-        if self._scalars:  # one that was frozen may have joined the optimizer
+        if self._replicated:  # one that was frozen may have joined the optimizer
             self.distribute_optimizer(objective.optimizer)
         # Gradients are reduced after every micro-batch, since deferring that keeps them unsharded.
         losses = super().forward_backward(objective, micro_batches, precision)
-        for scalar in self._scalars:
-            if scalar.requires_grad:  # even if only other ranks have used it
-                scalar.grad = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
-                dist.all_reduce(scalar.grad.div_(comm.get_world_size()))
+        self._gradients.finish()
         return losses
 
     def tensor_norms(self, tensors: Sequence[torch.Tensor], p: float) -> list[torch.Tensor]:
@@ -170,12 +175,24 @@ def _is_self_contained(block: nn.Module, owners: TensorOwners) -> bool:
     )
 
 
+def _unshardable(unit: nn.Module, replicated: Iterable[nn.Parameter]) -> set[nn.Parameter]:
+    """Return the scalar, empty and complex parameters, and trained ones of a rarer type."""
+    own = {p for p in unit.parameters() if not is_dtensor(p)} - {*replicated}
+    found = {p for p in own if not (p.ndim and p.numel()) or p.is_complex()}
+    trained = [p for p in unit.parameters() if p in own and p not in found and p.requires_grad]
+    sizes = Counter[torch.dtype]()
+    for parameter in trained:
+        sizes[parameter.dtype] += parameter.nbytes
+    return found | {p for p in trained if p.dtype != max(sizes, key=sizes.__getitem__)}
+
+
 def _norm(values: torch.Tensor, p: float) -> torch.Tensor:
-    """Return the norm of a shard. It may be empty, and torch's infinity norm then raises."""
-    dtype = torch.promote_types(values.dtype, torch.float32)
-    if not values.numel():
-        return values.new_zeros((), dtype=dtype)
-    return torch.linalg.vector_norm(values, p, dtype=dtype)
+    """The ranks add up powers of these, so half precision is not enough."""
+    if not values.numel() or values.is_complex():
+        return norm_of(values, p)
+    return torch.linalg.vector_norm(
+        values, p, dtype=torch.promote_types(values.dtype, torch.float32)
+    )
 
 
 def _reshard(model: Any) -> None:

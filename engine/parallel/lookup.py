@@ -35,4 +35,4 @@ def distributed(model: nn.Module) -> nn.Module:
     if comm.get_world_size() == 1 or is_wrapped:
         return model
     is_replicated = type(strategy_of(model)) in (Strategy, DDPStrategy)
-    return DDPStrategy().prepare(model) if is_replicated else model
+    return DDPStrategy(broadcast_buffers=False).prepare(model) if is_replicated else model

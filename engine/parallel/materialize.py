@@ -3,12 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from engine import comm
 from engine.utils import InputError, report_progress
+from engine.utils.layouts import is_expanded
 
 
 def direct_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -103,9 +106,17 @@ def materialize(model: nn.Module, device: torch.device) -> None:
 def broadcast_from_rank_0(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return rank 0's `tensor` on `device`. Rank 0 has the values that one process would have."""
     values = tensor.detach().to(device)
-    dense = values.contiguous()
-    dist.broadcast(dense, src=0)
-    return values if dense is values else values.copy_(dense)
+    if values.layout != torch.strided:
+        return comm.broadcast(values).to(device)
+    return broadcast_in_place(values.contiguous() if is_expanded(values) else values, 0)
+
+
+def broadcast_in_place(tensor: torch.Tensor, source: int, group: Any = None) -> torch.Tensor:
+    """Like `dist.broadcast`, for any strides and any type."""
+    dense = tensor.contiguous()
+    if dense.numel():
+        dist.broadcast(dense.as_strided([dense.numel()], [1]).view(torch.uint8), source, group)
+    return tensor if dense is tensor else tensor.copy_(dense)
 
 
 def _initializer(module: nn.Module) -> Callable[[], None] | None:

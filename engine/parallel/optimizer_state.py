@@ -25,6 +25,14 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def unfuse(optimizer: Optimizer) -> None:
+    """Make `optimizer` use torch's default implementation in place of its fused kernel."""
+    for each in (optimizer, local_optimizer(optimizer)):
+        for group in (each.defaults, *each.param_groups):
+            group.update({"fused": None} if group.get("fused") else {})
+        vars(each).pop("_step_supports_amp_scaling", None)
+
+
 def refuse_lbfgs(optimizer: Optimizer, strategy: str) -> None:
     """Raise for L-BFGS, which needs all gradients as one vector on each rank."""
     if isinstance(optimizer, LBFGS):

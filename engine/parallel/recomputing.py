@@ -16,6 +16,7 @@ from engine.utils.random_state import snapshot_generators
 from engine.utils.tensors import tensors_in
 
 from .blocks import find_blocks
+from .buffers import numbers_of
 from .wrappers import mix_in
 
 logger = logging.getLogger(__name__)
@@ -103,30 +104,43 @@ class _StateBeforeForward:
         attributes = [value for module in block.modules() for value in vars(module).values()]
         generators = [value for value in attributes if isinstance(value, torch.Generator)]
         self._snapshot_generators = functools.partial(snapshot_generators, devices, generators)
-        self._before: dict[tuple[nn.Module, str], torch.Tensor] = {}
+        self._before: dict[tuple[nn.Module, str], Any] = {}
 
-    def _buffers(self) -> dict[tuple[nn.Module, str], torch.Tensor]:
-        modules = self._block.modules()
-        return {(m, name): b for m in modules for name, b in m.named_buffers(recurse=False)}
+    def _state(self) -> dict[tuple[nn.Module, str], Any]:
+        """Return the buffers and the numbers beside them, such as the length of a cached table."""
+        return {
+            (module, name): value
+            for module in self._block.modules()
+            if module._buffers
+            for name, value in (module._buffers | numbers_of(module)).items()
+        }
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Record the old values of only the buffers that change, since a mask may be large."""
-        noted = {place: (b, b._version, b.clone()) for place, b in self._buffers().items()}
+        noted = {place: (v, _version(v), _copy(v)) for place, v in self._state().items()}
         self._rewind_generators = self._snapshot_generators()
         yield
-        for place, (buffer, version, values) in noted.items():
-            if getattr(*place) is not buffer or buffer._version != version:
-                self._before[place] = values
+        for place, (value, version, copy) in noted.items():
+            if getattr(*place) is not value or _version(value) != version:
+                self._before[place] = copy
 
     def __enter__(self) -> None:
-        self._own = self._buffers()
-        for place, buffer in self._own.items():
-            setattr(*place, self._before.get(place, buffer).clone())
+        self._own = self._state()
+        for place, value in self._own.items():
+            setattr(*place, _copy(self._before.get(place, value)))
         self._restore_generators = self._snapshot_generators()
         self._rewind_generators()
 
     def __exit__(self, *_: object) -> None:
-        for place, buffer in self._own.items():
-            setattr(*place, buffer)
+        for place, value in self._own.items():
+            setattr(*place, value)
         self._restore_generators()
+
+
+def _version(value: Any) -> int:
+    return value._version if isinstance(value, torch.Tensor) else 0
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value

@@ -41,11 +41,14 @@ class ShardedContent:
         self.rest = self._extract_shards(content, ())
         self.infos_by_rank: list[list[ShardInfo]] = []
         seen: set[Any] = set()
+        shapes: dict[Path, Any] = {}  # the lowest rank's, since replicas may resize a buffer
         for infos, small in comm.gather((list(self.own), to_device(self._small, "cpu"))):
-            self.infos_by_rank.append([info for info in infos if info not in seen])
-            for path in small.keys() - seen:
+            for path in small.keys() - shapes.keys():
                 put(self.rest, path, small[path])
-            seen.update(infos, small)
+            shapes = dict.fromkeys(small) | {i.path: i.whole_shape for i in infos} | shapes
+            fitting = [info for info in infos if info.whole_shape == shapes[info.path]]
+            self.infos_by_rank.append([info for info in fitting if info not in seen])
+            seen.update(infos)
         assigned: list[Any] = [None]
         dist.scatter_object_list(assigned, self.infos_by_rank or None, 0, comm.control_group())
         self.own = {info: self.own[info] for info in assigned[0]}

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 
 class Shard(TypedDict):
-    """`values` starts at `offsets` in a tensor of `whole_shape`, which is None for a non-tensor."""
+    """`values` starts at `offsets` in a tensor of `whole_shape`, or is whole if that is None."""
 
     values: Any
     whole_shape: tuple[int, ...] | None
@@ -59,7 +59,7 @@ def local_part(tensor: Any) -> torch.Tensor:
 
 def as_shard(value: Any) -> Shard:
     """Return this rank's part of `value`, which is all of it unless it is a `DTensor`."""
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         return Shard(values=value, whole_shape=None, offsets=())
     shape = tuple(value.shape)
     if not is_dtensor(value):

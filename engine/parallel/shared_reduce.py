@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from engine.utils.shared_memory import shared_memory
 
 from .shared_barrier import SharedMemoryBarrier
+from .sparse import sparse_embeddings
 
 _ALIGNMENT = 64  # a cache line, as torch aligns its own tensors
 _CHUNK_BYTES = 256 * 1024  # for each thread: a sum stays in its core's cache until it is written
@@ -52,10 +52,7 @@ def _is_supported(ddp: DistributedDataParallel) -> bool:
         and "gloo" in dist.get_backend(ddp.process_group)
         and not ddp.skip_all_reduce_unused_params  # the last bucket might never come
         and all(parameter.numel() for parameter in ddp.parameters())  # a bucket might be empty
-        and not any(
-            isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-            for module in ddp.modules()
-        )
+        and not sparse_embeddings(ddp)
     )
 
 

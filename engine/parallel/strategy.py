@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from engine import comm
@@ -14,11 +15,14 @@ from engine.mesh import Mesh
 from engine.protocols import HasObjectives, implements
 from engine.utils import InputError, map_tensors, to_device
 from engine.utils.devices import device_of
+from engine.utils.layouts import is_expanded
 from engine.utils.random_state import get_random_state, set_random_state
 from engine.utils.tensors import detached_copy
 
+from .buffers import set_buffer
 from .calling import call_model
-from .materialize import is_on_meta, materialize
+from .lazy import refuse_lazy
+from .materialize import direct_tensors, is_on_meta, materialize
 from .objective import Losses, Objective, total_of
 from .optimizer_state import parameters_of
 from .shards import StoredTensor, is_dtensor, read_local_part
@@ -76,6 +80,8 @@ class Strategy:
                 f"{type(bare).__name__} trains several networks, which {self.name} cannot do. Set "
                 "PARALLEL.STRATEGY to ddp or zero."
             )
+        if comm.get_world_size() > 1:
+            refuse_lazy(bare)
         if self.mesh.model_size > 1:  # ranks with the same samples need the same dropout masks
             first_rank = comm.get_rank() - self.mesh.model_rank
             set_random_state(comm.all_gather(get_random_state())[first_rank])
@@ -185,11 +191,11 @@ class Strategy:
 
     def tensor_norms(self, tensors: Sequence[torch.Tensor], p: float) -> list[torch.Tensor]:
         """Return the p-norm of each whole gradient, even if this rank holds only a shard."""
-        return [torch.linalg.vector_norm(_values(tensor), p) for tensor in tensors]
+        return [norm_of(tensor, p) for tensor in tensors]
 
     def total_norm(self, tensors: Sequence[torch.Tensor], p: float) -> torch.Tensor:
         """Return the p-norm of all the model's gradients, given those on this rank."""
-        return nn.utils.get_total_norm([_values(tensor) for tensor in tensors], p)
+        return nn.utils.get_total_norm([v for v in map(_values, tensors) if v.numel()], p)
 
     # Evaluation
 
@@ -230,7 +236,8 @@ class Strategy:
         """Return the exported weights, under their names in the unwrapped model."""
         model = unwrap_model(model)
         state = model.state_dict()
-        plain = OrderedDict(self.export({plain_name(model, k): v for k, v in state.items()}))
+        known = {plain_name(model, k): v for k, v in state.items() if not is_lazy(v)}
+        plain = OrderedDict(self.export(known))
         versions = getattr(state, "_metadata", {})
         plain.__dict__["_metadata"] = {plain_name(model, key): v for key, v in versions.items()}
         return plain
@@ -254,7 +261,29 @@ class Strategy:
             if name in state and not getattr(present[key], "is_meta", False)
         )
         renamed.__dict__["_metadata"] = getattr(present, "_metadata", None)
+        for key in renamed:
+            if (
+                _has_shape(tensor := present[key])
+                and not is_dtensor(tensor)
+                and is_expanded(tensor)
+            ):
+                tensor.data = tensor.data.contiguous()  # torch cannot copy into it
         model.load_state_dict(renamed, strict=False)
+
+    def replace_buffers(self, model: nn.Module, saved: Mapping[str, Any]) -> None:
+        """Give buffers the `saved` values of any shape. One that its module lacks is added."""
+        model = unwrap_model(model)
+        modules = {plain_name(model, name): module for name, module in model.named_modules()}
+        for name, value in saved.items():
+            path, _, attribute = name.rpartition(".")
+            if (module := modules.get(path)) is None:
+                continue
+            if attribute in module._buffers or not hasattr(module, attribute):
+                device = self._device_for_buffers(module, model)
+                set_buffer(module, attribute, read_local_part(value).to(device))
+
+    def _device_for_buffers(self, module: nn.Module, model: nn.Module) -> torch.device:
+        return device_of(module if direct_tensors(module) else model)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return optimizer.state_dict()
@@ -287,9 +316,15 @@ def _kept(loss: torch.Tensor) -> torch.Tensor:
     return loss.detach() if loss.is_cpu and loss.grad_fn else detached_copy(loss)
 
 
+def norm_of(gradient: torch.Tensor, p: float) -> torch.Tensor:
+    """Return the p-norm. torch's own raises for a sparse tensor, and for an empty one's maximum."""
+    values = _values(gradient)
+    return torch.linalg.vector_norm(values if values.numel() else values.new_zeros(1), p)
+
+
 def _values(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
 def _has_shape(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
+    return isinstance(value, torch.Tensor) and not is_lazy(value)

@@ -3,7 +3,10 @@
 import warnings
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
+
+from engine.utils.layouts import is_dense
 
 from .ddp import DDPStrategy
 from .optimizer_state import export_state, import_state, parameters_of, refuse_lbfgs
@@ -13,11 +16,22 @@ with warnings.catch_warnings():
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
 
+class _MixedTypeZeRO(ZeroRedundancyOptimizer):
+    def _verify_same_dense_param_type(self) -> None:
+        """Accept any types. One is needed only for buckets of parameters, which are not used."""
+
+
 class ZeROStrategy(DDPStrategy):
     """Each rank updates its share of the parameters, and broadcasts them to the others."""
 
     name = "zero"
     sharded = True
+
+    def spread(self, model: nn.Module) -> nn.Module:
+        for parameter in model.parameters():
+            if not is_dense(parameter):  # a broadcast writes one block of memory
+                parameter.data = parameter.data.contiguous()
+        return super().spread(model)
 
     def distribute_optimizer(self, optimizer: Optimizer) -> Optimizer:
         if isinstance(optimizer, ZeroRedundancyOptimizer):
@@ -32,7 +46,7 @@ class ZeROStrategy(DDPStrategy):
             return optimizer
 
         factory: Any = reuse_optimizer
-        zero = ZeroRedundancyOptimizer(optimizer.param_groups, factory, **optimizer.defaults)
+        zero = _MixedTypeZeRO(optimizer.param_groups, factory, **optimizer.defaults)
         zero.state = optimizer.state
         return zero
 

@@ -1,6 +1,7 @@
 """Gradient clipping."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +11,8 @@ from engine.parallel import Strategy, strategy_of
 from engine.parallel.optimizer_state import parameters_of
 from engine.parallel.shards import local_part
 from engine.utils import InputError
+
+from .compatibility import name_of
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,21 @@ class GradientClipper:
         Pass the `model` if it is distributed by any strategy other than DDP.
         """
         strategy = strategy_of(model)
+        if self.kind == "value":
+            _refuse_complex(optimizer, model)
         optimizer.register_step_pre_hook(lambda stepping, *_: self._clip(stepping, strategy))
 
     @torch.no_grad()
     def _clip(self, optimizer: Optimizer, strategy: Strategy) -> None:
-        gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
+        trained: list[Any] = [p for p in parameters_of(optimizer) if p.grad is not None]
+        gradients = [self._sparse_copy(p) if p.grad.is_sparse else p.grad for p in trained]
         own = list(map(local_part, gradients)) if strategy.sharded else gradients
         _finish_unscaling(optimizer, own)
         if self.kind == "value":
             for gradient in own:
-                gradient.clamp_(-self.limit, self.limit)
+                (gradient.values() if gradient.is_sparse else gradient).clamp_(
+                    -self.limit, self.limit
+                )
         elif self.kind == "norm":
             norms = strategy.tensor_norms(gradients, self.norm_type)
             for gradient, norm in zip(own, norms, strict=True):
@@ -56,8 +64,23 @@ class GradientClipper:
             for device in {gradient.device for gradient in own}:
                 torch._foreach_mul_([g for g in own if g.device == device], factor.to(device))
 
+    def _sparse_copy(self, parameter: Any) -> torch.Tensor:
+        """Two embeddings may share their gradients' values. A row may be listed several times."""
+        gradient = parameter.grad.clone()
+        parameter.grad = gradient.coalesce() if self.kind == "value" else gradient
+        return parameter.grad
+
     def _clip_factor(self, norm: torch.Tensor) -> torch.Tensor:
         return (self.limit / (norm + 1e-6)).clamp(max=1.0)
+
+
+def _refuse_complex(optimizer: Optimizer, model: nn.Module | None) -> None:
+    for parameter in parameters_of(optimizer):
+        if parameter.is_complex() and parameter.requires_grad:
+            raise InputError(
+                f"{name_of(parameter, model)} is complex, so its gradient cannot be clipped by "
+                "value. Set SOLVER.CLIP_GRADIENTS.CLIP_TYPE to norm or full_model."
+            )
 
 
 def _finish_unscaling(optimizer: Optimizer, gradients: list[torch.Tensor]) -> None:

@@ -13,8 +13,9 @@ from engine.parallel.optimizer_state import local_optimizer, parameters_of
 from engine.utils import InputError
 from engine.utils.errors import first_few
 
+from .compatibility import is_fused_by_default
 from .grouping import Group
-from .optimizers import can_fuse_parameters, complete_groups, default_groups, regroup, rules_of
+from .optimizers import complete_groups, default_groups, regroup, rules_of
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +101,7 @@ class GroupHistory:
         if (rules := rules_of(optimizer)) is None:
             return
         for group in default_groups(optimizer, rules.frozen & {*parameters}, self._as_in_0_1):
-            if group.get("fused") and not can_fuse_parameters(group["params"]):
+            if group.get("fused") and not is_fused_by_default(group["params"]):
                 group["fused"] = None
             built_with = _settings(group)
             self._catch_up(group)
@@ -231,7 +232,7 @@ class GroupHistory:
         parameters = set(optimizer.param_groups[index]["params"])
         if index in self._unfrozen:
             found = default_groups(optimizer, parameters, self._as_in_0_1)
-            if not can_fuse_parameters(parameters):
+            if not is_fused_by_default(parameters):
                 found = [group | {"fused": then.get("fused")} for group in found]
         elif index >= self._built_count:
             found = complete_groups(optimizer, {"params": list(parameters)})[:1]

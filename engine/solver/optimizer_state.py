@@ -103,7 +103,7 @@ def _match_layouts(optimizer: Optimizer) -> None:
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {})
             for key, value in state.items():
-                if type(value) is not torch.Tensor:
+                if type(value) is not torch.Tensor or value.layout != torch.strided:
                     continue
                 if key == "step" and group.get("fused"):
                     state[key] = value.to(parameter.device, torch.float32)

@@ -11,9 +11,11 @@ from torch.optim import Optimizer
 from engine import comm
 from engine.parallel.objective import total_of
 from engine.parallel.optimizer_state import local_optimizer, parameters_of
+from engine.parallel.sparse import sparse_embeddings
 from engine.parallel.weighting import weight_of
 from engine.utils import InputError, did_you_mean
 
+from .compatibility import is_fused_by_default
 from .grouping import Group, GroupRules
 from .layers import hidden_matrices
 from .lean import LEAN_VERSIONS
@@ -42,19 +44,9 @@ def accepted(kind: type[Optimizer], settings: Mapping[str, Any]) -> dict[str, An
 
 
 def can_fuse(model: nn.Module) -> bool:
-    """Return whether torch's fused optimizer kernels support all of `model`'s parameters."""
-    if any(getattr(module, "sparse", False) is True for module in model.modules()):
-        return False
-    return can_fuse_parameters(p for p in model.parameters() if p.requires_grad)
-
-
-def can_fuse_parameters(parameters: Iterable[torch.Tensor]) -> bool:
-    """Return whether those kernels support the devices and types of `parameters`."""
-    return all(
-        p.is_floating_point() if p.is_cuda else p.is_cpu and p.dtype == torch.float32
-        for p in parameters
-        if not p.is_meta
-    )
+    """Return whether the default optimizer of `model` uses a fused kernel."""
+    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
+    return not sparse_embeddings(model) and is_fused_by_default(trained)
 
 
 def make_optimizer(

@@ -22,6 +22,7 @@ class TrainedState:
     """Rank 0's whole state, by the names of parameters and modules. None is a part to leave alone.
 
     Attributes:
+        buffers: the names of those that training has resized.
         groups: the optimizer's, with names as their `params`.
         optimizer_state: it is empty after a sharded run, since it may not fit on one rank.
         generators: the states of the global ones and of the loader's, so that a later call has
@@ -31,6 +32,7 @@ class TrainedState:
     weights: dict[str, Any]
     requires_grad: dict[str, bool]
     training: dict[str, bool]
+    buffers: list[str]
     groups: list[dict[str, Any]] | None = None
     optimizer_state: dict[int, Any] | None = None
     scheduler_state: dict[str, Any] | None = None
@@ -44,10 +46,12 @@ class TrainedState:
         if comm.get_world_size() == 1 and not (given.is_copy or is_converted):
             return None
         model, optimizer = trainer.model, trainer.optimizer
+        weights, parameters = full_state_dict(model), named_parameters(model)
         state = cls(
-            full_state_dict(model),
-            {name: parameter.requires_grad for name, parameter in named_parameters(model).items()},
+            weights,
+            {name: parameter.requires_grad for name, parameter in parameters.items()},
             {name: module.training for name, module in _named_modules(model)},
+            trainer.checkpointer.resized_buffers(),
         )
         if given.is_copy or strategy.sharded:
             state.groups = groups_by_name(optimizer, model)
@@ -59,6 +63,7 @@ class TrainedState:
 
     def load_into(self, given: FitArguments) -> None:
         model, optimizer = given.model, given.optimizer
+        Strategy().replace_buffers(model, {name: self.weights[name] for name in self.buffers})
         if unknown := self.weights.keys() - Strategy().model_shapes(model).keys():
             raise InputError(
                 f"A hook added {first_few(sorted(unknown))} to the ranks' copies of the model. Add "

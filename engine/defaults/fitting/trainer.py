@@ -1,5 +1,6 @@
 """The `DefaultTrainer` behind `fit`, whose `build_*` methods return the user's objects."""
 
+import itertools
 import logging
 import math
 from collections.abc import Iterator
@@ -14,13 +15,15 @@ from engine import comm
 from engine.config import CfgNode
 from engine.data import build_test_loader, build_train_loader
 from engine.data.build import use_model_collate
-from engine.data.dealing import set_ranks, share_of
+from engine.data.dealing import ordering_of, set_ranks, share_of
 from engine.data.evaluation_share import EvaluationShare
 from engine.evaluation.results import flatten_results_dict, write_results
 from engine.events import CommonMetricPrinter, EventWriter
 from engine.hooks import EvalHook, Period
 from engine.modeling.build import place_model
 from engine.parallel import Objective, Strategy, strategy_of
+from engine.parallel.calling import ModelLoss, call_model
+from engine.parallel.lazy import lazy_names
 from engine.parallel.materialize import TensorOwners
 from engine.parallel.wrappers import named_parameters
 from engine.protocols import HasCollate, implements
@@ -60,6 +63,8 @@ class FitTrainer(DefaultTrainer):
     def build_model(cls, cfg: CfgNode) -> nn.Module:
         model = cls.given.model
         if is_device_placement_deferred():
+            if lazy_names(model):  # the originals need their shapes too
+                cls._initialize_lazy(cfg, model, training=True)
             # The strategy shards these copies, so that the originals stay whole and on the host.
             with undone_by(cls.undo, model.modules()):
                 TensorOwners(model).rewrap_parameters()
@@ -71,6 +76,23 @@ class FitTrainer(DefaultTrainer):
     ) -> nn.Module:
         with undone_by(cls.undo, model.modules()):
             return super()._distribute(cfg, model, strategy, training)
+
+    @classmethod
+    def _example_batch(cls, cfg: CfgNode, model: nn.Module, training: bool = True) -> Any:
+        """Leave the user's loader as it is, so that training starts with this batch."""
+        if isinstance(data := cls.given.train, Iterator):
+            batch = next(data)
+            cls.given.train = itertools.chain([batch], data)
+            return batch
+        ordering = ordering_of(data)
+        generators = ordering.generators()
+        batch = super()._example_batch(cfg, model)
+        ordering.set_generators(generators)
+        return batch
+
+    @classmethod
+    def _call(cls, model: nn.Module, batch: Any) -> Any:
+        return call_model(model, ModelLoss(model, cls.given.loss_fn).split(batch)[0])
 
     def _build_objectives(self, model: nn.Module) -> list[Objective]:
         loss_fn = self.given.loss_fn

@@ -1,6 +1,6 @@
 """The forward and backward passes of one stage over the chunks of a micro-batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -63,8 +63,12 @@ class _StageModule(nn.Module):
         self.losses.append({name: loss.detach().to(factor.device) for name, loss in losses.items()})
         return self._precision.scale(weighted(total_of(losses), factor.reshape(())))
 
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """Hide them from torch 2.14, which restores them too, but fails if one is resized."""
+        return iter(())
+
     def _isolate_shape_inference(self) -> None:
-        """Undo shape inference at the next pass, after its backward. torch 2.14 does so itself."""
+        """Undo shape inference at the next pass, after its backward."""
         self._undo_inference.close()
         if self.infers_shapes:
             self.infers_shapes = False

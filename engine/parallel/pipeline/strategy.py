@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -25,6 +24,7 @@ from ..optimizer_state import export_state, import_state, refuse_lbfgs
 from ..recomputing import RecomputedInRuns
 from ..shards import all_reduce_norms, as_shard
 from ..strategy import StepPrecision, Strategy
+from ..unused import average_gradient, used_on_any_rank
 from ..weighting import WeightedLosses, Weighting, equal_mean
 from ..wrappers import unwrap_model
 from .balance import Trace, balance, trace, weight_bytes
@@ -104,6 +104,8 @@ class PipelineStrategy(Strategy):
         self._groups = PipelineGroups(self.stages, self.device)
         by_stage = [self._layers[start:stop] for start, stop in itertools.pairwise(bounds)]
         self._stages_by_parameter = place_stage(model, by_stage, self._groups)
+        is_tied = any(len(stages) > 1 for stages in self._stages_by_parameter.values())
+        self._has_copies = self._groups.replicas > 1 or any(comm.all_gather(is_tied))
         model.register_forward_pre_hook(_refuse_call)
         return model
 
@@ -212,14 +214,22 @@ class PipelineStrategy(Strategy):
 
     def _reduce_gradients(self) -> None:
         """Average over the replicas, and add up over the stages that share a tied weight."""
-        groups, pending = self._groups, []
-        for parameter, stages in self._stages_by_parameter.items():
-            if parameter.requires_grad and groups.replicas * len(stages) > 1:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                parameter.grad.div_(groups.replicas)
-                group = groups.group_of(stages)
-                pending.append(dist.all_reduce(parameter.grad, group=group, async_op=True))
+        groups, held = self._groups, self._stages_by_parameter
+        if not self._has_copies:
+            return
+        shared = [p for p in held if p.requires_grad and groups.replicas * len(held[p]) > 1]
+        parameters = list(self._model.parameters())
+        flags = [parameter.grad is not None for parameter in parameters]
+        used = set(
+            itertools.compress(
+                parameters, used_on_any_rank(flags, any(p.grad is None for p in shared))
+            )
+        )
+        pending = [
+            average_gradient(p, groups.replicas, groups.group_of(held[p]))
+            for p in shared
+            if p in used
+        ]
         for work in pending:
             work.wait()
 
@@ -232,7 +242,9 @@ class PipelineStrategy(Strategy):
                 "SOLVER.AMP.DTYPE bfloat16, or another PARALLEL.PIPELINE.BALANCE."
             )
         # Scaling also starts the scaler on the stages that never see a loss.
-        gradients[0].add_(precision.scale(self.total_norm(gradients, math.inf) * 0))
+        zero_or_nan = precision.scale(self.total_norm(gradients, math.inf) * 0)
+        first = next((each for each in gradients if each.numel()), gradients[0])
+        first.mul_(zero_or_nan + 1)
 
     def total_norm(self, tensors: Sequence[torch.Tensor], p: float) -> torch.Tensor:
         counted_earlier = {
@@ -284,6 +296,12 @@ class PipelineStrategy(Strategy):
             for name, value in state.items()
             if not getattr(value, "is_meta", False)
         }
+
+    def _device_for_buffers(self, module: nn.Module, model: nn.Module) -> torch.device:
+        own = nn.ModuleList(self._layers[self._span.start : self._span.stop]).modules()
+        is_outside = module not in set(nn.ModuleList(self._layers).modules())
+        is_held = self._groups.is_last if is_outside else module in set(own)
+        return self.device if is_held else torch.device("meta")
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return export_state(optimizer)

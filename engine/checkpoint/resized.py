@@ -1,0 +1,64 @@
+"""Buffers whose shape in a file is not the one that a new model gives them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from engine import comm
+from engine.parallel import Strategy
+from engine.parallel.buffers import buffers_of, is_persistent
+from engine.parallel.shards import StoredTensor
+from engine.parallel.wrappers import plain_name
+
+from .matching import Match
+
+RESIZED_KEY = "resized_buffers"
+
+
+class ResizedBuffers:
+    """Tells a buffer that training has resized from one that belongs to another model."""
+
+    def __init__(self, model: nn.Module, strategy: Strategy) -> None:
+        self._model, self._strategy = model, strategy
+        self._initial = self._shapes()
+        self._lazy = {name for name, buffer in model.named_buffers() if is_lazy(buffer)}
+
+    def _shapes(self) -> dict[str, torch.Size]:
+        buffers = buffers_of(self._model).items()
+        return {name: b.shape for name, b in buffers if is_persistent(self._model, name)}
+
+    def names(self) -> list[str]:
+        """Return those that have a new shape. Under a sharded strategy, all ranks call."""
+        own = [
+            plain_name(self._model, name)
+            for name, shape in self._shapes().items()
+            if shape != self._initial.get(name) and name not in self._lazy
+        ]
+        return sorted(set().union(*comm.all_gather(own))) if self._strategy.sharded else own
+
+    def adopt(self, weights: Mapping[str, Any], names: list[str]) -> None:
+        """Give the buffers in `names`, and the empty ones, their shapes in `weights`."""
+        buffers = self._model.named_buffers()
+        empty = [plain_name(self._model, n) for n, b in buffers if not is_lazy(b) and not b.numel()]
+        saved = {name: weights[name] for name in (*names, *empty) if name in weights}
+        self._strategy.replace_buffers(self._model, saved)
+
+    def with_those_that_modules_take(self, match: Match) -> Match:
+        """Move into `match.state` the buffers of another shape that their modules resize for."""
+        buffers = {plain_name(self._model, name) for name, _ in self._model.named_buffers()}
+        offered = {k: v for k, v in match.unfit.items() if k in buffers and hasattr(v, "shape")}
+        if not offered:
+            return match
+        tensors = {
+            k: v for k, v in match.state.items() if isinstance(v, torch.Tensor | StoredTensor)
+        }
+        try:
+            self._strategy.load_model_state(self._model, tensors | offered)
+        except RuntimeError as error:  # torch lists all that it could not load
+            offered = {k: v for k, v in offered.items() if f" {k}:" not in str(error)}
+        match.state.update(offered)
+        return replace(match, wrong_shape=[w for w in match.wrong_shape if w.key not in offered])

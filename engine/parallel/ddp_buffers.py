@@ -1,0 +1,69 @@
+"""Keeps DDP from broadcasting tensors that it cannot: it would raise, or abort the process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from engine import comm
+
+from .buffers import buffers_of, same_layouts, set_buffer
+from .materialize import broadcast_from_rank_0
+
+_IGNORED = "_ddp_params_and_buffers_to_ignore"
+_SENDABLE_TYPES = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.cfloat, torch.cdouble),
+    *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
+}
+
+
+@contextmanager
+def unsendable_tensors_ignored(model: nn.Module, options: dict[str, Any]) -> Iterator[None]:
+    """Construct DDP with `options` in this block. Such tensors get rank 0's values here instead."""
+    if options.get("process_group") is not None:  # the ranks outside it do not come here
+        yield
+        return
+    users_own, unsendable = vars(model).get(_IGNORED), _unsendable(model)
+    ignored = {*getattr(model, _IGNORED, ())}
+    if options.get("init_sync", True):
+        _copy_from_rank_0(model, {k: v for k, v in unsendable.items() if k not in ignored})
+    vars(model)[_IGNORED] = [*ignored, *unsendable]
+    try:
+        yield
+    finally:
+        del vars(model)[_IGNORED]
+        vars(model).update({} if users_own is None else {_IGNORED: users_own})
+
+
+def watch_broadcasts(ddp: Any) -> None:
+    """Compare the shapes before each broadcast, unless only normalization layers have buffers."""
+    owners = [m for m in ddp.modules() if m._buffers and not hasattr(m, "running_mean")]
+    if owners and ddp.broadcast_buffers and ddp.process_group.size() == comm.get_world_size():
+        ddp.register_forward_pre_hook(_update_ignored)
+
+
+def _update_ignored(ddp: Any, inputs: Any) -> None:
+    if ddp.require_forward_param_sync:
+        ignored = {*getattr(ddp.module, _IGNORED, ()), *_unsendable(ddp.module)}
+        ddp.parameters_to_ignore = ignored
+        # DDP skips the broadcast if this list is empty, and renews it only afterwards.
+        ddp.modules_buffers = [b for name, b in ddp.module.named_buffers() if name not in ignored]
+
+
+def _unsendable(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the sparse, expanded and differently shaped buffers, and tensors of other types."""
+    buffers = buffers_of(model)
+    differing = buffers.keys() - same_layouts(buffers)
+    tensors = dict(model.named_parameters()) | buffers
+    return {k: t for k, t in tensors.items() if k in differing or t.dtype not in _SENDABLE_TYPES}
+
+
+def _copy_from_rank_0(model: nn.Module, tensors: dict[str, torch.Tensor]) -> None:
+    shapes = comm.all_gather({name: tensor.shape for name, tensor in tensors.items()})
+    for name, tensor in tensors.items():
+        if all(other.get(name) == tensor.shape for other in shapes):
+            values = broadcast_from_rank_0(tensor, tensor.device)
+            if not isinstance(tensor, nn.Parameter):
+                set_buffer(model, name, values)

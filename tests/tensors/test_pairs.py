@@ -1,0 +1,118 @@
+"""Every kind of tensor with every feature gives a plain loop's result, or is refused."""
+
+import random
+from pathlib import Path
+
+import pytest
+
+from tests.parallel.training import Checks
+from tests.tensors.kinds import KINDS
+from tests.tensors.pairs import (
+    CHOICES,
+    FEATURES,
+    STRATEGIES,
+    assert_as_plain_loop,
+    assert_plain_loop_fails,
+    refusal,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:Validating sparse tensor")
+
+# The key that each message must name. It must also name the tensor, which is always called `odd`.
+REFUSED = {
+    **{
+        (kind, feature): key
+        for kind in ("Sparse", "SparseByFunction")
+        for feature, key in {
+            "AdamW": "SOLVER.OPTIMIZER",
+            "fused AdamW": "SOLVER.OPTIMIZER",
+            "weight decay": "SOLVER.WEIGHT_DECAY",
+        }.items()
+    },
+    ("Complex", "clipping by value"): "SOLVER.CLIP_GRADIENTS.CLIP_TYPE",
+    ("Complex", "float16"): "SOLVER.AMP.DTYPE",
+    ("Half", "float16"): "SOLVER.AMP.DTYPE",
+}
+WITH_DDP, UNUSED = ("ddp", "dp", "zero"), ("Unused", "UsedBySomeRanks")
+# torch's own DDP and FSDP fail on these too.
+REFUSED_ON_RANKS = {
+    **{(k, s): "PARALLEL.DDP.FIND_UNUSED_PARAMETERS" for k in UNUSED for s in WITH_DDP},
+    **{("SparseByFunction", strategy): "PARALLEL.STRATEGY" for strategy in WITH_DDP},
+    **{
+        (k, "fsdp", "float16"): "SOLVER.AMP.DTYPE" for k in ("Scalar", "Double", "BFloat", "Unused")
+    },
+}
+
+
+def allowed(kind, features):
+    return [feature for feature in features if feature and (kind, feature) not in REFUSED]
+
+
+def on_ranks(kind, strategy, features):
+    """Return `features` with those that the strategy needs, or None if it refuses the kind."""
+    needed = ["find unused"] if kind in UNUSED and strategy in WITH_DDP else []
+    cases = [(kind, strategy), *((kind, strategy, feature) for feature in features)]
+    if not needed and any(case in REFUSED_ON_RANKS for case in cases):
+        return None
+    return [strategy, *needed, *allowed(kind, features)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_process(kind, tmp_path):
+    """Four runs have each feature once, in seeded company."""
+    rng = random.Random(kind)
+    rows = [rng.sample([*row, *[None] * (4 - len(row))], 4) for row in CHOICES]
+    for index, features in enumerate(zip(*rows, strict=True)):
+        assert_as_plain_loop(tmp_path / str(index), kind, allowed(kind, features))
+
+
+@pytest.mark.parametrize(("kind", "feature"), REFUSED)
+def test_only_what_torch_cannot_do_is_refused(kind, feature, tmp_path):
+    assert_plain_loop_fails(kind, [feature])
+    message = refusal(tmp_path, kind, [feature])
+    assert "layers.1.odd" in message and REFUSED[kind, feature] in message
+
+
+def test_the_docs_list_the_keys_of_the_refused_pairs():
+    page = (Path(__file__).parents[2] / "docs" / "tensors.md").read_text(encoding="utf-8")
+    table = page.partition("## Refused pairs")[2]
+    assert [key for key in (REFUSED | REFUSED_ON_RANKS).values() if key not in table] == []
+
+
+checks = Checks(2)
+
+
+@checks.each(*(f"{kind}-{strategy}" for kind in KINDS for strategy in STRATEGIES))
+def two_ranks(folder, case):
+    """Low precision and clipping each tensor would hide an error in the average."""
+    (kind, strategy), rng = case.split("-"), random.Random(case)
+    features = [rng.choice([None, *CHOICES[0]]), rng.choice([None, "accumulation"])]
+    features += ["weight decay", "clipping by full_model", "EMA", "gradient norms"]
+    features += {"dp": ["gloo", "broadcast buffers"], "zero": ["recomputing"]}.get(strategy, [])
+    if features := on_ranks(kind, strategy, features):
+        assert_as_plain_loop(folder, kind, features)
+
+
+@checks.each(*map("-".join, REFUSED_ON_RANKS))
+def refused_on_two_ranks(folder, case):
+    kind, *features = case.split("-")
+    message = refusal(folder, kind, features)
+    assert ".odd" in message or ".other" in message or ".scalar" in message
+    assert REFUSED_ON_RANKS[(kind, *features)] in message
+
+
+test_two_ranks = checks.as_test()
+all_triples = Checks(2)
+
+
+@all_triples.each(*(f"{kind}-{strategy}" for kind in KINDS for strategy in STRATEGIES))
+def each_feature(folder, case):
+    kind, strategy = case.split("-")
+    for feature in FEATURES:
+        if features := on_ranks(kind, strategy, [feature]):
+            assert_as_plain_loop(folder / feature, kind, features)
+
+
+test_each_feature_under_each_strategy = pytest.mark.slow(
+    pytest.mark.timeout(3600)(all_triples.as_test())
+)
