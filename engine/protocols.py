@@ -102,6 +102,13 @@ class DeclaresDeterminism(Protocol):
     deterministic: bool
 
 
+class HasSplits(Protocol):
+    """An entry of `DatasetCatalog` that stands for both a training and a validation split."""
+
+    def select_split(self, training: bool) -> Callable[[], Any]:
+        """Return the function that loads one of them."""
+
+
 class DeclaresShard(Protocol):
     """A data set that holds only this rank's samples, if `is_shard` is true."""
 

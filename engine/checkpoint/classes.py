@@ -1,5 +1,6 @@
 """Refuses to resume a run whose outputs would get other class names."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -26,7 +27,7 @@ def require_same_classes(saved: Sequence[str], current: Sequence[str], owner: st
     changes = [
         f"label {label} was {_shown(then)} and is now {_shown(now)}"
         for label, (then, now) in enumerate(pairs)
-        if then != now
+        if _words(then) != _words(now)
     ]
     if changes:
         more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
@@ -34,6 +35,11 @@ def require_same_classes(saved: Sequence[str], current: Sequence[str], owner: st
             f"The classes of {owner} are not the checkpoint's: {'; '.join(changes[:3])}{more}. "
             "Restore the classes or, to keep only the weights, start a new run with MODEL.WEIGHTS."
         )
+
+
+def _words(name: str | None) -> list[str] | None:
+    """Names that differ only in white space or Unicode form are the same class."""
+    return None if name is None else unicodedata.normalize("NFC", name).split()
 
 
 def _shown(name: str | None) -> str:

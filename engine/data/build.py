@@ -29,13 +29,13 @@ logger = logging.getLogger(__name__)
 _MAX_AUTO_WORKERS = 8
 
 
-def load_dataset(names: str | Sequence[str]) -> Any:
-    """Return the catalog's data sets with these names, concatenated into one."""
+def load_dataset(names: str | Sequence[str], *, training: bool | None = None) -> Any:
+    """Return the data sets with these names, concatenated into one. See `DatasetCatalog.get`."""
     datasets = []
     for name in [names] if isinstance(names, str) else names:
         # Random samples or a random split must be the same on every rank and in every launch.
         with preserved_random_state(seed=0):
-            dataset = DatasetCatalog.get(name)
+            dataset = DatasetCatalog.get(name, training=training)
         if not isinstance(dataset, IterableDataset) and len(dataset) == 0:
             raise InputError(f"The data set {name!r} has no samples.")
         datasets.append(_as_dataset(dataset))
@@ -73,7 +73,7 @@ def build_train_loader(
     batch_size = micro_batch_size(cfg)
     if dataset is None and not cfg.DATASETS.TRAIN:
         raise InputError("DATASETS.TRAIN is empty. Name a registered data set or a path.")
-    fetcher = _fetcher(cfg.DATASETS.TRAIN, dataset, mapper, collate_fn)
+    fetcher = _fetcher(cfg.DATASETS.TRAIN, dataset, mapper, collate_fn, training=True)
     options = _loader_options(cfg, fetcher, batch_size)
     if sampler is None and not isinstance(fetcher.dataset, IterableDataset):
         sampler = _build_sampler(cfg, fetcher.dataset)
@@ -98,7 +98,7 @@ def build_test_loader(
 ) -> Any:
     """Build a loader of this rank's share of a data set. See `build_train_loader`."""
     import_user_modules(cfg.IMPORTS)
-    fetcher = _fetcher(dataset_name, dataset, mapper, collate_fn)
+    fetcher = _fetcher(dataset_name, dataset, mapper, collate_fn, training=False)
     shares = current_mesh().data_size * cfg.SOLVER.ACCUMULATE_STEPS
     batch_size = cfg.TEST.IMS_PER_BATCH or max(cfg.SOLVER.IMS_PER_BATCH // shares, 1)
     options = _loader_options(cfg, fetcher, batch_size)
@@ -131,8 +131,8 @@ def micro_batch_size(cfg: CfgNode) -> int:
     return size
 
 
-def _fetcher(names: Any, dataset: Any, mapper: Any, collate_fn: Any) -> Fetcher:
-    dataset = load_dataset(names) if dataset is None else _as_dataset(dataset)
+def _fetcher(names: Any, dataset: Any, mapper: Any, collate_fn: Any, training: bool) -> Fetcher:
+    dataset = load_dataset(names, training=training) if dataset is None else _as_dataset(dataset)
     return Fetcher(dataset, mapper, collate_fn)
 
 

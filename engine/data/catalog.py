@@ -2,11 +2,13 @@
 
 import inspect
 import itertools
+import os
 from collections import UserDict
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
+from engine.protocols import HasSplits, implements
 from engine.utils import InputError, did_you_mean
 from engine.utils.errors import UnknownNameError
 from engine.utils.registrations import claim, may_replace, origin_of, share_with_ranks
@@ -44,6 +46,7 @@ class _DatasetCatalog(_Catalog[Callable[[], Any]]):
     def __init__(self) -> None:
         super().__init__()
         self._resolvers: dict[str, Callable[[str], object]] = {}
+        self._formats: dict[str, str] = {}
 
     def register(self, name: str, func: Callable[[], Any]) -> None:
         """Register `func()` as the data set `name`. It must return the same samples every time.
@@ -62,8 +65,12 @@ class _DatasetCatalog(_Catalog[Callable[[], Any]]):
                     del metadata[key]
         self[name] = func
 
-    def add_resolver(self, resolver: Callable[[str], object]) -> None:
-        """Add a function that is called with an unknown name, such as a path, to register it."""
+    def add_resolver(self, resolver: Callable[[str], object], formats: str = "") -> None:
+        """Add a function that is called with an unknown name, such as a path, to register it.
+
+        Args:
+            formats: the paths that it accepts, in words, for the error when none accepts a path.
+        """
         load_tasks()  # the built-in resolvers come first
         # A `def` that runs again takes the place of the earlier one. Nothing identifies a lambda.
         name = resolver.__qualname__ if inspect.isfunction(resolver) else "<callable>"
@@ -71,7 +78,7 @@ class _DatasetCatalog(_Catalog[Callable[[], Any]]):
             is_free = key not in self._resolvers
             if is_free or (name.isidentifier() and may_replace(("resolver", key))):
                 claim(("resolver", key), is_taken=False)
-                self._resolvers[key] = resolver
+                self._resolvers[key], self._formats[key] = resolver, formats
                 return
 
     def resolve(self, name: str) -> None:
@@ -80,6 +87,12 @@ class _DatasetCatalog(_Catalog[Callable[[], Any]]):
         for resolver in self._resolvers.values():
             if name not in self:
                 resolver(name)
+        if name not in self and os.path.exists(os.path.expanduser(name)):
+            formats = "; ".join(filter(None, self._formats.values()))
+            raise UnknownNameError(
+                f"{name} exists, but it is none of these: {formats}. For data of another kind, "
+                "register a data set, and name its file in IMPORTS."
+            )
         if name not in self:
             raise UnknownNameError(
                 f"There is no data set named {name!r}, and no data at that path."
@@ -87,10 +100,13 @@ class _DatasetCatalog(_Catalog[Callable[[], Any]]):
                 "If it is your own, name its file in IMPORTS."
             )
 
-    def get(self, name: str) -> Any:  # type: ignore[override]
-        """Load the data set called `name`."""
+    def get(self, name: str, *, training: bool | None = None) -> Any:  # type: ignore[override]
+        """Load the data set called `name`. `training` selects the split, if it has several."""
         self.resolve(name)
-        dataset = self[name]()
+        load = self[name]
+        if training is not None and implements(load, HasSplits):
+            load = load.select_split(training)
+        dataset = load()
         record_summary(name, dataset, vars(MetadataCatalog.data.get(name, Metadata())))
         return dataset
 

@@ -92,7 +92,8 @@ class ValidationLoss(EvalHook):
                 self._batch_size or cfg.TEST.IMS_PER_BATCH or DEFAULT_BATCH_SIZE
             )
             return trainer.build_test_loader(cfg, dataset)
-        fetcher = Fetcher(load_dataset(dataset) if isinstance(dataset, str) else dataset)
+        dataset = load_dataset(dataset, training=False) if isinstance(dataset, str) else dataset
+        fetcher = Fetcher(dataset)
         return EvaluationLoader(fetcher, batch_size=self._batch_size or DEFAULT_BATCH_SIZE)
 
     def _evaluate(self) -> None:

@@ -12,7 +12,7 @@ from engine.utils import InputError, did_you_mean, preserved_random_state
 
 from ..vision.config import flip_axes
 from ..vision.model import choose_classes
-from ..vision.names import first_few
+from ..vision.names import class_labels, distinct_classes, first_few
 from .arrays import AugmentedArrays, ImageArrays
 from .catalog import class_names
 from .transforms import CenterCrop, RandomCrop
@@ -42,15 +42,15 @@ def model_classes(cfg: CfgNode) -> tuple[str, ...]:
     def of_training_data() -> list[str]:
         with preserved_random_state(seed=0):
             lists = [class_names(name, DatasetCatalog.get(name)) for name in cfg.DATASETS.TRAIN]
-        return list(dict.fromkeys(name for names in lists for name in names))
+        return distinct_classes(name for names in lists for name in names)
 
     return choose_classes(cfg, of_training_data)
 
 
 def match_labels(name: str, dataset: Any, classes: Sequence[str]) -> list[int]:
     """For each of the data set's labels, the model's label of the same name."""
-    label_of = {entry: label for label, entry in enumerate(classes)}
     names = class_names(name, dataset)
+    label_of = class_labels(classes, names)
     unknown = [entry for entry in names if entry not in label_of]
     if unknown:
         raise InputError(

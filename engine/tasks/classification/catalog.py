@@ -14,12 +14,11 @@ from engine.data import DatasetCatalog, DatasetFromList, MetadataCatalog, once_p
 from engine.utils import InputError
 
 from ..vision.images import find_images
-from ..vision.names import class_name
+from ..vision.names import IMAGE_FOLDERS, SPLIT_NAMES, class_labels, class_name, distinct_classes
 from .arrays import ImageArrays
 from .idx import IDX_NAME, IdxImages
 
 _DIGITS_FILE = os.path.join(os.path.dirname(__file__), "digits", "digits.csv.gz")
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 class Digits(ImageArrays):
@@ -36,22 +35,24 @@ class Digits(ImageArrays):
 
 
 class _Listing(NamedTuple):
-    """The class folders that hold images, their `(path, label)` pairs, and the images in none."""
+    """The class folders that hold images, their distinct names, and the `(path, label)` pairs."""
 
     folders: list[str]
+    classes: list[str]
     samples: DatasetFromList
-    loose_images: int
 
 
 def _list_images(root: str) -> _Listing:
     by_folder, prefix = defaultdict(list), os.path.join(root, "")
     for path in find_images(root):
         folder, separator, _ = path.removeprefix(prefix).partition(os.sep)
-        by_folder[folder if separator else ""].append(path)
-    loose = by_folder.pop("", [])
+        if separator:
+            by_folder[folder].append(path)
     folders = sorted(by_folder, key=lambda name: (class_name(name), name))
-    pairs = [(path, label) for label, name in enumerate(folders) for path in by_folder[name]]
-    return _Listing(folders, DatasetFromList(pairs), len(loose))
+    classes = distinct_classes(map(class_name, folders))
+    label_of = class_labels(classes, folders)
+    pairs = [(path, label_of[name]) for name in folders for path in by_folder[name]]
+    return _Listing(folders, classes, DatasetFromList(pairs))
 
 
 class ImageFolder(Dataset):
@@ -60,14 +61,11 @@ class ImageFolder(Dataset):
     deterministic = True
 
     def __init__(self, root: str) -> None:
-        folders, self.samples, _ = once_per_trainer(_list_images, root)
-        self.classes = [class_name(name) for name in folders]
+        folders, classes, self.samples = once_per_trainer(_list_images, root)
+        self.classes = list(classes)
         if not folders:
-            raise InputError(
-                f"{root} holds no folders of images. For classification, give each class a folder "
-                "there. For detection, name the COCO .json or the Pascal VOC split file."
-            )
-        if len(folders) > 1 and {name.lower() for name in self.classes} <= _SPLIT_NAMES:
+            raise InputError(f"{root} holds no folders of images. Give each class a folder there.")
+        if len(folders) > 1 and {name.lower() for name in self.classes} <= SPLIT_NAMES:
             raise InputError(
                 f"{root} holds splits ({', '.join(self.classes)}), not classes. "
                 f"Name one of them, such as {os.path.join(root, folders[0])}."
@@ -99,8 +97,8 @@ def _register(name: str, load: Callable[[], Any]) -> None:
 def _resolve_path(name: str) -> None:
     """`DATASETS` takes bare paths, with no key for their format, so the path has to tell it."""
     path = os.path.expanduser(name)
-    listing = once_per_trainer(_list_images, path)
-    if listing.folders or listing.loose_images:  # a folder without images may be another task's
+    folders = once_per_trainer(_list_images, path).folders
+    if set(folders) - set(IMAGE_FOLDERS):  # any other folder may be another task's
         _register(name, partial(ImageFolder, path))
     elif IDX_NAME.search(path):
         _register(name, partial(IdxImages, path))
@@ -108,4 +106,4 @@ def _resolve_path(name: str) -> None:
 
 _register("digits_train", partial(Digits, held_out=False))
 _register("digits_test", partial(Digits, held_out=True))
-DatasetCatalog.add_resolver(_resolve_path)
+DatasetCatalog.add_resolver(_resolve_path, "a folder of class folders with images, or an IDX file")

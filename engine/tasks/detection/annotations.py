@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from ..vision.names import class_labels, distinct_classes
+
 logger = logging.getLogger(__name__)
 
 Record = dict[str, Any]
@@ -32,9 +34,17 @@ class Repairs(Counter[str]):
     """Counts of what was repaired or dropped, by description."""
 
     def report(self, source: str) -> None:
-        if self:
+        if self.total():
             counts = "; ".join(f"{what}: {count}" for what, count in self.items() if count)
             warn_once(f"{source}: {counts}.")
+
+
+def merged_classes(names: list[str], repairs: Repairs) -> tuple[list[str], list[int]]:
+    """The distinct classes among `names`, and the index of each name in them."""
+    classes = distinct_classes(names)
+    repairs["categories of the same name merged"] += len(names) - len(classes)
+    label_of = class_labels(classes, names)
+    return classes, [label_of[name] for name in names]
 
 
 @cache

@@ -7,33 +7,52 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.data import DatasetCatalog, MetadataCatalog, once_per_trainer
-from engine.utils import InputError, PathManager, preserved_random_state
+from engine.utils import InputError, preserved_random_state
 
-from ..vision.names import first_few
-from .annotations import Annotations, Record, warn_once
+from ..vision.names import class_labels, first_few
+from .annotations import Annotations, Record, Repairs, warn_once
+from .boxes import BoxMode
 from .coco import read_coco
-from .voc import read_voc, voc_root
+from .entries import errors_at
+from .formats import FORMATS, Source, read_folder, recognize
+from .repairs import repaired_dict, with_objects
+from .voc import read_voc
+from .yolo import read_yolo
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _AnnotationFile:
     """A catalog entry that can also yield its records one at a time, to save memory."""
 
     name: str
-    path: str
+    source: Source
     image_root: str = ""
-    voc: bool = False
-    class_names: Sequence[str] | None = None
+    class_names: tuple[str, ...] | None = None
 
     def read(self, image_root: str = "") -> Annotations:
-        if self.voc:
-            annotations = read_voc(self.path, self.class_names)
+        kind, path, split = self.source
+        if kind == "coco":
+            annotations = read_coco(path, self.image_root or image_root)
+        elif kind == "voc":
+            annotations = read_voc(path, self.class_names)
+        elif kind == "yolo":
+            annotations = read_yolo(path, split or "train")
         else:
-            annotations = read_coco(self.path, self.image_root or image_root)
+            annotations = read_folder(path)
         _set_class_metadata(self.name, annotations)
         return annotations
 
+    def select_split(self, training: bool) -> "_AnnotationFile":
+        split = self.source.split or ("train" if training else "val")
+        is_yolo = self.source.kind == "yolo"
+        return replace(self, source=self.source._replace(split=split)) if is_yolo else self
+
     def __call__(self) -> list[Record]:
+        if self.source.kind == "yolo" and not self.source.split:
+            warn_once(
+                f"DatasetCatalog.get({self.name!r}) gives the train split. To get another, name it "
+                f"as in {self.source.path}:val."
+            )
         return list(self.read().records)
 
 
@@ -83,8 +102,9 @@ def register_coco_instances(
     image_root: str | os.PathLike,
 ) -> None:
     """Register a COCO file under `name`. It is read when it is used."""
-    entry = _AnnotationFile(name, os.fspath(json_file), os.fspath(image_root))
-    _register(entry, **{"json_file": entry.path, "image_root": entry.image_root, **metadata})
+    path, root = os.fspath(json_file), os.fspath(image_root)
+    entry = _AnnotationFile(name, Source("coco", path), root)
+    _register(entry, **{"json_file": path, "image_root": root, **metadata})
 
 
 def register_pascal_voc(
@@ -98,52 +118,46 @@ def register_pascal_voc(
     dirname = os.fspath(dirname)
     path = os.path.join(dirname, "ImageSets", "Main", f"{split}.txt")
     known = {} if class_names is None else {"thing_classes": list(class_names)}
-    entry = _AnnotationFile(name, path, voc=True, class_names=class_names)
+    names = None if class_names is None else tuple(class_names)
+    entry = _AnnotationFile(name, Source("voc", path), class_names=names)
     _register(entry, dirname=dirname, split=split, year=year, **known)
 
 
 def _resolve_path(name: str) -> None:
     """`DATASETS` takes bare paths, with no key for their format, so the path has to tell it."""
-    path = os.path.expanduser(name)
-    extension = os.path.splitext(path)[1].lower()
-    if extension not in (".json", ".txt") or not PathManager.isfile(path):
-        return
-    if extension == ".json":
-        register_coco_instances(name, {}, path, "")
-    elif "ImageSets" in path or voc_root(path):  # other text files may be meant for the GPT
-        _register(_AnnotationFile(name, path, voc=True))
+    source = recognize(name)
+    if source and source.kind == "coco":
+        register_coco_instances(name, {}, source.path, "")
+    elif source:
+        _register(_AnnotationFile(name, source))
 
 
-DatasetCatalog.add_resolver(_resolve_path)
+DatasetCatalog.add_resolver(_resolve_path, FORMATS)
+
+
+def _annotation_file(name: str, training: bool) -> _AnnotationFile | None:
+    DatasetCatalog.resolve(name)
+    entry = DatasetCatalog[name]
+    # Any folder with images in its subfolders is registered as a folder of class folders.
+    if MetadataCatalog.get(name).get("evaluator_type") == "ClassificationEvaluator":
+        source = once_per_trainer(recognize, name)
+        if source is None:
+            raise InputError(f"{name} is not a detection data set. Name {FORMATS}.")
+        entry = _AnnotationFile(name, source)
+    return entry.select_split(training) if isinstance(entry, _AnnotationFile) else None
 
 
 def read_annotations(name: str, image_root: str = "") -> Annotations:
-    """Read the data set `name`. `image_root` applies to a COCO file that has none registered."""
-    DatasetCatalog.resolve(name)
-    entry = DatasetCatalog[name]
-    if isinstance(entry, _AnnotationFile):
-        return entry.read(os.path.expanduser(image_root))
-    with preserved_random_state(seed=0):  # a random split must be the same at every read
-        records, metadata = entry(), MetadataCatalog.get(name)
-    classes = metadata.get("thing_classes")
-    if not classes:
-        raise InputError(
-            f"{name} is not a detection data set. Name a COCO .json, a Pascal VOC split file, or a "
-            f"list of data set dicts with MetadataCatalog.get({name!r}).thing_classes set."
-        )
-    labels = metadata.get("thing_dataset_id_to_contiguous_id", {})
-    own_id = {label: category_id for category_id, label in labels.items()}
-    checked = (_checked(name, index, record, len(classes)) for index, record in enumerate(records))
-    category_ids = [own_id.get(label, label) for label in range(len(classes))]
-    return Annotations(list(classes), category_ids, _with_distinct_ids(name, checked))
+    """Read `name` for training. `image_root` applies to a COCO file that has none registered."""
+    entry = _annotation_file(name, training=True)
+    return entry.read(os.path.expanduser(image_root)) if entry else _read_dicts(name)
 
 
 def read_test_annotations(name: str, image_root: str = "") -> Annotations:
-    """Like `read_annotations`, but a trainer reads a file only once for all its evaluations."""
-    DatasetCatalog.resolve(name)
-    entry = DatasetCatalog[name]
-    if not isinstance(entry, _AnnotationFile):
-        return read_annotations(name, image_root)
+    """Read `name` for evaluation. A trainer reads a file only once for all its evaluations."""
+    entry = _annotation_file(name, training=False)
+    if entry is None:
+        return _read_dicts(name)
     annotations, records = once_per_trainer(_read_pickled, entry, os.path.expanduser(image_root))
     return replace(annotations, records=map(pickle.loads, records))
 
@@ -154,16 +168,42 @@ def _read_pickled(entry: _AnnotationFile, image_root: str) -> tuple[Annotations,
     return replace(annotations, records=()), [pickle.dumps(one) for one in annotations.records]
 
 
-def _with_distinct_ids(name: str, records: Iterable[Record]) -> Iterator[Record]:
+def _read_dicts(name: str) -> Annotations:
+    with preserved_random_state(seed=0):  # a random split must be the same at every read
+        records, metadata = DatasetCatalog[name](), MetadataCatalog.get(name)
+    classes = metadata.get("thing_classes")
+    if not classes:
+        raise InputError(
+            f"{name} is not a detection data set. Name {FORMATS}; or register a list of data set "
+            f"dicts, and set MetadataCatalog.get({name!r}).thing_classes."
+        )
+    labels = metadata.get("thing_dataset_id_to_contiguous_id", {})
+    own_id = {label: category_id for category_id, label in labels.items()}
+    category_ids = [own_id.get(label, label) for label in range(len(classes))]
+    return Annotations(list(classes), category_ids, _repaired_dicts(name, records, classes))
+
+
+def _repaired_dicts(name: str, records: Iterable[Record], classes: list[str]) -> Iterator[Record]:
     first_with: dict[Any, int] = {}
-    for index, record in enumerate(records):
+    repairs, label_of = Repairs(), class_labels(classes, classes)
+    for index, given in enumerate(records):
+        record = _checked(name, index, given, len(classes))
         earlier = first_with.setdefault(record["image_id"], index)
         if earlier != index:
             raise InputError(
                 f"Samples {earlier} and {index} of {name} have the image_id "
                 f"{record['image_id']!r}. Give each its own, or none."
             )
+        objects = [
+            one | {"category_id": label_of[classes[int(one["category_id"])]]}
+            for one in record["annotations"]
+        ]
+        # Boxes in the other modes are meant for a mapper of the user's own.
+        if all(one["bbox_mode"] in (BoxMode.XYXY_ABS, BoxMode.XYWH_ABS) for one in objects):
+            with errors_at(f"Sample {index} of {name}"):
+                record = with_objects(record, [repaired_dict(o, repairs) for o in objects], repairs)
         yield record
+    repairs.report(name)
 
 
 def _checked(name: str, index: int, record: Record, num_classes: int) -> Record:
@@ -188,7 +228,7 @@ def _checked(name: str, index: int, record: Record, num_classes: int) -> Record:
 
 def match_classes(name: str, own: Sequence[str], classes: Sequence[str]) -> list[int | None]:
     """For each of the data set's `own` classes, its index in the model's `classes`, or None."""
-    label_of = {entry: label for label, entry in enumerate(classes)}
+    label_of = class_labels(classes, own)
     unknown = [entry for entry in own if entry not in label_of]
     if unknown and len(unknown) == len(own):
         raise InputError(

@@ -9,21 +9,10 @@ from engine.utils import InputError, report_progress
 
 from ..vision.images import image_size
 from ..vision.names import class_name
-from .annotations import Annotations, Record, Repairs
-from .boxes import BoxMode
-from .coco_entries import (
-    EntryError,
-    IdTable,
-    Size,
-    field,
-    flag,
-    identifier,
-    numbers,
-    read_json,
-    read_shape,
-    size_of,
-)
+from .annotations import Annotations, Record, Repairs, merged_classes
+from .entries import EntryError, IdTable, Size, field, flag, identifier, numbers, read_json, size_of
 from .image_search import ImageSearch, usual_roots
+from .repairs import image_record, read_shape, with_objects
 
 _MAX_ID_DIGITS = 640  # `int` may refuse more
 
@@ -84,6 +73,10 @@ class CocoFile:
         content = read_json(path, self._store.put)
         if not isinstance(content, dict):
             raise InputError(f"{path} is not a COCO annotation file with images and categories.")
+        if "shapes" in content and "images" not in content:
+            raise InputError(f"{path} holds LabelMe's labels for one image. Name its folder.")
+        info = content.get("info")
+        self._label_studio = isinstance(info, dict) and info.get("contributor") == "Label Studio"
         self._sections = {key: content.get(key) or [] for key in ("images", "categories")}
         for key, entries in self._sections.items():
             if not entries or not isinstance(entries, list):
@@ -95,11 +88,7 @@ class CocoFile:
         self._images = self._distinct("images", "file_name")
         categories = self._distinct("categories", "name")
         names = [class_name(self._sections["categories"][i]["name"]) for i in categories.values()]
-        self.classes = list(dict.fromkeys(names))
-        if len(self.classes) < len(names):
-            self._repairs["categories of the same name merged"] = len(names) - len(self.classes)
-        label_of = {name: label for label, name in enumerate(self.classes)}
-        self._labels = [label_of[name] for name in names]
+        self.classes, self._labels = merged_classes(names, self._repairs)
         self._category_table = IdTable("category_id", categories)
         self._objects, uses = self._group_by_image()
 
@@ -117,12 +106,12 @@ class CocoFile:
         search = ImageSearch(self._path, usual_roots(self._path, image_root))
         for (image_id, index), objects in zip(self._images.items(), self._objects, strict=True):
             try:
-                record = self._image(self._sections["images"][index], search)
+                record = self._image(self._sections["images"][index], objects, search)
             except EntryError as error:
                 raise self._entry_error("images", index, error) from None
             size = size_of(record)
             annotations = (self._annotation(position, size, extra_keys) for position in objects)
-            yield record | {"image_id": image_id, "annotations": list(filter(None, annotations))}
+            yield with_objects(record | {"image_id": image_id}, annotations, self._repairs)
             report_progress()
         self._repairs.report(self._path)
 
@@ -171,19 +160,22 @@ class CocoFile:
             self._repairs["missing, zero or repeated annotation ids replaced"] = replaced
         return objects, uses
 
-    def _image(self, entry: dict[str, Any], search: ImageSearch) -> Record:
+    def _image(self, entry: dict[str, Any], objects: list[int], search: ImageSearch) -> Record:
         written = str(entry["file_name"])
         found = search.find(written)
-        record = {"file_name": found or search.expected(written)}
         if found and not found.endswith(written):
             self._repairs["images found at a different path"] += 1
-        width, height = numbers([entry.get("width") or 0, entry.get("height") or 0], "size")
-        if min(width, height) <= 0:
-            if not found:
-                return record
-            width, height = image_size(found)
-            self._repairs["image sizes read from the files"] += 1
-        return record | {"height": round(height), "width": round(width)}
+        sides = (entry.get("width"), entry.get("height"))
+        # Label Studio writes a photo's size before its EXIF rotation, and its boxes after it.
+        if found and self._label_studio and sides != image_size(found) == sides[::-1]:
+            entries = (self._store.get(self._sections["annotations"][index]) for index in objects)
+            if any(one.get("segmentation") for one in entries):
+                raise EntryError(
+                    f"{written} has an EXIF rotation, so Label Studio has stretched its polygons. "
+                    "Export the project as YOLO."
+                )
+            sides = (0, 0)
+        return image_record(found or search.expected(written), bool(found), sides, self._repairs)
 
     def _annotation(self, index: int, size: Size, extra_keys: Sequence[str]) -> Record | None:
         entry = self._store.get(self._sections["annotations"][index])
@@ -195,7 +187,6 @@ class CocoFile:
                 annotation["area"] = abs(numbers([entry["area"]], "area")[0])
         except EntryError as error:
             raise self._entry_error("annotations", index, error) from None
-        annotation["bbox_mode"] = BoxMode.XYWH_ABS
         annotation["category_id"] = self.label_of(entry, self._repairs)
         annotation["iscrowd"] = flag(entry.get("iscrowd"))
         for key in ("keypoints", *extra_keys):

@@ -12,8 +12,9 @@ from engine.utils import InputError, import_extra, report_progress
 from .annotations import Record, Repairs
 from .boxes import BoxMode, box_of
 from .coco import CocoFile
-from .coco_entries import EntryError, IdTable, field, numbers, read_json, read_shape, size_of
+from .entries import EntryError, IdTable, field, numbers, read_json, size_of
 from .masks import has_mask, mask_api, mask_of
+from .repairs import read_shape
 
 METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl")
 
@@ -59,7 +60,6 @@ def _read_results(path: str, truth: CocoFile, records: list[Record]) -> list[lis
         try:
             position = images.find(entry, repairs)
             if shape := read_shape(entry, size_of(records[position]), repairs):
-                shape["bbox_mode"] = BoxMode.XYWH_ABS
                 shape["category_id"] = truth.label_of(entry, repairs)
                 shape["score"] = numbers([field(entry, "score")], "score")[0]
                 detections[position].append(shape)

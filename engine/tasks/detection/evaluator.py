@@ -13,6 +13,7 @@ from engine import comm
 from engine.evaluation import EVALUATOR_REGISTRY, DatasetEvaluator
 from engine.utils import InputError, atomic_write
 
+from ..vision.names import class_labels
 from .annotations import Annotations, Record
 from .boxes import BoxMode
 from .catalog import match_classes, read_test_annotations
@@ -115,8 +116,9 @@ class COCOEvaluator(DatasetEvaluator):
     def _with_categories(self, found: list[list[Record]], truth: Annotations) -> list[list[Record]]:
         """Add each detection's `category_id`, and drop those of classes not in the data set."""
         classes = self._model_classes or truth.classes
-        labels = match_classes(self._name, truth.classes, classes)
-        category_of = {label + 1: i for i, label in enumerate(labels) if label is not None}
+        match_classes(self._name, truth.classes, classes)  # warns of those that the model lacks
+        index_of = class_labels(truth.classes, classes)
+        category_of = {i + 1: index_of[name] for i, name in enumerate(classes) if name in index_of}
         for label in {detection["label"] for detections in found for detection in detections}:
             if not 1 <= label <= len(classes):
                 raise InputError(

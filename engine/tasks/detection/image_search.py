@@ -2,11 +2,13 @@
 
 import os
 import unicodedata
+from collections.abc import Iterable
 from contextlib import suppress
 from urllib.parse import unquote
 
 from engine.utils import InputError, PathManager
 
+from ..vision.images import EXTENSIONS
 from .limits import MAX_PATH_LENGTH
 
 
@@ -23,6 +25,15 @@ def usual_roots(json_file: str, image_root: str = "") -> list[str]:
     by_split = [os.path.join(base, split) for base in bases for split in splits]
     others = [root for root in (*by_split, *bases[1:]) if "://" in root or os.path.isdir(root)]
     return [bases[0], *others]
+
+
+def parallel_folders(folder: str, old: Iterable[str], new: Iterable[str]) -> list[str]:
+    """`folder`, with its last part that is among `old`, in any case, replaced by each of `new`."""
+    parts, wanted = folder.split(os.sep), {name.lower() for name in old}
+    last = max((index for index, part in enumerate(parts) if part.lower() in wanted), default=None)
+    return (
+        [] if last is None else [os.sep.join([*parts[:last], n, *parts[last + 1 :]]) for n in new]
+    )
 
 
 class ImageSearch:
@@ -52,6 +63,10 @@ class ImageSearch:
             )
         return path
 
+    def find_by_stem(self, stem: str) -> str | None:
+        """The image that is named `stem`, with any extension."""
+        return next(filter(None, (self.find(stem + extension) for extension in EXTENSIONS)), None)
+
     def expected(self, written: str) -> str:
         """The expected path of an image that was not found."""
         return os.path.join(self._roots[0], written.replace("\\", "/"))
@@ -74,10 +89,10 @@ class ImageSearch:
         if folder not in self._listings:
             self._listings[folder] = {}
             with suppress(OSError):
-                self._listings[folder] = {_folded(n): n for n in sorted(os.listdir(folder or "."))}
-        actual = self._listings[folder].get(_folded(name))
+                self._listings[folder] = {folded(n): n for n in sorted(os.listdir(folder or "."))}
+        actual = self._listings[folder].get(folded(name))
         return actual and os.path.join(folder, actual)
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()

@@ -13,8 +13,13 @@ from engine.utils import InputError, report_progress
 MAX_JSON_BYTES = 100_000_000_000
 MAX_SPLIT_BYTES = 256_000_000
 MAX_XML_BYTES = 16_000_000
+MAX_YOLO_BYTES = 16_000_000
+MAX_LABELME_BYTES = 256_000_000
 MAX_DEPTH = 100
 MAX_PATH_LENGTH = 4096
+MAX_CLASS_DIGITS = 5
+# A wrong list may have millions of lines, and the search for each takes several system calls.
+MAX_MISSING = 1000
 
 _CHUNK = 1 << 22
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))

@@ -16,9 +16,10 @@ from engine.utils import InputError, PathManager, report_progress, shared_memory
 
 from ..vision.images import image_size
 from ..vision.model import choose_classes
-from ..vision.names import first_few
+from ..vision.names import class_labels, first_few
 from .annotations import Record, warn_once
 from .catalog import match_classes, read_annotations, read_test_annotations
+from .formats import FORMATS
 from .masks import has_mask
 
 _READ_METADATA = ("thing_classes", "thing_dataset_id_to_contiguous_id")
@@ -33,11 +34,13 @@ class PackedRecords:
     Attributes:
         classes: the names that each `category_id` indexes.
         is_wide: for each record, whether its image is wider than it is tall.
+        summaries: the number of records and the classes of each data set, by name.
     """
 
     def __init__(self, classes: Sequence[str] = ()) -> None:
         self.classes = list(classes)
         self.is_wide = bytearray()
+        self.summaries: dict[str, tuple[int, list[str]]] = {}
         self.buffer: Any = bytearray()
         self._bounds = array("q", [0])
 
@@ -78,18 +81,25 @@ def model_classes(cfg: CfgNode, fresh: bool = False) -> tuple[str, ...]:
 def training_records(cfg: CfgNode) -> PackedRecords:
     """The concatenated `DATASETS.TRAIN`. All ranks must call this."""
     if not cfg.DATASETS.TRAIN:
-        raise InputError("DATASETS.TRAIN is empty. Name a COCO .json or a Pascal VOC split file.")
+        raise InputError(f"DATASETS.TRAIN is empty. Name {FORMATS}.")
     records = _training_sets.get(_key(cfg)) or _read_once(
         cfg, cfg.DATASETS.TRAIN, cfg.MODEL.CLASSES, training=True
     )
     _training_sets[_key(cfg)] = PackedRecords(records.classes)
-    return records
+    return _summarized(records)
 
 
 def evaluation_records(cfg: CfgNode, names: Sequence[str]) -> PackedRecords:
     """The data sets `names`, labelled with the model's classes. All ranks must call this."""
     known = cfg.MODEL.CLASSES or cfg.DATASETS.TRAIN
-    return _read_once(cfg, names, model_classes(cfg) if known else (), training=False)
+    return _summarized(_read_once(cfg, names, model_classes(cfg) if known else (), training=False))
+
+
+def _summarized(records: PackedRecords) -> PackedRecords:
+    """Tell the trainer of records as they are used, since one name may stand for two splits."""
+    for name, (size, classes) in records.summaries.items():
+        record_summary(name, range(size), {"classes": classes})
+    return records
 
 
 def wants_masks(cfg: CfgNode) -> bool:
@@ -160,7 +170,8 @@ def _read(
     for name in names:
         annotations = read(name, cfg.DATASETS.IMAGE_ROOT)
         if not classes:
-            packed.classes += [one for one in annotations.classes if one not in packed.classes]
+            known = class_labels(packed.classes, annotations.classes)
+            packed.classes += [one for one in annotations.classes if one not in known]
         labels = match_classes(name, annotations.classes, packed.classes)
         stats = _DatasetStats(name)
         for record in annotations.records:
@@ -169,7 +180,7 @@ def _read(
                 packed.append(_with_size(record))
             report_progress()
         stats.check(wants_masks(cfg))
-        record_summary(name, range(stats.images - stats.skipped), {"classes": annotations.classes})
+        packed.summaries[name] = (stats.images - stats.skipped, annotations.classes)
     return packed
 
 

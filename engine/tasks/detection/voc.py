@@ -1,24 +1,26 @@
-"""Reads Pascal VOC: a split file that lists images, and an XML file for each."""
+"""Reads Pascal VOC: an XML file for each image, and a split file that lists the images."""
 
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from xml.etree import ElementTree
 
-from engine.utils import InputError, PathManager, did_you_mean, read_text, report_progress
+from engine.utils import InputError, PathManager, read_text, report_progress
 
-from ..vision.images import EXTENSIONS, image_size
+from ..vision.images import EXTENSIONS
 from ..vision.names import class_name, first_few
 from .annotations import Annotations, Record, Repairs
 from .boxes import BoxMode
-from .coco_entries import EntryError, flag, numbers
+from .entries import EntryError, errors_at, flag, numbers
 from .image_search import ImageSearch
-from .limits import MAX_SPLIT_BYTES, MAX_XML_BYTES, LimitedTreeBuilder
+from .label_files import number_classes
+from .limits import MAX_MISSING, MAX_SPLIT_BYTES, MAX_XML_BYTES, LimitedTreeBuilder
+from .repairs import KEYPOINTS, REPEATED, image_record, read_shape, with_objects
 
 # The split files of single classes follow each name with whether the class is in the image.
 _PRESENCE_COLUMN = re.compile(r"\s+(-1|0|1)$")
-# A wrong file may have millions of lines, and the search for each takes several system calls.
-_MAX_MISSING = 1000
+_COORDINATE = re.compile(r"\b[xy]\d*$")
 
 
 def voc_root(split_file: str) -> str | None:
@@ -45,14 +47,13 @@ def read_voc(split_file: str, class_names: Sequence[str] | None = None) -> Annot
         )
     repairs = Repairs()
     files = _annotation_files(split_file, root, lines)
-    if len(files) < len(lines):
-        repairs["repeated images dropped"] = len(lines) - len(files)
+    repairs[REPEATED] = len(lines) - len(files)
     folders = [os.path.join(root, name) for name in ("JPEGImages", "images", "Annotations")]
     search = ImageSearch(split_file, folders)
-    records = [_record(image_id, path, search, repairs) for image_id, path in files.items()]
+    records = {path: read_voc_file(path, name, search, repairs) for name, path in files.items()}
+    annotations = number_classes(records, repairs, class_names)
     repairs.report(split_file)
-    classes = _number_classes(records, class_names, files)
-    return Annotations(classes, list(range(len(classes))), records)
+    return annotations
 
 
 def _annotation_files(split_file: str, root: str, lines: list[str]) -> dict[str, str]:
@@ -70,10 +71,10 @@ def _annotation_files(split_file: str, root: str, lines: list[str]) -> dict[str,
                 break
         else:
             missing.append(line)
-            if len(missing) == _MAX_MISSING:
+            if len(missing) == MAX_MISSING:
                 break
     if missing:
-        at_least = " (the search stopped there)" if len(missing) == _MAX_MISSING else ""
+        at_least = " (the search stopped there)" if len(missing) == MAX_MISSING else ""
         raise InputError(
             f"{split_file} lists images that have no XML file in {root}/Annotations: "
             f"{first_few(missing)}{at_least}. Add the files, or remove the lines."
@@ -107,67 +108,54 @@ def _text(element: ElementTree.Element, path: str) -> str:
     return (element.findtext("/".join(f"{{*}}{tag}" for tag in path.split("/"))) or "").strip()
 
 
-def _record(image_id: str, path: str, search: ImageSearch, repairs: Repairs) -> Record:
+def read_voc_file(path: str, image_id: str, search: ImageSearch, repairs: Repairs) -> Record:
+    """One image's record, with a class name in each `category_id`."""
     tree = _parse(path)
     if tree.tag.rpartition("}")[2] != "annotation":
         raise InputError(f"{path} holds <{tree.tag}>, not <annotation>. Export it as Pascal VOC.")
     # Renaming leaves <filename> stale, so the XML file's own name is tried first.
-    names = [*(image_id + extension for extension in EXTENSIONS), _text(tree, "filename")]
-    found = next(filter(None, map(search.find, names)), None)
-    record: Record = {"file_name": found or search.expected(names[0]), "image_id": image_id}
-    place = "<size>"
-    try:
-        sides = [_text(tree, f"size/{side}") or 0 for side in ("width", "height")]
-        width, height = numbers(sides, "size")
-        annotations = []
-        for number, element in enumerate(tree.findall("{*}object"), start=1):
-            place = f"object {number}"
-            annotations.append(_annotation(element, repairs))
-    except EntryError as error:
-        raise InputError(f"{path}, {place}: {error}") from None
-    if min(width, height) <= 0 and found:
-        width, height = image_size(found)
-        repairs["image sizes read from the files"] += 1
+    found = search.find_by_stem(image_id) or search.find(_text(tree, "filename"))
+    image = found or search.expected(image_id + EXTENSIONS[0])
+    with errors_at(f"{path}, <size>"):
+        sides = [_text(tree, f"size/{side}") for side in ("width", "height")]
+        record = image_record(image, bool(found), sides, repairs)
+    objects = []
+    for number, element in enumerate(tree.findall("{*}object"), start=1):
+        with errors_at(f"{path}, object {number}"):
+            objects.append(_annotation(element, repairs))
     report_progress()
-    size = {"height": round(height), "width": round(width)}
-    return record | size | {"annotations": list(filter(None, annotations))}
+    return with_objects(record | {"image_id": image_id}, objects, repairs)
 
 
 def _annotation(element: ElementTree.Element, repairs: Repairs) -> Record | None:
-    name = class_name(_text(element, "name"))
-    if not name or element.find("{*}bndbox") is None:
+    name, entry = class_name(_text(element, "name")), _shape(element)
+    if not name or not any(entry.values()):
         raise EntryError("it needs a <name> and a <bndbox>. Add them, or remove the object.")
-    corners = [_text(element, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")]
-    x0, y0, x1, y1 = numbers(corners, "<bndbox> (xmin, ymin, xmax, ymax)")
-    if x0 == x1 or y0 == y1:
-        repairs["boxes of zero size dropped"] += 1
-        return None
-    if x0 > x1 or y0 > y1:
-        repairs["boxes with swapped corners fixed"] += 1
-    # VOC counts pixels from 1 and includes the last one.
-    box = [max(min(x0, x1) - 1, 0.0), max(min(y0, y1) - 1, 0.0), max(x0, x1), max(y0, y1)]
-    return {
-        "category_id": name,
-        "bbox": box,
-        "bbox_mode": BoxMode.XYXY_ABS,
-        "difficult": flag(_text(element, "difficult")),
-    }
+    if any(element.find(f"{{*}}{tag}") is not None for tag in ("point", "keypoints")):
+        repairs[KEYPOINTS] += 1
+    shape = read_shape(entry, None, repairs, BoxMode.XYXY_ABS)
+    if shape and "bbox" in entry:
+        left, top, right, bottom = shape["bbox"]
+        shape["bbox"][:2] = _from_zero(left, right), _from_zero(top, bottom)
+    return shape and shape | {"category_id": name, "difficult": flag(_text(element, "difficult"))}
 
 
-def _number_classes(
-    records: list[Record], class_names: Sequence[str] | None, files: dict[str, str]
-) -> list[str]:
-    """Replace the name in each `category_id` by its index in the classes, and return those."""
-    present = {entry["category_id"] for record in records for entry in record["annotations"]}
-    classes = sorted(present) if class_names is None else list(class_names)
-    label_of = {name: label for label, name in enumerate(classes)}
-    for record in records:
-        for annotation in record["annotations"]:
-            name = annotation["category_id"]
-            if name not in label_of:
-                raise InputError(
-                    f"{files[record['image_id']]} has a {name!r}, which is not in class_names."
-                    f"{did_you_mean(name, classes)} Add it there, or leave class_names out."
-                )
-            annotation["category_id"] = label_of[name]
-    return classes
+def _from_zero(start: float, end: float) -> float:
+    """VOC counts pixels from 1 and includes the last one. Some tools count from 0."""
+    return max(start - 1, 0.0) if end > 0 else start - 1
+
+
+def _shape(element: ElementTree.Element) -> Record:
+    """An object's box, with Roboflow's polygons, and CVAT's or roLabelImg's rotation."""
+    entry: Record = {"rotated": element.find("{*}robndbox") is not None, "segmentation": []}
+    for attribute in element.iterfind("{*}attributes/{*}attribute"):
+        if _text(attribute, "name") == "rotation":
+            with suppress(ValueError):  # an attribute of the user's own
+                entry["attributes"] = {"rotation": float(_text(attribute, "value"))}
+    for polygon in element.iterfind("{*}polygon"):
+        texts = [one.text for one in polygon.iter() if _COORDINATE.search(one.tag)]
+        entry["segmentation"].append([value - 1 for value in numbers(texts, "<polygon>")])
+    if element.find("{*}bndbox") is not None:
+        corners = [_text(element, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")]
+        entry["bbox"] = numbers(corners, "<bndbox> (xmin, ymin, xmax, ymax)")
+    return entry

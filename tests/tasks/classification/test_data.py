@@ -94,7 +94,7 @@ def test_folder_above_or_below_the_classes_is_refused(tmp_path):
     root = write_folders(tmp_path, ["train/cat", "val/cat"])
     with pytest.raises(InputError, match="holds splits"):
         DatasetCatalog.get(root)
-    with pytest.raises(InputError, match="no folders of images"):
+    with pytest.raises(InputError, match="exists, but it is none of these: a folder of class"):
         DatasetCatalog.get(f"{root}/train/cat")
 
 
@@ -108,6 +108,14 @@ def test_classes_are_matched_by_name_between_splits(tmp_path):
         ImageClassifier.build_train_loader(
             config("DATASETS.TRAIN", [train], "DATASETS.TEST", [typo])
         )
+
+
+def test_folders_that_differ_in_white_space_or_unicode_form_are_one_class(tmp_path):
+    root = write_folders(tmp_path, ["ant", "red e\u0301meu", "red  émeu "])
+    assert DatasetCatalog.get(root).classes == ["ant", "red  émeu"]
+    cfg = config("MODEL.CLASSES", ["red\xa0émeu", "ant"])
+    ((_, labels),) = ImageClassifier.build_test_loader(cfg, root)
+    assert labels.tolist() == [1, 0, 0]
 
 
 def test_files_and_arrays_can_be_joined_and_augmented(tmp_path):

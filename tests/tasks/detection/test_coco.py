@@ -145,6 +145,21 @@ def test_images_are_found_in_the_usual_layouts(coco_case, tmp_path, labels, imag
     assert DatasetCatalog.get(str(root / labels))[0]["file_name"] == str(root / images / "a.jpg")
 
 
+def test_label_studios_size_of_a_rotated_photo_is_not_believed(coco_case, tmp_path):
+    def edit(content):
+        content["info"] = {"contributor": "Label Studio"}
+        content["images"][0].update(width=48, height=64)
+
+    path, exif = Path(coco_case(edit=edit)), Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (48, 64)).save(tmp_path / "a.jpg", exif=exif)
+    assert objects_of(str(path)) == OBJECTS
+    polygon = '"segmentation": [[1, 1, 9, 1, 9, 9]], "bbox"'
+    path.write_text(path.read_text().replace('"bbox"', polygon))
+    with pytest.raises(InputError, match="stretched its polygons"):
+        DatasetCatalog.get(str(path))
+
+
 def test_detectron2s_functions(coco_case, tmp_path):
     path = coco_case("sparse_category_ids", changing("annotations", 0, worn=True))
     first = load_coco_json(path, tmp_path, extra_annotation_keys=["worn"])[0]["annotations"][0]

@@ -9,6 +9,7 @@ import pytest
 from engine.data import DatasetCatalog, MetadataCatalog
 from engine.tasks.detection import evaluate_coco_results, limits, load_coco_json
 from engine.utils import InputError
+from tests.tasks.detection import exports
 
 OBJECT = "<object><name>{}</name><bndbox>{}</bndbox></object>"
 BOX = "<xmin>1</xmin><ymin>1</ymin><xmax>5</xmax><ymax>5</ymax>"
@@ -114,6 +115,16 @@ def test_xml_file_past_a_limit(voc_with, name, entities, cause):
 def test_a_small_entity_is_expanded(voc_with):
     DatasetCatalog.get(split := voc_with("&pet;", '<!ENTITY pet "cat">'))
     assert MetadataCatalog.get(split).thing_classes == ["cat"]
+
+
+@pytest.mark.parametrize("huge", ["data.yaml", "train.txt", "labels/a.txt", "annotations/b.json"])
+def test_huge_yolo_and_labelme_files(tmp_path, huge):
+    exports.save(tmp_path / "images/a.jpg")
+    write = exports.labelme if huge.endswith("json") else exports.yolo
+    path = write(tmp_path, [("a.jpg", (64, 48), [{"name": "nut", "box": [1, 1, 5, 5]}])])
+    DatasetCatalog.resolve(path)
+    sparse_file(tmp_path / huge, 10**9)
+    assert_refused(f"{huge} is larger than", DatasetCatalog.get, path)
 
 
 def test_huge_or_wrong_voc_files(voc_with, tmp_path):
