@@ -31,15 +31,18 @@ def require_same_classes(saved: Sequence[str], current: Sequence[str], owner: st
     ]
     if changes:
         more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
+        cure = "Restore the classes"
+        if len(current) < len(saved) and {*map(_words, saved)} == {*map(_words, current)}:
+            cure = f"These are spellings of one class. Set MODEL.CLASSES to {list(saved)}"
         raise InputError(
             f"The classes of {owner} are not the checkpoint's: {'; '.join(changes[:3])}{more}. "
-            "Restore the classes or, to keep only the weights, start a new run with MODEL.WEIGHTS."
+            f"{cure} or, to keep only the weights, start a new run with MODEL.WEIGHTS."
         )
 
 
-def _words(name: str | None) -> list[str] | None:
+def _words(name: str | None) -> tuple[str, ...] | None:
     """Names that differ only in white space or Unicode form are the same class."""
-    return None if name is None else unicodedata.normalize("NFC", name).split()
+    return None if name is None else tuple(unicodedata.normalize("NFC", name).split())
 
 
 def _shown(name: str | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..vision.images import image_size
 from .annotations import Record, Repairs
-from .boxes import BoxMode, box_of
+from .boxes import BoxMode
 from .entries import EntryError, Size, numbers, size_of
 from .masks import has_mask, mask_api, to_rle
 
@@ -35,7 +35,9 @@ def with_objects(record: Record, objects: Iterable[Record | None], repairs: Repa
     seen: dict[tuple, Any] = {}
     height, width = size_of(record) or (math.inf, math.inf)
     for one in kept:
-        left, top, right, bottom = box_of(one, BoxMode.XYXY_ABS)
+        left, top, right, bottom = map(float, one["bbox"])
+        if one["bbox_mode"] == BoxMode.XYWH_ABS:  # faster than `box_of`
+            right, bottom = left + right, top + bottom
         if right <= 0 or bottom <= 0 or left >= width or top >= height:
             repairs["boxes outside the image, which are scored but not trained on"] += 1
         elif right <= 2 and bottom <= 2:
@@ -97,7 +99,9 @@ def repaired_box(values: Any, mode: BoxMode, repairs: Repairs) -> list[float] | 
         raise EntryError(
             f"its bbox has {len(box)} numbers. {cause} upright boxes as [x, y, width, height]."
         )
-    x, y, width, height = BoxMode.convert(box, mode, BoxMode.XYWH_ABS)
+    x, y, width, height = box
+    if mode == BoxMode.XYXY_ABS:
+        width, height = width - x, height - y
     if not (width and height):
         repairs["boxes of zero size dropped"] += 1
         return None

@@ -67,7 +67,7 @@ def _settings(path: str) -> dict[str, Any]:
         lines = (line.partition("#")[0].partition("=") for line in text.splitlines())
         settings: dict[Any, Any] = {key.strip(): value.strip() for key, _, value in lines}
     else:
-        settings = parse_yaml(text.expandtabs(4), path)
+        settings = parse_yaml(text.expandtabs(2), path)
     return {
         str(k).lower(): value for k, value in settings.items() if value not in (None, "", "null")
     }

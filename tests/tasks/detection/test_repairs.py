@@ -138,6 +138,8 @@ def test_spellings_of_a_class_match_between_data_sets_and_models(tmp_path, tiny_
     assert model_classes(tiny_cfg("DATASETS.TRAIN", paths, kind="FCOS")) == ("hex  écrou",)
     require_same_classes(spellings[:1], spellings[1:2], "the model")
     classes = ["nut", *spellings[:2]]  # that version took them for two classes
+    with pytest.raises(InputError, match=r"Set MODEL\.CLASSES to \['nut', 'hex  écrou', "):
+        require_same_classes(classes, classes[:2], "the model")
     for path in paths:
         loader = build_detection_test_loader(tiny_cfg("MODEL.CLASSES", classes, kind="FCOS"), path)
         assert next(iter(loader))[0]["target"]["labels"].tolist() == [2]
