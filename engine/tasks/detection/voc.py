@@ -147,7 +147,7 @@ def _from_zero(start: float, end: float) -> float:
 
 def _shape(element: ElementTree.Element) -> Record:
     """An object's box, with Roboflow's polygons, and CVAT's or roLabelImg's rotation."""
-    entry: Record = {"rotated": element.find("{*}robndbox") is not None, "segmentation": []}
+    entry: Record = {"segmentation": []}
     for attribute in element.iterfind("{*}attributes/{*}attribute"):
         if _text(attribute, "name") == "rotation":
             with suppress(ValueError):  # an attribute of the user's own
@@ -158,4 +158,6 @@ def _shape(element: ElementTree.Element) -> Record:
     if element.find("{*}bndbox") is not None:
         corners = [_text(element, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")]
         entry["bbox"] = numbers(corners, "<bndbox> (xmin, ymin, xmax, ymax)")
+    else:
+        entry["rotated"] = element.find("{*}robndbox") is not None
     return entry

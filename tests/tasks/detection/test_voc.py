@@ -61,6 +61,7 @@ def test_decimals_no_objects_and_any_way_of_saving(voc, tmp_path, saved_as):
     [
         (voc_object("nut", "3,5", 1, 9, 9), "a 1", r"a 1.xml, object 1: .*'3,5'"),
         ("<object><name>nut</name></object>", "a 1", r"a 1.xml, object 1: .*<bndbox>"),
+        ("<object><name>nut</name><robndbox/></object>", "a 1", "object 1: its box is rotated"),
         ("<object>", "a 1", "a 1.xml is not valid XML.*line 1"),
         (SIZE, "a 1\ngone", "no XML file.*gone"),
         (SIZE, "\n", "lists no images"),
