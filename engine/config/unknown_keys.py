@@ -23,7 +23,6 @@ _DETECTRON2_ONLY = {
     "GLOBAL": "Remove it; settings of your own go under MODEL.ARGS.",
     "TEST.AUG": "Remove it; there is no test-time augmentation.",
     "TEST.KEYPOINT_OKS_SIGMAS": "Remove it; there is no keypoint evaluation.",
-    "TEST.DETECTIONS_PER_IMAGE": "Remove it; the limit is an argument of the model.",
     "DATALOADER.RANDOM_SUBSET_RATIO": "Remove it, and register the subset as a data set.",
     **{
         f"DATASETS.{name}_{split}": "Remove it; precomputed proposals are not supported."

@@ -14,9 +14,10 @@ class CenterCrop:
 
     def __init__(self, cfg: CfgNode) -> None:
         self.mode, self.size, self.share = cfg.INPUT.FORMAT, cfg.INPUT.SIZE, cfg.INPUT.TEST_CROP
+        self.pixel_range = cfg.INPUT.PIXEL_RANGE
 
     def __call__(self, source: object) -> torch.Tensor:
-        return to_tensor(self.crop(as_image(source, self.mode)))
+        return to_tensor(self.crop(as_image(source, self.mode, self.pixel_range)))
 
     def crop(self, image: Image) -> Image:
         box = None
@@ -34,6 +35,7 @@ class RandomCrop:
     def __init__(self, cfg: CfgNode) -> None:
         transforms = import_extra("torchvision.transforms", "vision")
         self.mode, self.flip_axes = cfg.INPUT.FORMAT, flip_axes(cfg.INPUT.RANDOM_FLIP)
+        self.pixel_range = cfg.INPUT.PIXEL_RANGE
         self.steps = [CenterCrop(cfg).crop]
         if cfg.INPUT.MIN_CROP_AREA < 1:
             scale = (cfg.INPUT.MIN_CROP_AREA, 1.0)
@@ -42,7 +44,7 @@ class RandomCrop:
             self.steps.append(getattr(transforms, cfg.INPUT.AUTO_AUGMENT)())
 
     def __call__(self, source: object) -> torch.Tensor:
-        image = as_image(source, self.mode)
+        image = as_image(source, self.mode, self.pixel_range)
         for step in self.steps:
             image = step(image)
         return to_tensor(image).flip([axis for axis in self.flip_axes if torch.rand(()) < 0.5])

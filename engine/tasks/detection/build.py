@@ -49,7 +49,7 @@ class BatchingTransform(GeneralizedRCNNTransform):
         return super().postprocess(result, sizes, original_sizes)
 
 
-def build_detector(kind: str, cfg: CfgNode, num_classes: int) -> nn.Module:
+def build_detector(kind: str, cfg: CfgNode, num_classes: int, **arguments: Any) -> nn.Module:
     """Build torchvision's class `kind`, for resized float images with values from 0 to 255."""
     detector_class = getattr(detection, kind)
     check_arguments(cfg.MODEL.ARGS, keyword_defaults(detector_class, without=_NOT_FROM_ARGS), kind)
@@ -67,7 +67,7 @@ def build_detector(kind: str, cfg: CfgNode, num_classes: int) -> nn.Module:
     )
     parts = _PARTS[kind](cfg, backbone, num_classes)
     try:
-        detector = detector_class(backbone, **{**parts, **cfg.MODEL.ARGS})
+        detector = detector_class(backbone, **{**parts, **cfg.MODEL.ARGS, **arguments})
     except (TypeError, ValueError, AssertionError) as error:
         raise InputError(f"{kind} cannot be built from this config: {error}") from error
     if kind == "RetinaNet" and backbone.out_channels < _USUAL_WIDTH:

@@ -1,12 +1,15 @@
 """Computes COCO's average precision with faster-coco-eval, from records or from files."""
 
+import logging
 import math
 import os
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from engine.data import once_per_trainer
 from engine.utils import InputError, import_extra, report_progress
 
 from .annotations import Record, Repairs
@@ -15,7 +18,10 @@ from .coco import CocoFile
 from .coco_entries import EntryError, IdTable, field, numbers, read_json, read_shape, size_of
 from .masks import has_mask, mask_api, mask_of
 
+logger = logging.getLogger(__name__)
+
 METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl")
+COCO_LIMIT = 100  # the detections of each class that COCO scores in an image
 
 # An object whose area is outside every size range is ignored, as VOC's "difficult" requires.
 # Marking it as a crowd would also ignore every false positive inside it.
@@ -23,12 +29,16 @@ _IGNORED_AREA = -1.0
 
 
 def evaluate_coco_results(
-    annotations_json: str | os.PathLike, results_json: str | os.PathLike
+    annotations_json: str | os.PathLike,
+    results_json: str | os.PathLike,
+    *,
+    max_dets_per_image: int | None = None,
 ) -> dict[str, dict[str, float]]:
     """Score a COCO results file against an annotation file.
 
     Returns `{"bbox": {"AP": 0..100, ...}}`, and also `"segm"` if the results have masks. Both
-    files are repaired like training data. The images need not be present.
+    files are repaired like training data. The images need not be present. `max_dets_per_image` is
+    as in `COCOEvaluator`.
     """
     annotations_json = os.fspath(annotations_json)
     truth = CocoFile(annotations_json)
@@ -43,7 +53,47 @@ def evaluate_coco_results(
                     f"Masks cannot be scored without the size of {record['file_name']}. Give its "
                     f"width and height in {annotations_json}, or put the image there."
                 )
-    return {task: average_precision(task, truth.classes, records, detections) for task in tasks}
+    limit = scoring_limit(annotations_json, records, detections, max_dets_per_image)
+    return {t: average_precision(t, truth.classes, records, detections, limit) for t in tasks}
+
+
+def scoring_limit(
+    name: str,
+    records: Sequence[Record],
+    detections: Sequence[Sequence[Record]],
+    scored: int | None = None,
+    kept: int | None = None,
+) -> int:
+    """How many detections of each class to score in an image. Warn if it has more objects.
+
+    Args:
+        scored: the user's choice, if any.
+        kept: how many detections of all classes the model keeps, if that is known.
+    """
+    if scored is not None and scored < 0:
+        raise InputError(f"max_dets_per_image is {scored}. Give a number above 0, or None.")
+    objects = [Counter(_classes_to_find(record)) for record in records]
+    of_one_class = max((count for counts in objects for count in counts.values()), default=0)
+    of_all_classes = max((counts.total() for counts in objects), default=0)
+    found = max(map(len, detections), default=0)
+    scored = scored or kept or (max(found, COCO_LIMIT) if of_one_class > COCO_LIMIT else COCO_LIMIT)
+    kept = kept or max(found, min(scored, COCO_LIMIT))
+    if of_all_classes > kept or of_one_class > scored:
+        cause = f"{of_all_classes} objects, but no image has more than {kept} detections"
+        if of_all_classes <= kept:
+            cause = f"{of_one_class} objects of one class, but only {scored} detections are scored"
+        once_per_trainer(
+            logger.warning,
+            f"An image of {name} has {cause}, which may lower the AP. Set "
+            "TEST.DETECTIONS_PER_IMAGE, and max_dets_per_image if you pass it, to more than "
+            f"{of_all_classes}.",
+        )
+    return scored
+
+
+def _classes_to_find(record: Record) -> list[int]:
+    objects = record.get("annotations", ())
+    return [int(o["category_id"]) for o in objects if not (o.get("iscrowd") or o.get("difficult"))]
 
 
 def _read_results(path: str, truth: CocoFile, records: list[Record]) -> list[list[Record]]:
@@ -74,7 +124,7 @@ def average_precision(
     classes: Sequence[str],
     records: Sequence[Record],
     detections: Sequence[Sequence[dict[str, Any]]],
-    max_detections: int = 100,
+    max_detections: int = COCO_LIMIT,
 ) -> dict[str, float]:
     """`METRICS`, and `AP-<class>` for each class, from 0 to 100. A score with no objects is NaN.
 

@@ -16,7 +16,7 @@ from engine.utils import InputError, atomic_write
 from .annotations import Annotations, Record
 from .boxes import BoxMode
 from .catalog import match_classes, read_test_annotations
-from .coco_eval import average_precision
+from .coco_eval import average_precision, scoring_limit
 from .masks import encode
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,9 @@ class COCOEvaluator(DatasetEvaluator):
         tasks: `bbox`, `segm` or both. By default `segm` is scored if the outputs have masks.
         distributed: gather all ranks' outputs and score them on rank 0.
         output_dir: where to write `coco_instances_results.json`, in the data set's own ids.
-        max_dets_per_image: the detections of each class that count in an image; 100 by default.
+        max_dets_per_image: the detections of each class that count in an image. By default the
+            outputs' `max_detections`, if they have it. Otherwise COCO's 100 or, if an image has
+            more objects of one class than that, all detections.
         image_root: as `DATASETS.IMAGE_ROOT`.
         use_fast_impl, kpt_oks_sigmas, allow_cached_coco: ignored, for Detectron2 compatibility.
     """
@@ -77,18 +79,20 @@ class COCOEvaluator(DatasetEvaluator):
             raise InputError(f"COCOEvaluator's tasks are {tasks!r}. List 'bbox', 'segm' or both.")
         self._name, self._tasks, self._distributed = dataset_name, tasks, distributed
         self._output_dir, self._image_root = output_dir, image_root
-        self._max_detections = max_dets_per_image or 100
+        self._max_detections = max_dets_per_image
         self.reset()
 
     def reset(self) -> None:
         self._found: dict[Any, list[Record]] = {}
         self._model_classes: Sequence[str] | None = None
+        self._kept: int | None = None
         self._saw_masks = False
 
     def process(self, inputs: Sequence[Record], outputs: Sequence[dict[str, Any]]) -> None:
         for sample, output in zip(inputs, outputs, strict=True):
             self._found[sample["image_id"]] = to_detections(output)
             self._model_classes = output.get("classes")
+            self._kept = output.get("max_detections")
             self._saw_masks |= "masks" in output
 
     def evaluate(self, img_ids: Sequence[Any] | None = None) -> dict[str, dict[str, float]]:
@@ -105,8 +109,9 @@ class COCOEvaluator(DatasetEvaluator):
         detections = self._with_categories([found.get(r["image_id"], []) for r in records], truth)
         if self._output_dir:
             self._write(os.path.join(self._output_dir, RESULTS_FILE), truth, records, detections)
+        limit = scoring_limit(self._name, records, detections, self._max_detections, self._kept)
         results = {
-            task: average_precision(task, truth.classes, records, detections, self._max_detections)
+            task: average_precision(task, truth.classes, records, detections, limit)
             for task in self._tasks or (["bbox", "segm"] if self._saw_masks else ["bbox"])
         }
         self._log(truth.classes, records, results)

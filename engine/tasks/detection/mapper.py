@@ -29,26 +29,28 @@ class DetectionMapper:
         short_sides: the short side is resized to one of these, at random; 0 keeps the size.
         max_size: the maximum long side, which takes priority over `short_sides`.
         flip_axes: each of these axes (-1 or -2) is flipped half of the time.
+        pixel_range: as `INPUT.PIXEL_RANGE`.
     """
 
     short_sides: Sequence[int]
     max_size: int
     flip_axes: Sequence[int] = ()
     with_masks: bool = False
+    pixel_range: Sequence[float] = ()
 
     @classmethod
     def from_config(cls, cfg: CfgNode, training: bool, with_masks: bool) -> "DetectionMapper":
-        options = cfg.INPUT
+        options, levels = cfg.INPUT, cfg.INPUT.PIXEL_RANGE
         if not training:
-            return cls((options.MIN_SIZE_TEST,), options.MAX_SIZE_TEST, (), with_masks)
+            return cls((options.MIN_SIZE_TEST,), options.MAX_SIZE_TEST, (), with_masks, levels)
         if min(options.MIN_SIZE_TRAIN, default=-1) < 0:
             raise InputError(f"INPUT.MIN_SIZE_TRAIN is {options.MIN_SIZE_TRAIN}. List pixel sizes.")
         axes = flip_axes(options.RANDOM_FLIP)
-        return cls(options.MIN_SIZE_TRAIN, options.MAX_SIZE_TRAIN, axes, with_masks)
+        return cls(options.MIN_SIZE_TRAIN, options.MAX_SIZE_TRAIN, axes, with_masks, levels)
 
     def __call__(self, record: Record) -> dict[str, Any]:
         size = (record["width"], record["height"]) if record.get("width") else None
-        image = read_image(record["file_name"], size=size)
+        image = read_image(record["file_name"], size=size, pixel_range=self.pixel_range)
         sample = {key: value for key, value in record.items() if key != "annotations"}
         sample |= self.resized(image)
         sample["target"] = self._target(record.get("annotations", ()), image, sample["image"])

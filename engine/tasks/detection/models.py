@@ -12,6 +12,7 @@ from engine.utils import InputError, import_extra
 from ..vision.images import Image
 from ..vision.model import VisionModel
 from .annotations import Record
+from .coco_eval import COCO_LIMIT
 from .evaluator import COCOEvaluator
 from .loaders import build_detection_test_loader, build_detection_train_loader
 from .mapper import DetectionMapper
@@ -23,7 +24,7 @@ class Detector(VisionModel):
 
     In training it returns the losses. Otherwise it returns a dict for each image: `boxes` in the
     original image's pixels, `scores`, `labels`, perhaps `masks`, and `classes`, of which label 1
-    is the first.
+    is the first. If the config limits their number, `max_detections` is that limit.
     """
 
     kind: str
@@ -37,10 +38,30 @@ class Detector(VisionModel):
             )
         build = import_extra(f"{__package__}.build", "vision")
         super().__init__(model_classes(cfg, fresh=True))
-        self.detector = build.build_detector(self.kind, cfg, len(self.classes))
+        argument, limit = self._detection_limit(cfg)
+        arguments = {argument: limit} if limit else {}
+        self.detector = build.build_detector(self.kind, cfg, len(self.classes), **arguments)
+        self._limit = {"max_detections": limit} if limit else {}
         self.mapper = DetectionMapper.from_config(cfg, training=False, with_masks=False)
         # The one-stage detectors have no background class, so their own labels start at 0.
         self._label_offset = 0 if self.kind.endswith("RCNN") else 1
+
+    @classmethod
+    def _detection_limit(cls, cfg: CfgNode) -> tuple[str, int | None]:
+        """torchvision's argument for the detections to keep, and its value if `cfg` sets one."""
+        name = "box_detections_per_img" if cls.kind.endswith("RCNN") else "detections_per_img"
+        key = cfg.TEST.DETECTIONS_PER_IMAGE
+        if name not in cfg.MODEL.ARGS:
+            return name, None if key == COCO_LIMIT else key
+        limit = cfg.MODEL.ARGS[name]
+        if type(limit) is not int or limit < 1:
+            raise InputError(f"MODEL.ARGS.{name} is {limit!r}. Use a whole number above 0.")
+        if key not in (COCO_LIMIT, limit):
+            raise InputError(
+                f"TEST.DETECTIONS_PER_IMAGE is {key}, but MODEL.ARGS.{name} is {limit}. Both set "
+                "how many detections are kept, so remove the second or make them equal."
+            )
+        return name, limit
 
     def forward(self, batch: Sequence[Record]) -> Any:
         images = [sample["image"].float() for sample in batch]
@@ -55,7 +76,8 @@ class Detector(VisionModel):
             [(sample["height"], sample["width"]) for sample in batch],
         )
         return [
-            one | {"labels": one["labels"] + self._label_offset, "classes": self.classes}
+            one
+            | {"labels": one["labels"] + self._label_offset, "classes": self.classes, **self._limit}
             for one in outputs
         ]
 
@@ -80,7 +102,8 @@ class Detector(VisionModel):
     ) -> COCOEvaluator:
         if output_dir and len(cfg.DATASETS.TEST) > 1:  # each needs a results file of its own
             output_dir = os.path.join(output_dir, re.sub(r"\W+", "_", name).strip("_")[-200:])
-        return COCOEvaluator(name, output_dir=output_dir, image_root=cfg.DATASETS.IMAGE_ROOT)
+        root, (_, limit) = cfg.DATASETS.IMAGE_ROOT, cls._detection_limit(cfg)
+        return COCOEvaluator(name, output_dir=output_dir, max_dets_per_image=limit, image_root=root)
 
 
 @META_ARCH_REGISTRY.register()

@@ -46,7 +46,7 @@ def write_predictions(
     entries, failures = [], []
     for path in tqdm(paths, unit="image", disable=None):
         try:
-            image = read_image(path)
+            image = read_image(path, pixel_range=predictor.cfg.INPUT.PIXEL_RANGE)
         except InputError as error:
             failures.append(str(error))
             continue

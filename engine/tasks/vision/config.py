@@ -43,6 +43,8 @@ key("DATASETS.IMAGE_ROOT", "", "Detection: the folder of a COCO file's images, i
 
 key("INPUT.RANDOM_FLIP", "horizontal", "Vision: the direction of random flips in training.",
     choices=("none", "horizontal", "vertical", "both"))
+key("INPUT.PIXEL_RANGE", (), "Vision: the values of black and white in images that are not 8-bit, "
+    "such as `[0, 4095]`. Empty takes the usual ones of the pixels' type.", items=float)
 key("INPUT.FORMAT", "RGB", "Classification: read images in colour or in grey.",
     choices=("RGB", "L"))
 key("INPUT.SIZE", 224, "Classification: the side of the square input.", minimum=1)
@@ -60,6 +62,9 @@ key("INPUT.MAX_SIZE_TRAIN", 1333, "Detection: the maximum long side in training.
 key("INPUT.MIN_SIZE_TEST", 800, "Detection: the short side in evaluation; 0 does not resize.",
     minimum=0)
 key("INPUT.MAX_SIZE_TEST", 1333, "Detection: the maximum long side in evaluation.", minimum=1)
+
+key("TEST.DETECTIONS_PER_IMAGE", 100, "Detection: how many detections of an image are kept and "
+    "scored. At the default, `MODEL.ARGS` may set it, and `RetinaNet` keeps 300.", minimum=1)
 # fmt: on
 
 

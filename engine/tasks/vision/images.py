@@ -1,8 +1,10 @@
 """Finds, reads and converts images."""
 
+import functools
+import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +13,14 @@ import torch
 
 from engine.utils import InputError, PathManager, import_extra, report_progress
 
+from .pixels import convert, stored_maximum, to_bytes
+
 if TYPE_CHECKING:
     from PIL.Image import Image as Image
 else:
     Image = Any  # Pillow is optional
+
+logger = logging.getLogger(__name__)
 
 # This list decides which files are samples, so changing it changes users' data sets. Pillow's own
 # list includes .pdf, .h5 and .mpg, and torchvision's lacks .gif, .jfif and .avif.
@@ -69,13 +75,23 @@ def image_size(path: str) -> tuple[int, int]:
         return _upright_size(image)
 
 
-def read_image(path: str, mode: str = "RGB", size: tuple[int, int] | None = None) -> Image:
+def read_image(
+    path: str,
+    mode: str = "RGB",
+    size: tuple[int, int] | None = None,
+    pixel_range: Sequence[float] = (),
+) -> Image:
     """Read an image in `mode` (`RGB` or `L`), and apply its EXIF rotation.
 
     `size` is the width and height that its labels were drawn for. If that is the size before the
-    rotation, the labelling tool ignored the rotation, so it is not applied.
+    rotation, the labelling tool ignored the rotation, so it is not applied. `pixel_range` is as
+    `INPUT.PIXEL_RANGE`.
     """
     with _open_image(path) as image:
+        maximum = stored_maximum(image)
+        # The other frames of a camera's JPEG are previews or depth maps.
+        if getattr(image, "is_animated", False) and image.format != "MPO":
+            _warn_of_frames(os.path.dirname(os.path.abspath(path)))
         upright = _upright_size(image)
         if size in (None, upright):
             import_extra("PIL.ImageOps", "vision").exif_transpose(image, in_place=True)
@@ -84,39 +100,38 @@ def read_image(path: str, mode: str = "RGB", size: tuple[int, int] | None = None
                 f"{path} is {upright[0]}x{upright[1]} pixels, but its labels are for "
                 f"{size[0]}x{size[1]}. Use the image that was labelled, or export the labels again."
             )
-        return convert(image, mode)
+        return convert(image, mode, path, pixel_range, maximum)
 
 
-def convert(image: Image, mode: str) -> Image:
-    """A copy of the image in `mode`. Transparent pixels become white."""
-    pillow = import_extra("PIL.Image", "vision")
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255
-        image = pillow.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        white = pillow.new("RGBA", image.size, "white")
-        image = pillow.alpha_composite(white, image.convert("RGBA"))
-    return image.convert(mode)
+@functools.cache
+def _warn_of_frames(folder: str) -> None:
+    logger.warning(
+        f"{folder} has images with several frames or pages, and only the first of each is read. "
+        "To use the others, save each as a file."
+    )
 
 
-def as_image(source: object, mode: str = "RGB") -> Image:
-    """Convert a path, a PIL image, or a (C, H, W) tensor of bytes or of floats from 0 to 1."""
+def as_image(source: object, mode: str = "RGB", pixel_range: Sequence[float] = ()) -> Image:
+    """Convert a path, a PIL image, or a (C, H, W) tensor, whose values are scaled as a file's."""
     pillow = import_extra("PIL.Image", "vision")
     if isinstance(source, str | os.PathLike):
-        return read_image(os.fspath(source), mode)
+        return read_image(os.fspath(source), mode, pixel_range=pixel_range)
     if isinstance(source, torch.Tensor) and source.ndim == 3 and len(source) in (1, 3):
-        pixels = source.cpu()
-        if pixels.is_floating_point():
-            if pixels.min() < 0 or pixels.max() > 1:
-                raise InputError("An image of floats must hold values from 0 to 1, unnormalized.")
-            pixels = (pixels * 255).round()
-        source = pillow.fromarray(pixels.byte().permute(1, 2, 0).squeeze(2).numpy())
+        if source.is_complex():
+            raise InputError("An image is a tensor of complex numbers. Pass its abs() instead.")
+        tensor = source.float() if source.is_floating_point() and source.itemsize < 4 else source
+        pixels = tensor.permute(1, 2, 0).squeeze(2).numpy(force=True)
+        if pixels.dtype.kind == "i" and not pixel_range and 0 <= pixels.min() <= pixels.max() < 256:
+            pixels = pixels.astype(np.uint8)  # a tensor made from Python's integers is int64
+        source = pillow.fromarray(to_bytes(pixels, "An image tensor", pixel_range))
     if not isinstance(source, pillow.Image):
         shape = f" of shape {tuple(source.shape)}" if hasattr(source, "shape") else ""
         raise InputError(
             "An image must be a path, a PIL image or a (channels, height, width) tensor, "
             f"but this is a {type(source).__name__}{shape}."
         )
-    return convert(source, mode)
+    name = getattr(source, "filename", "") or "A PIL image"
+    return convert(source, mode, name, pixel_range, stored_maximum(source))
 
 
 def to_tensor(image: Image) -> torch.Tensor:

@@ -75,9 +75,11 @@ class DefaultPredictor:
         """
         if isinstance(original_image, np.ndarray):
             bgr = np.atleast_3d(original_image)[:, :, :3]
-            original_image = torch.from_numpy(bgr[:, :, ::-1].copy()).permute(2, 0, 1)
+            rgb = bgr[:, :, ::-1].astype(bgr.dtype.newbyteorder("="))
+            original_image = torch.from_numpy(rgb).permute(2, 0, 1)
+        image = as_image(original_image, pixel_range=self.cfg.INPUT.PIXEL_RANGE)
         with torch.no_grad():
-            return map_tensors(torch.Tensor.cpu, self.model.predict(as_image(original_image)))
+            return map_tensors(torch.Tensor.cpu, self.model.predict(image))
 
 
 def _find_weights(folder: str, weights: str | None) -> str:

@@ -99,3 +99,24 @@ def test_default_mask_rcnn_has_the_weights_of_torchvisions_published_one():
 def test_mistakes_in_the_config_are_refused(tiny_cfg, overrides, message):
     with pytest.raises(InputError, match=message):
         build_model(tiny_cfg(*CLASSES, *overrides))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_config_sets_how_many_detections_are_kept(tiny_cfg, kind):
+    prefix = "MODEL.ARGS.box_" if kind.endswith("RCNN") else "MODEL.ARGS."
+    key, argument = "TEST.DETECTIONS_PER_IMAGE", f"{prefix}detections_per_img"
+
+    def build(*settings):
+        return build_model(tiny_cfg(*CLASSES, f"{prefix}score_thresh", 0.0, *settings, kind=kind))
+
+    for settings in ([key, 3], [argument, 3], [key, 3, argument, 3]):
+        with torch.no_grad():
+            (output,) = build(*settings).eval()([sample(1)])
+        assert len(output["boxes"]) == output["max_detections"] == 3
+    default = build().detector
+    kept = getattr(default, "roi_heads", default).detections_per_img
+    assert kept == (300 if kind == "RetinaNet" else 100)
+    with pytest.raises(InputError, match=f"{key} is 3, but {argument} is 4"):
+        build(key, 3, argument, 4)
+    with pytest.raises(InputError, match=f"{argument} is 0"):
+        build(argument, 0)

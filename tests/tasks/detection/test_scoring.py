@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from pycocotools import mask as reference_masks
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from engine import DefaultTrainer
 from engine.data import DatasetCatalog, MetadataCatalog
-from engine.tasks.detection import BoxMode, COCOEvaluator, evaluate_coco_results
+from engine.tasks.detection import BoxMode, COCOEvaluator, coco_eval, evaluate_coco_results
 from engine.utils import InputError
 
 METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl")
@@ -133,3 +135,71 @@ def test_box_modes_convert_both_ways_and_keep_the_type():
         back = BoxMode.convert(corners, BoxMode.XYXY_ABS, BoxMode.XYWH_ABS)
         assert type(corners) is type(box)
         assert np.ravel([corners, back, box]).tolist() == [1, 2, 4, 6, *[1, 2, 3, 4] * 2]
+
+
+# Images with many objects
+
+
+@pytest.fixture
+def dense(tmp_path, monkeypatch):
+    """`dense(classes)`: a file with 200 objects in one image, a perfect output, the warnings."""
+
+    def write(classes=1):
+        boxes = [[10 * (i % 20), 10 * (i // 20), 8, 8] for i in range(200)]
+        labels, warnings = [i % classes + 1 for i in range(200)], []
+        monkeypatch.setattr(coco_eval.logger, "warning", warnings.append)
+        Image.new("RGB", (200, 100)).save(tmp_path / "a.png")
+        content = {
+            "info": {},
+            "images": [{"id": 1, "file_name": "a.png", "width": 200, "height": 100}],
+            "categories": [{"id": i + 1, "name": f"cell {i}"} for i in range(classes)],
+            "annotations": [
+                {"id": i + 1, "image_id": 1, "category_id": label, "bbox": box}
+                | {"area": 64, "iscrowd": 0}
+                for i, (box, label) in enumerate(zip(boxes, labels, strict=True))
+            ],
+        }
+        (tmp_path / "cells.json").write_text(json.dumps(content))
+        corners = [[x, y, x + 8, y + 8] for x, y, _, _ in boxes]
+        return str(tmp_path / "cells.json"), output(corners, labels), warnings
+
+    return write
+
+
+@pytest.mark.parametrize("limit", [None, 40, 100, 300])
+def test_a_dense_image_scores_as_in_pycocotools_with_that_limit(dense, tmp_path, limit):
+    path, found, warnings = dense()
+    found["boxes"] += torch.rand(200, 4, generator=torch.Generator().manual_seed(0))
+    scores = score(path, {1: found}, max_dets_per_image=limit, output_dir=str(tmp_path))["bbox"]
+    assert len(warnings) == (limit in (40, 100))
+    assert all(f"only {limit} " in w and "TEST.DETECTIONS_PER_IMAGE" in w for w in warnings)
+
+    results, truth = str(tmp_path / "coco_instances_results.json"), COCO(path)
+    reference = COCOeval(truth, truth.loadRes(results), "bbox")
+    reference.params.maxDets = [limit or 200]
+    reference.evaluate(), reference.accumulate()
+    expected = pytest.approx(100 * reference.eval["precision"][:, :, 0, 0, 0].mean())
+    assert scores["AP"] == expected
+    assert evaluate_coco_results(path, results, max_dets_per_image=limit)["bbox"]["AP"] == expected
+
+
+@pytest.mark.parametrize(
+    ("kept", "stated", "warns"), [(100, None, True), (30, 30, True), (150, 300, False)]
+)
+def test_keeping_fewer_detections_than_objects_of_all_classes_warns(dense, kept, stated, warns):
+    path, found, warnings = dense(classes=4)
+    score(path, {1: {key: each[:kept] for key, each in found.items()} | {"max_detections": stated}})
+    assert [f"200 objects, but no image has more than {kept} " in w for w in warnings] == [
+        True
+    ] * warns
+
+
+def test_with_few_objects_the_default_is_cocos_100_and_the_config_changes_it(coco_case, tiny_cfg):
+    path, late = coco_case(), {2: output([[0, 0, 1, 1]] * 100 + [[10, 8, 40, 24]], [1] * 101)}
+    assert score(path, late)["bbox"]["AP"] == 0
+    for key in ("TEST.DETECTIONS_PER_IMAGE", "MODEL.ARGS.box_detections_per_img"):
+        evaluator = DefaultTrainer.build_evaluator(
+            tiny_cfg(key, 101, "OUTPUT_DIR", Path(path).parent), path
+        )
+        evaluator.process([{"image_id": 2}], [late[2]])
+        assert evaluator.evaluate()["bbox"]["AP"] > 0
