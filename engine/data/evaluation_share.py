@@ -60,7 +60,7 @@ def count_samples(batch: Any) -> int:
         return len(batch[1])
     if isinstance(batch, list) and isinstance(batch[0], Mapping) and not is_pair:
         return len(batch)
-    return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)
+    return next((tensor.size(0) for tensor in tensors_in(batch) if tensor.ndim), 1)
 
 
 def _index_batches(loader: DataLoader[Any]) -> list[list[Any]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from engine.utils.tensors import tensors_in, to_device
+from engine.utils.tensors import is_dense, tensors_in, to_device
 
 
 def on_device(batches: Iterator[Any], device: torch.device | None) -> Iterator[Any]:
@@ -31,7 +31,7 @@ def _on_side_stream(batches: Iterator[Any], device: torch.device) -> Iterator[An
         main.wait_stream(side)
         batch = upcoming
         for tensor in tensors_in(batch):
-            if tensor.is_cuda:
+            if tensor.is_cuda and is_dense(tensor):
                 tensor.record_stream(main)
         # The next copy may reuse freed memory, even of objects whose tensors were not found
         # above, so it waits for the work queued so far. It still overlaps with this batch's step.

@@ -8,14 +8,16 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeGuard
 
+import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from engine.utils.signals import STOP_SIGNALS, stop_signals, stop_signals_blocked
+from engine.utils.tensors import map_tensors, pinned
 
 from .failed_samples import note_sample_in_traceback
 
@@ -68,16 +70,40 @@ def start_iterator(loader: Iterable[Any], dataset: Any = None) -> Iterator[Any]:
     Args:
         dataset: the user's, if the loader's own wraps it. `get_worker_info` gives this one.
     """
-    if not isinstance(loader, DataLoader) or not loader.num_workers:
+    if not isinstance(loader, DataLoader):
         return iter(loader)
     user_init, user_collate = loader.worker_init_fn, loader.collate_fn
-    loader.worker_init_fn = _WorkerInit(os.getpid(), user_init, dataset)
-    loader.collate_fn = functools.partial(_collate_and_pickle, user_collate)
+    if loader.pin_memory and torch.cuda.is_available() and is_standard(loader):
+        loader.collate_fn = functools.partial(_collate_for_pinning, user_collate)
+    if loader.num_workers:
+        loader.worker_init_fn = _WorkerInit(os.getpid(), user_init, dataset)
+        loader.collate_fn = functools.partial(_collate_and_pickle, loader.collate_fn)
     try:
-        with stop_signals_blocked():  # the workers inherit the mask
+        # The workers inherit the mask.
+        with stop_signals_blocked() if loader.num_workers else nullcontext():
             return iter(loader)
     finally:
         loader.worker_init_fn, loader.collate_fn = user_init, user_collate
+
+
+def _collate_for_pinning(collate: Callable[[Any], Any], samples: Any) -> "_Unpinned":
+    return _Unpinned(collate(samples))
+
+
+@dataclass
+class _Unpinned:
+    """torch calls `pin_memory` in place of its own walk, which rebuilds containers wrongly."""
+
+    batch: Any
+
+    def pin_memory(self) -> Any:
+        def pins_itself(item: Any) -> bool:
+            return hasattr(type(item), "pin_memory")
+
+        def pin_object(item: Any) -> Any:
+            return item.pin_memory() if pins_itself(item) else item
+
+        return map_tensors(pinned, self.batch, pin_object, is_opaque=pins_itself)
 
 
 def _collate_and_pickle(collate: Callable[[Any], Any], samples: Any) -> Any:

@@ -1,8 +1,10 @@
 """How a batch is passed to a model, and how the model's loss is obtained."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import nn
 
 from engine import huggingface
 from engine.protocols import WeighsLoss, implements
-from engine.utils import InputError, map_tensors
+from engine.utils import InputError, map_tensors, to_device
 
 from .wrappers import unwrap_model
 
@@ -69,6 +71,23 @@ class ModelLoss:
         if self._is_huggingface:
             return functools.partial(huggingface.count_labels, self._bare)
         return None
+
+
+@contextmanager
+def inputs_hidden_from_hooks(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Hide the model's inputs from the forward pre-hooks that are prepended in the block.
+
+    FSDP's hook would move the tensors that a batch keeps on the CPU, and fails on a data class
+    that has an unset field.
+    """
+
+    def hide(_: nn.Module, *inputs: Any) -> Any:
+        return (SimpleNamespace(inputs=to_device(inputs, device)),), {}
+
+    options = {"prepend": True, "with_kwargs": True}
+    model.register_forward_pre_hook(lambda _, args, kwargs: args[0].inputs, **options)
+    yield
+    model.register_forward_pre_hook(hide, **options)
 
 
 def own_loss_weight(model: object) -> LossWeight | None:

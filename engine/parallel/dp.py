@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -13,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from engine import comm
 from engine.utils import InputError, map_tensors, to_device
+from engine.utils.containers import attributes_of, rebuilt
 from engine.utils.devices import device_of
 
 from .calling import LossWeight, call_model
@@ -134,14 +136,16 @@ class DataParallelStrategy(DDPStrategy):
 
 def _holds_samples(value: Any, outermost: bool) -> bool:
     """Return whether `value` lists samples, and not fields as in `[inputs, labels]`."""
-    if type(value) not in (list, tuple) or not value:
+    if not isinstance(value, list | tuple | deque) or hasattr(value, "_fields") or not value:
         return False
     if outermost or isinstance(value, tuple):
         return not any(isinstance(item, torch.Tensor | list | tuple) for item in value)
     return True
 
 
-def _map_fields(function: Callable[[Any], Any], batch: Any, outermost: bool = True) -> Any:
+def _map_fields(
+    function: Callable[[Any], Any], batch: Any, size: int = 0, outermost: bool = True
+) -> Any:
     """Return a copy of `batch` with `function` applied to each tensor and list of samples."""
     if isinstance(batch, PackedSequence):
         raise InputError(
@@ -151,10 +155,23 @@ def _map_fields(function: Callable[[Any], Any], batch: Any, outermost: bool = Tr
     if _holds_samples(batch, outermost) or (isinstance(batch, torch.Tensor) and batch.ndim):
         return function(batch)
     if type(batch) in (list, tuple):
-        return type(batch)(_map_fields(function, field, False) for field in batch)
+        return type(batch)(_map_fields(function, field, size, False) for field in batch)
     if type(batch) is dict:
-        return {key: _map_fields(function, field, False) for key, field in batch.items()}
-    return map_tensors(lambda tensor: function(tensor) if tensor.ndim else tensor, batch)
+        return {key: _map_fields(function, field, size, False) for key, field in batch.items()}
+
+    def is_field(value: Any) -> bool:
+        """Here a list may also be a setting, hold batched tensors, or be a `ChainMap`'s maps."""
+        if type(value) is not list or not value:
+            return isinstance(value, PackedSequence)
+        if all(isinstance(item, Mapping) and item.keys() == value[0].keys() for item in value):
+            return True
+        return len(value) == size and all(isinstance(item, str | int | float) for item in value)
+
+    def visit(value: Any) -> Any:
+        is_split = value.ndim if isinstance(value, torch.Tensor) else is_field(value)
+        return _map_fields(function, value, size, False) if is_split else value
+
+    return map_tensors(visit, batch, visit, is_opaque=is_field)
 
 
 def _dimension(tensor: torch.Tensor, batch_dim: int) -> int:
@@ -188,9 +205,10 @@ def split_batch(batch: Any, parts: int, batch_dim: int = 0) -> list[Any]:
             lambda field: (
                 field.narrow(_dimension(field, batch_dim), start, stop - start)
                 if isinstance(field, torch.Tensor)
-                else field[start:stop]
+                else rebuilt(field, dict(enumerate([*field][start:stop])), attributes_of(field))
             ),
             batch,
+            size,
         )
 
     bounds = [size * part // parts for part in range(parts + 1)]

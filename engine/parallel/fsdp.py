@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from engine.utils.devices import defer_device_placement, device_of
 
 from .blocks import find_blocks
 from .buffers import shared_buffers
-from .calling import call_model
+from .calling import call_model, inputs_hidden_from_hooks
 from .materialize import TensorOwners, broadcast_from_rank_0, direct_tensors, initialized_modules
 from .objective import Losses, Objective
 from .optimizer_state import export_state, import_state, parameters_of, refuse_lbfgs
@@ -61,7 +61,12 @@ class FSDPStrategy(Strategy):
             if module in units:
                 scalars = self._broadcast_unit(module, owners)
                 # By default the root stays unsharded after a pass that has no backward.
-                fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
+                with (
+                    inputs_hidden_from_hooks(bare, self.device) if module is bare else nullcontext()
+                ):
+                    fully_shard(
+                        module, mesh=mesh, reshard_after_forward=True, ignored_params=scalars
+                    )
         self._scalars = [p for p in bare.parameters() if not is_dtensor(p)]
         return model
 

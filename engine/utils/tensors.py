@@ -1,15 +1,18 @@
 """Functions on the tensors in nested data, such as batches and state dicts."""
 
-import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from .containers import attributes_of, is_container, is_mutable, is_record, items_of, rebuilt
+
 _LEAVES = (str, bytes, int, float, type(None))
+_DEEPEST = 32  # objects within objects; a linked list would exceed the recursion limit
 
 
 def map_tensors(
@@ -19,49 +22,94 @@ def map_tensors(
     *,
     is_opaque: Callable[[Any], bool] = lambda _: False,
 ) -> Any:
-    """Return a copy of `data` with `function` applied to each tensor.
+    """Return a copy of `data`, of the same types, with `function` applied to each tensor.
 
     Args:
-        data: nested lists, tuples, mappings and data classes. The `batch_sizes` of a
-            `PackedSequence` are skipped, because they must stay on the CPU.
-        other: applied to objects of other types, except strings, numbers and None.
-        is_opaque: selects named tuples and data classes to pass to `other` whole.
+        data: nested collections, data classes and other objects, whose attributes are mapped too.
+            The `batch_sizes` of a `PackedSequence` are skipped, because they must stay on the CPU.
+        other: applied to objects of other types than those, except strings, numbers and None. If
+            it returns the object itself, that is copied only if a tensor in it changes.
+        is_opaque: selects containers and objects to pass to `other` without looking inside.
     """
-    if isinstance(data, torch.Tensor):
-        return function(data)
-    if isinstance(data, _LEAVES):
-        return data
+    return _Walk(function, other, is_opaque).visit(data)
 
-    def visit(item: Any) -> Any:
-        return map_tensors(function, item, other, is_opaque=is_opaque)
 
-    if type(data) in (list, tuple):
-        return type(data)([visit(item) for item in data])
-    if isinstance(data, PackedSequence):
-        return type(data)(*(item if item is data.batch_sizes else visit(item) for item in data))
-    if isinstance(data, Mapping):
-        # Copying keeps a subclass and its attributes, such as a state dict's _metadata.
-        mapped = copy.copy(data) if isinstance(data, MutableMapping) else {}
-        for key, value in data.items():
-            mapped[key] = visit(value)
-        return mapped
-    if is_opaque(data):
-        return other(data)
-    if isinstance(data, tuple) and hasattr(data, "_fields"):
-        return type(data)(*map(visit, data))
-    if dataclasses.is_dataclass(data) and not isinstance(data, type):
-        record = copy.copy(data)
-        for field in dataclasses.fields(data):
-            object.__setattr__(record, field.name, visit(getattr(data, field.name)))
-        return record
-    return other(data)
+@dataclasses.dataclass
+class _Walk:
+    """One call of `map_tensors`. A `depth` counts the objects of other types around a value."""
+
+    function: Callable[[torch.Tensor], Any]
+    other: Callable[[Any], Any]
+    is_opaque: Callable[[Any], bool]
+    seen: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    found: int = 0  # tensors and opaque objects
+
+    def visit(self, data: Any, depth: int = 0) -> Any:
+        if isinstance(data, torch.Tensor):
+            self.found += 1
+            return self.function(data)
+        if isinstance(data, _LEAVES):
+            return data
+        if self.is_opaque(data):
+            self.found += 1
+            return self.other(data)
+        if type(data) in (list, tuple) and not depth:
+            return type(data)([self.visit(item) for item in data])
+        if type(data) is dict and not depth:
+            return {key: self.visit(value) for key, value in data.items()}
+        if id(data) not in self.seen:  # objects may form cycles; holding one keeps its id unique
+            self.seen[id(data)] = data, data
+            self.seen[id(data)] = data, self._visit_object(data, depth)
+        return self.seen[id(data)][1]
+
+    def _visit_object(self, data: Any, depth: int) -> Any:
+        if isinstance(data, PackedSequence):
+            return type(data)(*(t if t is data.batch_sizes else self.visit(t) for t in data))
+        if not is_container(data):
+            if (result := self.other(data)) is not data or depth == _DEEPEST or not is_record(data):
+                return result
+            depth += 1
+        items, attributes = items_of(data), attributes_of(data)
+        found = self.found
+        mapped = {key: self.visit(item, depth) for key, item in items.items()}
+        # An attribute that is also an item, as in transformers' ModelOutput, stays one.
+        twins = {id(item): mapped[key] for key, item in items.items()}
+        fields = {
+            name: twins[id(value)] if id(value) in twins else self.visit(value, depth)
+            for name, value in attributes.items()
+        }
+        if isinstance(data, Mapping) and not (items or depth or self.found > found):
+            # It may compute its values on access, and then only a dict can hold other ones.
+            values = dict(data)
+            if (changed := self.visit(values, 1)) is not values:
+                return changed
+        old, new = [*items.values(), *attributes.values()], [*mapped.values(), *fields.values()]
+        if all(map(operator.is_, old, new)) and (depth or not is_mutable(data)):
+            return data
+        return rebuilt(data, mapped, fields)
 
 
 def tensors_in(data: Any) -> list[torch.Tensor]:
     """Return the tensors in nested `data`."""
     found: list[torch.Tensor] = []
-    map_tensors(found.append, data)
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, data)
     return found
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Return whether `tensor` is neither sparse, nested nor quantized."""
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Return `tensor` in pinned memory if torch can pin it, which excludes an expanded one."""
+    can_pin = tensor.is_cpu and is_dense(tensor) and 0 not in tensor.stride()
+    return tensor.pin_memory() if can_pin else tensor
 
 
 def detached_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -72,33 +120,40 @@ def detached_copy(tensor: torch.Tensor) -> torch.Tensor:
 def to_device(data: Any, device: torch.device | str, *, pin: bool = False) -> Any:
     """Move every tensor in `data`, and every object that has a `to` method, to `device`.
 
-    A named tuple or a data class that defines `to` moves itself, and so may keep lengths on the
-    CPU. With `pin`, a tensor goes through pinned memory, so that its copy to a GPU is asynchronous.
+    An object that defines `to` moves itself, and so may keep lengths on the CPU; a mapping does
+    not. With `pin`, a tensor goes through pinned memory, so that its copy to a GPU is asynchronous.
     """
     device = torch.device(device)
-    if type(data) is list and all(type(t) is torch.Tensor and t.device == device for t in data):
-        return data.copy()  # the usual batch on a CPU; the general walk costs 2% of a tiny step
+    is_flat = type(data) in (list, tuple)
+    if is_flat and all(type(t) is torch.Tensor and t.device == device for t in data):
+        return data[:]  # the usual batch on a CPU; the general walk costs 2% of a tiny step
     # Only a copy towards a GPU is safe to use before it has finished.
     non_blocking = device.type == "cuda"
+    copies: dict[torch.Tensor, torch.Tensor] = {}  # a tensor that occurs twice stays one tensor
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
-        if device.type == "mps" and tensor.dtype == torch.float64:
-            tensor = tensor.float()  # MPS has no doubles, and collating Python floats makes them
-        if pin and tensor.is_cpu and not tensor.is_sparse:
-            tensor = tensor.pin_memory()
-        return tensor.to(device, non_blocking=non_blocking)
+        if tensor not in copies:
+            # MPS has no doubles, and collating Python floats makes them.
+            is_too_wide = device.type == "mps" and tensor.dtype == torch.float64
+            source = tensor.float() if is_too_wide else pinned(tensor) if pin else tensor
+            copies[tensor] = source.to(device, non_blocking=non_blocking)
+        return copies[tensor]
 
     def move_object(item: Any) -> Any:
-        if not callable(getattr(item, "to", None)):
+        if not _moves_itself(item):
             return item
         can_overlap = non_blocking and inspect.ismethod(item.to)
         can_overlap = can_overlap and "non_blocking" in inspect.signature(item.to).parameters
         moved = item.to(device, non_blocking=True) if can_overlap else item.to(device)
         return item if moved is None else moved  # it has moved in place
 
-    return map_tensors(move, data, move_object, is_opaque=_defines_to)
+    return map_tensors(move, data, move_object, is_opaque=_moves_itself)
 
 
-def _defines_to(record: Any) -> bool:
-    """Ignore an inherited `to`, which may not move the fields that a subclass adds."""
-    return inspect.isfunction(vars(type(record)).get("to"))
+def _moves_itself(item: Any) -> bool:
+    if type(item) in (list, tuple, dict) or isinstance(item, Mapping | PackedSequence | type):
+        return False  # transformers' `BatchEncoding.to` would change the user's batch
+    if dataclasses.is_dataclass(item) or hasattr(type(item), "_fields"):
+        # An inherited `to` may not move the fields that a subclass adds.
+        return inspect.isfunction(vars(type(item)).get("to"))
+    return callable(getattr(item, "to", None))

@@ -2,12 +2,16 @@
 
 import itertools
 import zlib
+from collections import deque
 from collections.abc import Iterator, Mapping
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
+
+from engine.utils.containers import attributes_of
+from engine.utils.tensors import is_dense
 
 _DEEPEST, _MOST_PARTS = 8, 10_000
 _BY_SIZE = {1: torch.uint8, 2: torch.int16}
@@ -37,8 +41,8 @@ def _parts(value: Any, depth: int) -> Iterator[Any]:
         array = np.asarray(value)
         yield from _parts(array.tolist(), depth - 1) if array.dtype.hasobject else [array.tobytes()]
     elif depth > 0:
-        if not isinstance(value, list | tuple | Mapping):
-            value, depth = getattr(value, "__dict__", ()), depth - 2  # objects may form cycles
+        if not isinstance(value, list | tuple | deque | Mapping):
+            value, depth = attributes_of(value), depth - 2  # objects may form cycles
         if isinstance(value, Mapping):  # its order may come from a set, which differs by process
             value = [value[key] for key in sorted(value, key=str)]
         for item in value:
@@ -52,5 +56,4 @@ def _is_flat(value: Any) -> bool:
 def _is_readable(tensor: torch.Tensor) -> bool:
     """A device is never read, since that would wait for it. A fake tensor has no values."""
     is_real = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return is_real and is_dense and tensor.is_cpu
+    return is_real and is_dense(tensor) and tensor.is_cpu
