@@ -4,6 +4,7 @@ A subclass may take any arguments in its constructor, forbid changes, or share i
 copies. What it holds is always in a built-in collection, in its attributes, or in both.
 """
 
+import copyreg
 import dataclasses
 import enum
 import functools
@@ -84,6 +85,14 @@ def rebuilt(value: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> An
         else:
             vars(result)[name] = attribute
     return result
+
+
+def _proxy(items: dict[Any, Any]) -> Any:
+    return MappingProxyType(items)
+
+
+# Workers, a pipeline's stages and fsdp's evaluation pickle batches, and Python cannot pickle this.
+copyreg.pickle(MappingProxyType, lambda proxy: (_proxy, (dict(proxy),)))
 
 
 @functools.lru_cache

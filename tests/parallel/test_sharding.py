@@ -319,6 +319,11 @@ def what_cannot_work_is_refused_with_its_cure(folder):
     assert "one of [2, 3, 4, 6, 12]" in message(perceptron, {"PARALLEL.PIPELINE.CHUNKS": 5})
     assert "add up to the 5 layers" in message(perceptron, {"PARALLEL.PIPELINE.BALANCE": [1, 1]})
     assert "same shapes" in message(perceptron, {}, random_batches(5, size=5))
+    scaled = [(BATCHES[0][0], {"labels": BATCHES[0][1], "scale": torch.tensor(2.0)})]
+    trainer = simple_trainer(perceptron, BATCHES, under("pipeline"))
+    assert "a scalar" in refusal(
+        SimpleTrainer(trainer.model, scaled, trainer.optimizer).train, 0, 1
+    )
     assert "(input, target) pair" in message(perceptron, {}, [BATCHES[0][:1]])
     assert "Adafactor" in message(perceptron, under("fsdp") | {"SOLVER.OPTIMIZER": "Adafactor"})
     float16 = {"SOLVER.AMP.ENABLED": True, "SOLVER.AMP.DTYPE": "float16"}

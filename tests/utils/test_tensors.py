@@ -210,7 +210,7 @@ HUGGING_FACE = {
     "ModelOutput": (model_output, lambda b: [b[0], b["x"] is b.x]),
 }
 ALL = BATCHES | HUGGING_FACE
-PICKLABLE = [kind for kind in BATCHES if kind not in ("MappingProxyType", "own __dict__")]
+PICKLABLE = [kind for kind in BATCHES if kind != "own __dict__"]  # pickle separates the two
 X = torch.arange(8.0).view(4, 2)
 
 

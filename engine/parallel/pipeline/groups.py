@@ -64,6 +64,11 @@ class PipelineGroups:
                 f"got {[s for s, _ in specs[0]]} and {[s for s, _ in other]}. Pad or crop the "
                 "samples to one size."
             )
+        if any(not shape for shape, _ in specs[0]):
+            raise InputError(
+                "A pipeline cuts each tensor of a batch into chunks of samples, but one is a "
+                "scalar. Give it a value for each sample, or keep it in the model."
+            )
 
     def gather_batch(self, share: Any, stage: int) -> Any:
         """Concatenate each rank's `share` on `stage`. Return None on the other stages."""
