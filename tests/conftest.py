@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 import pickle
@@ -28,6 +29,11 @@ processes._PRELOADED[-1:-1] = [
 
 # The workers of pytest-xdist have no main script, so `launch` would treat them as notebooks.
 sys.modules["__main__"].__spec__ = ModuleSpec("pytest.__main__", None)
+
+
+def pytest_collection_finish():
+    """Collecting the tests imports every library, and each full `gc` pass would visit them all."""
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -20,7 +20,9 @@ from tools import train_net
 
 ROOT = Path(__file__).parents[1]
 PROJECT = ["--config-file", str(ROOT / "tests" / "project.yaml")]
-PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+# It comes last, so that the simulated GPUs' sitecustomize.py is found first.
+SITE = str(ROOT / "tests" / "site")
+PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH"), SITE]))
 SIMULATED = "tests.simulated_cuda" in sys.modules
 CUDA = ("MODEL.DEVICE", "cuda")
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

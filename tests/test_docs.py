@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 import engine
-from tests.runs import ROOT
+from tests.runs import PYTHONPATH, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- tested -->\n)?^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -45,7 +45,7 @@ def test_examples_run(page, tmp_path):
     done = subprocess.run(
         ["bash", "-ec", f"python example.py\n{bash}"],
         cwd=tmp_path,
-        env={**os.environ, "PATH": path, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""},
+        env={**os.environ, "PATH": path, "PYTHONPATH": PYTHONPATH, "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
     )

@@ -4,11 +4,11 @@ import pickle
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
 from engine.config import get_cfg
+from tests.runs import PYTHONPATH
 
 PRELUDE = """
 import sys
@@ -45,7 +45,7 @@ for check in CHECKS:
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).resolve().parents[1]))
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
 
     def run(code):
         script = tmp_path / "script.py"

@@ -90,7 +90,7 @@ def a_run_resumes_under_any_other_strategy_with_its_hooks(folder):
 
     for first in STRATEGIES:
         train(folder / first, ADAM | under(first), trainer=Summing)
-        for then in STRATEGIES:
+        for then in [other for other in STRATEGIES if other != first]:
             train(folder / first / then, ADAM | under(then), folder / first / FIRST, Summing)
             torch.testing.assert_close(
                 state(folder / first / then), state(folder / "ddp"), atol=1e-4, rtol=0

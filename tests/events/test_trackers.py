@@ -21,7 +21,7 @@ import torch
 from engine.events import EventStorage, JSONWriter, MLflowWriter, WandbWriter
 from engine.events.trackers import client, client_process
 from engine.utils import InputError
-from tests.runs import fault
+from tests.runs import PYTHONPATH, fault
 
 ODD_NAME = "bbox/AP@50 (café)"
 
@@ -31,6 +31,7 @@ def offline(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
             patch.delenv(name)
+        patch.setenv("PYTHONPATH", PYTHONPATH)
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
