@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from engine.utils.errors import first_few
 
 from .blocks import find_blocks
 from .buffers import shared_buffers
-from .calling import call_model
+from .calling import call_model, inputs_hidden_from_hooks
 from .fsdp_gradients import GradientTracker
 from .materialize import TensorOwners, broadcast_from_rank_0, direct_tensors, initialized_modules
 from .objective import Losses, Objective
@@ -63,15 +63,18 @@ class FSDPStrategy(Strategy):
         for module in initialized_modules(bare, owners):
             if module in units:
                 self._broadcast_unit(module, owners)
-                whole = {
-                    *self._gradients.replicated,
-                    *_unshardable(module, self._gradients.replicated),
-                }
-                # By default the root stays unsharded after a pass that has no backward.
-                fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
-                self._gradients.add_unit(module)
+                is_root = module is bare
+                with inputs_hidden_from_hooks(bare, self.device) if is_root else nullcontext():
+                    self._shard(module, mesh)
         self._replicated = {n: p for n, p in named_parameters(bare).items() if not is_dtensor(p)}
         return model
+
+    def _shard(self, unit: nn.Module, mesh: Any) -> None:
+        replicated = {*self._gradients.replicated}
+        replicated |= _unshardable(p for p in unit.parameters() if p not in replicated)
+        # By default the root stays unsharded after a pass that has no backward.
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=replicated)
+        self._gradients.add_unit(unit)
 
     def _broadcast_unit(self, unit: nn.Module, owners: TensorOwners) -> None:
         """Put rank 0's values of the unsharded tensors on the device."""
@@ -175,11 +178,11 @@ def _is_self_contained(block: nn.Module, owners: TensorOwners) -> bool:
     )
 
 
-def _unshardable(unit: nn.Module, replicated: Iterable[nn.Parameter]) -> set[nn.Parameter]:
+def _unshardable(parameters: Iterable[nn.Parameter]) -> set[nn.Parameter]:
     """Return the scalar, empty and complex parameters, and trained ones of a rarer type."""
-    own = {p for p in unit.parameters() if not is_dtensor(p)} - {*replicated}
+    own = [parameter for parameter in parameters if not is_dtensor(parameter)]
     found = {p for p in own if not (p.ndim and p.numel()) or p.is_complex()}
-    trained = [p for p in unit.parameters() if p in own and p not in found and p.requires_grad]
+    trained = [p for p in own if p.requires_grad and p not in found]
     sizes = Counter[torch.dtype]()
     for parameter in trained:
         sizes[parameter.dtype] += parameter.nbytes

@@ -32,7 +32,7 @@ class GradientTracker:
 
     def add_unit(self, unit: Any) -> None:
         """Call this once `unit` is sharded, which is after the units inside it."""
-        if hasattr(unit, "set_reduce_scatter_unused_params"):  # since torch 2.13
+        if hasattr(unit, "set_reduce_scatter_unused_params"):  # older versions of torch lack it
             unit.set_reduce_scatter_unused_params(True, recurse=False)
         unwatched: dict[int, Place] = {}
         for module in unit.modules():
