@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 from engine import comm
 from engine.parallel import strategy_of, unwrap_model
 from engine.parallel.lazy import lazy_names
-from engine.parallel.wrappers import named_parameters
 from engine.protocols import GathersState, HasMetadata, ReviewsState, ScattersState, implements
 from engine.utils import InputError, PathManager
 from engine.utils.current_run import announce_write, run_in
@@ -33,6 +32,7 @@ from .matching import match_weights
 from .resized import RESIZED_KEY, ResizedBuffers
 from .serialization import DEVICES_KEY, from_plain, record_devices, restore_devices, to_plain
 from .sources import POINTER, Source, find_checkpoint, has_checkpoint, read_pointer
+from .tied import names_with_values, warn_if_untied
 from .writer import CheckpointWriter
 
 logger = logging.getLogger(__name__)
@@ -338,7 +338,9 @@ class DetectionCheckpointer(Checkpointer):
         by_suffix = source.matching_heuristics
         match = match_weights(shapes, weights, by_suffix=by_suffix, source=source.path)
         match = self._resized.with_those_that_modules_take(match)
-        match = replace(match, missing=_without_tied(self.model, match.missing, match.state))
+        # A lazy module that has never run has no values to save.
+        excused = names_with_values(self.model, match.state) | {*lazy_names(self.model)}
+        match = replace(match, missing=[name for name in match.missing if name not in excused])
         if (strict and (match.missing or match.wrong_shape)) or (source.exact and match.unexpected):
             raise InputError(
                 f"{source.path} holds another model than the config describes.\n{match.table()}\n"
@@ -356,6 +358,7 @@ class DetectionCheckpointer(Checkpointer):
             )
         for key in [key for key in state if not isinstance(state[key], torch.Tensor)]:
             state[key] = from_plain(state[key], source.trusted)
+        warn_if_untied(self.model, state)
         self._strategy.load_model_state(self.model, state)
         shown = redact_urls(source.path)  # the user's own log handlers get this record too
         logger.info("Loaded %d of %d weights from %s", len(state), len(shapes), shown)
@@ -392,14 +395,3 @@ def _without_weights(owner: object, state: Any) -> Any:
     if isinstance(owner, nn.Module) and isinstance(state, Mapping):
         return {key: value for key, value in state.items() if str(key).endswith("_extra_state")}
     return state
-
-
-def _without_tied(model: nn.Module, missing: list[str], found: dict[str, Any]) -> list[str]:
-    """Drop from `missing` the weights tied to a found one, since safetensors stores each once.
-
-    Lazy ones are dropped too: a module that has never run has no values to save.
-    """
-    missing = [name for name in missing if name not in set(lazy_names(model))]
-    identities = {name: id(parameter) for name, parameter in named_parameters(model).items()}
-    loaded = {identities[name] for name in found if name in identities}
-    return [name for name in missing if identities.get(name) not in loaded]

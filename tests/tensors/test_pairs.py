@@ -66,6 +66,13 @@ def test_one_process(kind, tmp_path):
         assert_as_plain_loop(tmp_path / str(index), kind, allowed(kind, features))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_gpu(kind, tmp_path):
+    features = ["AdamW", "weight decay", "clipping by full_model", "EMA", "gradient norms"]
+    assert_as_plain_loop(tmp_path, kind, allowed(kind, features), "cuda")
+
+
 @pytest.mark.parametrize(("kind", "feature"), REFUSED)
 def test_only_what_torch_cannot_do_is_refused(kind, feature, tmp_path):
     assert_plain_loop_fails(kind, [feature])

@@ -1,0 +1,192 @@
+"""Unusual tensors through `fit`, `--eval-only`, `SimpleTrainer` and the checkpointer."""
+
+import copy
+import logging
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from engine import SimpleTrainer, comm, create_ddp_model, fit, hooks
+from engine.checkpoint import DetectionCheckpointer
+from engine.evaluation import DatasetEvaluator
+from engine.parallel.half_weights import keep_weights_in
+from engine.solver import build_optimizer
+from engine.utils import InputError
+from tests.parallel.training import Checks, QuietTrainer, config, final, own_shares, refusal
+from tests.tensors.kinds import Net, batches
+
+BATCHES = batches(1, 3)
+
+
+def sgd(model, **options):
+    return torch.optim.SGD(model.parameters(), 0.1, 0.9, **options)
+
+
+def trained_by_hand(model, data=BATCHES, loss=None):
+    optimizer = sgd(model, foreach=False)
+    for batch in data:
+        optimizer.zero_grad()
+        (loss(model(batch[0]), batch[1]) if loss else model(batch)).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def new(kind):
+    torch.manual_seed(0)
+    return Net(kind)
+
+
+def lazy_network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.LazyLinear(8))
+
+
+checks = Checks(2)
+
+
+@checks.each("Sparse", "Cache", "Integer", "ConstantBuffers", "Complex")
+def simple_trainer_wraps_it_either_way(folder, kind):
+    for wrap in (lambda model: model, create_ddp_model):
+        model = new(kind)
+        SimpleTrainer(wrap(model), own_shares(BATCHES), sgd(model)).train(0, len(BATCHES))
+        torch.testing.assert_close(model.state_dict(), trained_by_hand(new(kind)))
+
+
+@checks
+def a_lazy_model_without_a_batch_is_refused(folder):
+    assert "layers.1.odd.weight" in refusal(create_ddp_model, new("Lazy"))
+
+
+@checks.each("ddp", "fsdp", "pipeline")
+def fit_returns_resized_buffers(folder, strategy):
+    model = new("Growing")
+    options = {"PARALLEL.STRATEGY": strategy, "PARALLEL.PIPELINE.CHUNKS": 2}
+    data = iter(own_shares(BATCHES))  # the pipeline's example batch must not use one up
+    fit(model, data, sgd(model), iterations=3, output_dir=folder, options=options)
+    found, wanted = model.state_dict(), trained_by_hand(new("Growing"))
+    assert found.keys() == wanted.keys()
+    torch.testing.assert_close(*({k: s[k] for k in s if "own" not in k} for s in (found, wanted)))
+
+
+@checks.each("ddp", "fsdp")
+def fit_initializes_lazy_modules_and_leaves_the_data_and_the_statistics(folder, strategy):
+    def run(model, name):
+        samples = TensorDataset(*map(torch.cat, zip(*BATCHES, strict=True)))
+        loader = DataLoader(samples, 4, shuffle=True, generator=torch.Generator().manual_seed(0))
+        options = {"PARALLEL.STRATEGY": strategy, "SEED": 0}
+        arguments = {"loss_fn": nn.MSELoss(), "output_dir": folder / name, "options": options}
+        fit(model, loader, sgd(model), epochs=1, **arguments)
+        return model.state_dict()
+
+    eager = nn.Sequential(nn.Linear(10, 8), nn.BatchNorm1d(8), nn.Linear(8, 8))
+    torch.manual_seed(0)
+    eager[0].reset_parameters(), eager[2].reset_parameters()
+    torch.testing.assert_close(run(lazy_network(), "lazy"), run(eager, "eager"))
+
+
+@checks.each("Lazy", "Growing")
+def eval_only_scores_the_trained_model(folder, kind):
+    class Sum(DatasetEvaluator):
+        def process(self, inputs, outputs):
+            self.total = outputs.sum().item()
+
+        def evaluate(self):
+            return {"outputs": {"sum": self.total}}
+
+    class Trainer(QuietTrainer):
+        build_model = staticmethod(lambda cfg: Net(kind))
+        build_train_loader = staticmethod(lambda cfg: own_shares(BATCHES))
+        build_test_loader = staticmethod(lambda cfg, name: own_shares(BATCHES[:1]))
+        build_evaluator = staticmethod(lambda cfg, name: Sum())
+
+    settings = {"OUTPUT_DIR": str(folder), "DATASETS.TEST": ["x"], "SOLVER.MAX_ITER": 3}
+    cfg = config(settings | {"MODEL.DEVICE": "cpu"})
+    assert Trainer(cfg).train() == Trainer.evaluate(cfg, resume=True)
+
+
+test_two_ranks = checks.as_test()
+
+
+@pytest.mark.parametrize("kind", ["Sliced", "SparseByFunction", "Complex"])
+def test_the_users_own_fused_optimizer(kind):
+    model = new(kind)
+    SimpleTrainer(model, BATCHES, sgd(model, fused=True)).train(0, len(BATCHES))
+    torch.testing.assert_close(model.state_dict(), trained_by_hand(new(kind)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "optimizer"), [("Complex", "Adafactor"), ("Complex", "Muon"), ("Tied", "SparseAdam")]
+)
+def test_other_optimizers_refuse_by_name(kind, optimizer):
+    model = new(kind).layers[1]
+    model.odd.data = model.odd.data.expand(8, 8).clone()
+    built = build_optimizer(config({"SOLVER.OPTIMIZER": optimizer}), model)
+    model.forward = lambda _: model.odd.abs().sum()
+    with pytest.raises(InputError, match=rf"odd .* {optimizer} .* SOLVER.OPTIMIZER"):
+        SimpleTrainer(model, BATCHES, built).train(0, 1)
+
+
+def test_half_weights_leave_complex_ones():
+    keep_weights_in(model := new("Complex"), torch.bfloat16)
+    assert model.layers[1].odd.equal(new("Complex").layers[1].odd)
+    assert model.layers[1].real.dtype == torch.bfloat16
+
+
+def test_the_average_of_lazy_statistics_starts_from_their_initial_values():
+    model, ema = lazy_network(), hooks.EMA(0.5)
+    trainer = SimpleTrainer(model, BATCHES, sgd(model), loss_fn=nn.MSELoss())
+    trainer.register_hooks([ema])
+    trainer.train(0, 1)
+    average = ema.state_dict()["average"]["1.running_var"]
+    torch.testing.assert_close(average, (1 + model[1].running_var) / 2)
+
+
+def test_a_lazy_module_that_has_not_run_is_saved_and_loaded(tmp_path):
+    def make():
+        return nn.ModuleList([nn.Linear(1, 1), nn.LazyBatchNorm1d()])
+
+    DetectionCheckpointer(first := make(), tmp_path).save("model_final")
+    DetectionCheckpointer(second := make(), tmp_path).resume_or_load("")
+    assert second[0].weight == first[0].weight and "1.weight" not in final(tmp_path)["model"]
+
+
+def test_weights_alone_load_into_an_observer_that_resizes_its_buffers(tmp_path):
+    def make():
+        observer = torch.ao.quantization.PerChannelMinMaxObserver
+        return torch.ao.quantization.FakeQuantize(observer, qscheme=torch.per_channel_affine)
+
+    (trained := make())(torch.randn(3, 5))
+    torch.save(trained.state_dict(), tmp_path / "weights.pth")
+    DetectionCheckpointer(loaded := make()).load(str(tmp_path / "weights.pth"), strict=True)
+    torch.testing.assert_close(loaded.state_dict(), trained.state_dict())
+
+
+def test_a_buffer_of_another_model_is_still_refused(tmp_path):
+    def make(classes):
+        (model := nn.Linear(1, 1)).register_buffer("class_weights", torch.ones(classes))
+        return model
+
+    DetectionCheckpointer(make(3), tmp_path).save("model_final")
+    with pytest.raises(InputError, match="class_weights"):
+        DetectionCheckpointer(make(4), tmp_path).resume_or_load("")
+
+
+def test_an_edited_non_persistent_constant_takes_effect_on_a_resume():
+    def make(mean):
+        (model := new("Tied")).register_buffer("mean", torch.tensor(mean), persistent=False)
+        return SimpleTrainer(model, BATCHES, sgd(model))
+
+    (first := make(1.0)).train(0, 1)
+    (second := make(2.0)).load_state_dict(copy.deepcopy(first.state_dict()))
+    assert second.model.mean == 2
+
+
+def test_a_file_that_unties_a_weight_gets_a_warning(tmp_path, caplog):
+    weights = new("Tied").state_dict()
+    for name, change in (("equal", 0), ("different", 1)):
+        torch.save(weights | {"layers.1.odd": weights["layers.1.odd"] + change}, tmp_path / name)
+        with caplog.at_level(logging.WARNING, "engine"):
+            DetectionCheckpointer(new("Tied")).load(str(tmp_path / name))
+        assert ("layers.1.odd and layers.2.odd are tied" in caplog.text) == bool(change)
