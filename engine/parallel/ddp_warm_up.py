@@ -54,6 +54,7 @@ def warm_up_with_dummy_pass(ddp: DistributedDataParallel, reduced: Iterable[torc
     """
     model, synchronizes = ddp.module, ddp.require_backward_grad_sync
     ddp.module, ddp.require_backward_grad_sync = _SumOfParameters(model), True
+    ddp.require_forward_param_sync = False  # it broadcasts no buffers; the pass sets this again
     try:
         with unfrozen(reduced), _gradient_hooks_disabled(ddp):
             ddp.forward(None).backward()  # calling `ddp` would run the hooks on the wrapper

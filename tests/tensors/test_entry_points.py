@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from engine import SimpleTrainer, comm, create_ddp_model, fit, hooks
+from engine import SimpleTrainer, create_ddp_model, fit, hooks
 from engine.checkpoint import DetectionCheckpointer
 from engine.evaluation import DatasetEvaluator
 from engine.parallel.half_weights import keep_weights_in
