@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.parallel.training import Checks
+from tests.runs import two_gpus
 from tests.tensors.kinds import KINDS
 from tests.tensors.pairs import (
     CHOICES,
@@ -66,11 +67,28 @@ def test_one_process(kind, tmp_path):
         assert_as_plain_loop(tmp_path / str(index), kind, allowed(kind, features))
 
 
+# The simulated GPUs lose the device of a sparse tensor.
+SPARSE = ("Sparse", "SparseByFunction", "ConstantBuffers")
+ON_GPUS = [pytest.param(k, marks=[pytest.mark.gpu] * (k in SPARSE)) for k in KINDS]
+
+
 @pytest.mark.cuda
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ON_GPUS)
 def test_one_gpu(kind, tmp_path):
     features = ["AdamW", "weight decay", "clipping by full_model", "EMA", "gradient norms"]
     assert_as_plain_loop(tmp_path, kind, allowed(kind, features), "cuda")
+
+
+@pytest.mark.cuda
+@two_gpus
+def test_two_gpus(run_ranks, tmp_path):
+    def train():
+        for kind in ("UsedBySomeRanks", "Double", "Growing"):
+            for strategy in ("zero", "fsdp"):
+                features = on_ranks(kind, strategy, ["AdamW", "clipping by full_model", "EMA"])
+                assert_as_plain_loop(tmp_path / kind / strategy, kind, features, "cuda")
+
+    run_ranks(train, 2, device="cuda")
 
 
 @pytest.mark.parametrize(("kind", "feature"), REFUSED)
