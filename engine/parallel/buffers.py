@@ -59,7 +59,7 @@ def set_buffer(model: nn.Module, name: str, value: torch.Tensor) -> None:
 def snapshot(modules: Iterable[nn.Module]) -> Callable[[], None]:
     """Return a function that restores the current buffers and simple attributes of `modules`."""
     modules = list(modules)
-    tables = [(module._buffers, dict(module._buffers)) for module in modules]
+    tables = [(module._buffers, dict(module._buffers.items())) for module in modules]
     attributes = [
         (vars(module), name, value)
         for module in modules
@@ -71,8 +71,11 @@ def snapshot(modules: Iterable[nn.Module]) -> Callable[[], None]:
 
     def restore() -> None:
         for table, held in tables:
-            table.clear()
-            table.update(held)
+            for name, _ in list(table.items()):  # TorchScript's table has few of a dict's methods
+                if name in held:
+                    table[name] = held[name]
+                else:
+                    del table[name]
         for own, name, value in attributes:
             own[name] = value
         for tensor, content in contents:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -42,6 +43,7 @@ class FSDPStrategy(Strategy):
     def __init__(self, blocks: Sequence[str] = ()) -> None:
         self._patterns = blocks
         self._gradients = GradientTracker()
+        self._optimizers: WeakSet[Optimizer] = WeakSet()
         self._replicated: dict[str, nn.Parameter] = {}
 
     def building(self) -> AbstractContextManager[Any]:
@@ -93,6 +95,9 @@ class FSDPStrategy(Strategy):
                 "torch's Adafactor cannot update the parts of matrices that fsdp gives it. Set "
                 "PARALLEL.STRATEGY to zero or pipeline, or use another SOLVER.OPTIMIZER."
             )
+        if optimizer not in self._optimizers:  # a subclass's step may not call `forward_backward`
+            self._optimizers.add(optimizer)
+            optimizer.register_step_pre_hook(lambda *_: self._gradients.finish())
         # Only Adam's fused kernel takes sharded tensors, and none takes them mixed with others.
         mixed = not all(map(is_dtensor, parameters_of(optimizer)))
         if mixed or not isinstance(optimizer, Adam):

@@ -1,6 +1,5 @@
 """Gives FSDP one process's gradients: sparse ones, unused ones and those that it does not shard."""
 
-import functools
 from typing import Any
 
 import torch
@@ -12,8 +11,6 @@ from .materialize import direct_tensors
 from .shards import is_dtensor
 from .unused import average_gradient, used_on_any_rank
 
-Place = tuple[nn.Module, str]
-
 
 class GradientTracker:
     """Notes which parameters get a gradient, since FSDP reduces zeros for the others.
@@ -22,49 +19,57 @@ class GradientTracker:
     """
 
     def __init__(self) -> None:
-        self._indices: dict[nn.Parameter, int] = {}  # of the sharded and the replicated parameters
-        self._used: list[bool] = []
+        # Whether each sharded or replicated parameter was used. None is one without a hook yet.
+        self._used: dict[nn.Parameter, bool | None] = {}
 
     @property
     def replicated(self) -> list[nn.Parameter]:
         """The parameters that FSDP does not shard."""
-        return [parameter for parameter in self._indices if not is_dtensor(parameter)]
+        return [parameter for parameter in self._used if not is_dtensor(parameter)]
 
     def add_unit(self, unit: Any) -> None:
         """Call this once `unit` is sharded, which is after the units inside it."""
         if hasattr(unit, "set_reduce_scatter_unused_params"):  # older versions of torch lack it
             unit.set_reduce_scatter_unused_params(True, recurse=False)
-        unwatched: dict[int, Place] = {}
-        for module in unit.modules():
-            for name, tensor in direct_tensors(module).items():
-                if isinstance(tensor, nn.Parameter) and tensor not in self._indices:
-                    unwatched[self._indices.setdefault(tensor, len(self._indices))] = module, name
-        self._used = [False] * len(self._indices)
+        places = {
+            tensor: (module, name)
+            for module in unit.modules()
+            for name, tensor in direct_tensors(module).items()
+            if isinstance(tensor, nn.Parameter) and tensor not in self._used
+        }
+        self._used |= dict.fromkeys(places)
 
         @torch.compiler.disable
-        def watch(*_: object) -> None:
+        def add_hooks(*_: object) -> None:
             """In a forward pass the modules hold the gathered parameters, which FSDP reuses."""
-            for index, place in list(unwatched.items()):
+            for parameter, place in list(places.items()):
                 if (whole := getattr(*place)).requires_grad:
-                    whole.register_post_accumulate_grad_hook(functools.partial(self._note, index))
-                    del unwatched[index]
+                    self._watch(parameter, whole)
+                    del places[parameter]
 
-        unit.register_forward_pre_hook(watch)
+        unit.register_forward_pre_hook(add_hooks)
 
-    def _note(self, index: int, whole: Any) -> None:
-        self._used[index] = True
-        if whole.grad is not None and whole.grad.is_sparse:  # FSDP takes only dense ones
-            whole.grad = whole.grad.to_dense()
+    def _watch(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
+        def note(whole: torch.Tensor) -> None:
+            self._used[parameter] = True
+            if whole.grad is not None and whole.grad.is_sparse:  # FSDP takes only dense ones
+                whole.grad = whole.grad.to_dense()
+
+        self._used[parameter] = False
+        whole.register_post_accumulate_grad_hook(note)
 
     def finish(self) -> None:
-        """Average the replicated gradients, and drop those that no rank has computed."""
-        if not self._indices:
+        """Average the replicated gradients, and drop those that no rank has computed.
+
+        All ranks call this after the backward passes. A second call does nothing.
+        """
+        if not any(self._used.values()):
             return
-        trained = {p: index for p, index in self._indices.items() if p.requires_grad}
-        used = used_on_any_rank(self._used, not all(self._used[i] for i in trained.values()))
-        self._used = [False] * len(self._used)
-        for parameter, index in trained.items():
-            if not (used[index] and parameter.numel()):
+        trained = [parameter for parameter in self._used if parameter.requires_grad]
+        own = [self._used[p] is not False and p.grad is not None for p in trained]
+        self._used = {p: None if used is None else False for p, used in self._used.items()}
+        for parameter, used in zip(trained, used_on_any_rank(own, not all(own)), strict=True):
+            if not (used and parameter.numel()):
                 parameter.grad = None
             elif not is_dtensor(parameter):
                 average_gradient(parameter, comm.get_world_size()).wait()

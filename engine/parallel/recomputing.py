@@ -112,7 +112,7 @@ class _StateBeforeForward:
             (module, name): value
             for module in self._block.modules()
             if module._buffers
-            for name, value in (module._buffers | numbers_of(module)).items()
+            for name, value in (*module._buffers.items(), *numbers_of(module).items())
         }
 
     @contextmanager

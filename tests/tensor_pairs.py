@@ -15,7 +15,7 @@ from engine.modeling.build import place_model
 from engine.solver import build_optimizer, build_precision
 from engine.utils import InputError
 from tests.parallel.training import config, final, own_shares
-from tests.tensors.kinds import Net, batches, with_dense_gradients
+from tests.tensor_kinds import Net, batches, with_dense_gradients
 
 SEED, STEPS, RATE, DECAY, AVERAGING = 3, 4, 0.2, 0.1, 0.6
 LIMITS = {"value": 0.01, "norm": 0.02, "full_model": 0.05}  # low enough to act at every step

@@ -11,11 +11,22 @@ from torch.utils.data import DataLoader, TensorDataset
 from engine import SimpleTrainer, create_ddp_model, fit, hooks
 from engine.checkpoint import DetectionCheckpointer
 from engine.evaluation import DatasetEvaluator
+from engine.parallel.buffers import preserved_buffers
 from engine.parallel.half_weights import keep_weights_in
 from engine.solver import build_optimizer
 from engine.utils import InputError
-from tests.parallel.training import Checks, QuietTrainer, config, final, own_shares, refusal
-from tests.tensors.kinds import Net, batches
+from tests.parallel.training import (
+    Checks,
+    QuietTrainer,
+    by_hand,
+    config,
+    final,
+    own_shares,
+    refusal,
+    simple_trainer,
+    whole_weights,
+)
+from tests.tensor_kinds import Net, batches
 
 BATCHES = batches(1, 3)
 
@@ -52,6 +63,18 @@ def simple_trainer_wraps_it_either_way(folder, kind):
         model = new(kind)
         SimpleTrainer(wrap(model), own_shares(BATCHES), sgd(model)).train(0, len(BATCHES))
         torch.testing.assert_close(model.state_dict(), trained_by_hand(new(kind)))
+
+
+@checks.each("UsedBySomeRanks", "Unused", "Double")
+def an_own_step_under_fsdp_gets_the_same_gradients(folder, kind):
+    settings = {"PARALLEL.STRATEGY": "fsdp", "SOLVER.WEIGHT_DECAY": 0.1}
+    trainer = simple_trainer(lambda: Net(kind), BATCHES, settings)
+    for batch in own_shares(BATCHES):
+        trainer.optimizer.zero_grad()
+        trainer.model(batch).backward()
+        trainer.optimizer.step()
+    wanted = by_hand(lambda: Net(kind), BATCHES, settings)
+    torch.testing.assert_close(dict(whole_weights(trainer.model, folder)), dict(wanted))
 
 
 @checks
@@ -126,6 +149,13 @@ def test_other_optimizers_refuse_by_name(kind, optimizer):
     model.forward = lambda _: model.odd.abs().sum()
     with pytest.raises(InputError, match=rf"odd .* {optimizer} .* SOLVER.OPTIMIZER"):
         SimpleTrainer(model, BATCHES, built).train(0, 1)
+
+
+def test_the_buffers_of_a_scripted_module_are_preserved():
+    model = torch.jit.script(nn.BatchNorm1d(2))
+    with preserved_buffers(model):
+        model(torch.randn(4, 2))
+    assert not model.running_mean.any()
 
 
 def test_half_weights_leave_complex_ones():

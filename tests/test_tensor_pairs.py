@@ -7,8 +7,8 @@ import pytest
 
 from tests.parallel.training import Checks
 from tests.runs import two_gpus
-from tests.tensors.kinds import KINDS
-from tests.tensors.pairs import (
+from tests.tensor_kinds import KINDS
+from tests.tensor_pairs import (
     CHOICES,
     FEATURES,
     STRATEGIES,
@@ -99,7 +99,7 @@ def test_only_what_torch_cannot_do_is_refused(kind, feature, tmp_path):
 
 
 def test_the_docs_list_the_keys_of_the_refused_pairs():
-    page = (Path(__file__).parents[2] / "docs" / "tensors.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs" / "tensors.md").read_text(encoding="utf-8")
     table = page.partition("## Refused pairs")[2]
     assert [key for key in (REFUSED | REFUSED_ON_RANKS).values() if key not in table] == []
 
