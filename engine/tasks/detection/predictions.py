@@ -63,6 +63,8 @@ def write_predictions(
             lines = ",\n".join(json.dumps(entry, ensure_ascii=False) for entry in entries)
             file.write(f"[\n{lines}\n]\n".encode(errors="backslashreplace"))
         logger.info("Wrote predictions for %d of %d images to %s", len(entries), len(paths), target)
+    if any("INPUT.PIXEL_RANGE" in failure for failure in failures):
+        failures.append("hookline-predict reads INPUT.PIXEL_RANGE from the run's config.yaml.")
     if failures:
         raise InputError("\n".join(failures))
     return entries

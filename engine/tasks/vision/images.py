@@ -4,8 +4,8 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 
 from engine.utils import InputError, PathManager, import_extra, report_progress
 
-from .pixels import convert, stored_maximum, to_bytes
+from .pixels import FULL_16_BITS, convert, fills_16_bits, is_signed, stored_maximum, to_bytes
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Image
@@ -28,7 +28,8 @@ EXTENSIONS = (
     *(".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"),
     *(".gif", ".jfif", ".avif", ".ppm", ".pgm"),
 )
-_EXIF_ORIENTATION = 0x0112
+_WIDTH, _HEIGHT, _EXIF_ORIENTATION = 256, 257, 274  # the tags of TIFF and EXIF
+_PNG_METADATA_BYTES = 2**18  # EXIF takes up to 64 KiB, or twice that as text
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 
@@ -48,12 +49,10 @@ def find_images(folder: str) -> Iterator[str]:
 
 
 @contextmanager
-def _open_image(path: str) -> Iterator[Image]:
+def _open_image(path: str) -> Iterator[Any]:
     pillow = import_extra("PIL.Image", "vision")
     try:
         with PathManager.open(path, "rb") as file, pillow.open(file) as image:
-            if image.format == "TIFF":
-                image.load()  # loading applies a TIFF's orientation and removes the tag
             yield image
     except InputError:
         raise
@@ -64,15 +63,21 @@ def _open_image(path: str) -> Iterator[Image]:
         ) from error
 
 
-def _upright_size(image: Image) -> tuple[int, int]:
-    turned = image.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS
-    return (image.height, image.width) if turned else image.size
+def _upright(size: tuple[int, int], exif: Mapping[int, Any]) -> tuple[int, int]:
+    return size[::-1] if exif.get(_EXIF_ORIENTATION) in _QUARTER_TURNS else size
 
 
 def image_size(path: str) -> tuple[int, int]:
-    """The width and height of the image after its EXIF rotation."""
+    """The width and height of the image after its EXIF rotation, without decoding it."""
     with _open_image(path) as image:
-        return _upright_size(image)
+        if image.format == "TIFF":  # whether its `size` is already rotated depends on the version
+            return _upright((image.tag_v2[_WIDTH], image.tag_v2[_HEIGHT]), image.getexif())
+        if image.format == "PNG":  # its `getexif` decodes it, in case metadata follows the pixels
+            image.fp.seek(max(0, image.fp.seek(0, os.SEEK_END) - _PNG_METADATA_BYTES))
+            if not re.search(rb"eXIf|type exif|adobe\.xmp", image.fp.read()):
+                header = import_extra("PIL.Image", "vision").Image.getexif(image)
+                return _upright(image.size, header)
+        return _upright(image.size, image.getexif())
 
 
 def read_image(
@@ -88,11 +93,13 @@ def read_image(
     `INPUT.PIXEL_RANGE`.
     """
     with _open_image(path) as image:
-        maximum = stored_maximum(image)
+        if image.format == "TIFF":
+            image.load()  # loading applies a TIFF's orientation and removes the tag
+        maximum, folder = stored_maximum(image), os.path.dirname(os.path.abspath(path))
         # The other frames of a camera's JPEG are previews or depth maps.
         if getattr(image, "is_animated", False) and image.format != "MPO":
-            _warn_of_frames(os.path.dirname(os.path.abspath(path)))
-        upright = _upright_size(image)
+            _warn_of_frames(folder)
+        upright = _upright(image.size, image.getexif())
         if size in (None, upright):
             import_extra("PIL.ImageOps", "vision").exif_transpose(image, in_place=True)
         elif size != image.size:
@@ -100,7 +107,24 @@ def read_image(
                 f"{path} is {upright[0]}x{upright[1]} pixels, but its labels are for "
                 f"{size[0]}x{size[1]}. Use the image that was labelled, or export the labels again."
             )
+        may_be_dark = maximum == 65535 and not pixel_range and not is_signed(image)
+        if may_be_dark and not fills_16_bits(image) and _mostly_fills_16_bits(folder):
+            pixel_range = FULL_16_BITS
         return convert(image, mode, path, pixel_range, maximum)
+
+
+@functools.cache
+def _mostly_fills_16_bits(folder: str) -> bool:
+    """Tells a dark image from one of 12 bits or fewer, by a sample of the images beside it."""
+    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    names = [name for name in names if name.lower().endswith(EXTENSIONS) and not is_ignored(name)]
+    sample, full = names[:: len(names) // 16 + 1], 0
+    for name in sample:
+        with suppress(InputError), _open_image(os.path.join(folder, name)) as image:
+            full += stored_maximum(image) == 65535 and fills_16_bits(image)
+    if mostly := 2 * full >= len(sample) > 0:
+        logger.warning(f"{folder} has very dark 16-bit images. They are scaled like the others.")
+    return mostly
 
 
 @functools.cache

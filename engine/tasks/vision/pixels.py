@@ -9,7 +9,7 @@ from engine.utils import InputError, import_extra
 
 _BITS_PER_SAMPLE, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF's tags
 _WHITE_IS_ZERO, _SIGNED = 0, 2
-_16_BITS = (0, 65535)
+FULL_16_BITS = (0, 65535)
 
 
 def to_bytes(pixels: np.ndarray, name: str, pixel_range: Sequence[float] = ()) -> np.ndarray:
@@ -25,7 +25,7 @@ def to_bytes(pixels: np.ndarray, name: str, pixel_range: Sequence[float] = ()) -
         )
     black, white = pixel_range or (0, _white_level(pixels, name))
     values = pixels.astype(np.promote_types(pixels.dtype, np.float32)).clip(black, white) - black
-    if (black, white) in ((0, 255), _16_BITS):  # keep the upper byte, as Pillow does for colour
+    if (black, white) in ((0, 255), FULL_16_BITS):  # keep the upper byte, as Pillow does for colour
         return (values / ((white + 1) / 256)).astype(np.uint8)
     return np.rint(values * (255 / (white - black))).astype(np.uint8)
 
@@ -61,12 +61,12 @@ def stored_maximum(image: Any) -> int:
 def convert(image: Any, mode: str, name: str, pixel_range: Sequence[float], maximum: int) -> Any:
     """A copy of a PIL image in `mode`, given its `stored_maximum`. Transparency becomes white."""
     pillow = import_extra("PIL.Image", "vision")
-    is_signed = _SIGNED in getattr(image, "tag_v2", {}).get(_SAMPLE_FORMAT, ())
-    if image.mode[0] in "IF" or is_signed:  # Pillow would clip the values at 255
-        image = pillow.fromarray(_grey_bytes(image, name, pixel_range, maximum, is_signed))
+    is_full = tuple(pixel_range) == FULL_16_BITS
+    if image.mode[0] in "IF" or is_signed(image):  # Pillow would clip the values at 255
+        image = pillow.fromarray(_grey_bytes(image, name, pixel_range, maximum))
     elif image.mode in ("La", "LAB"):  # Pillow converts these to few other modes
         image = image.convert("LA" if image.mode == "La" else "RGB")
-    elif maximum == 65535 and not _fills_16_bits(image, pixel_range):
+    elif maximum == 65535 and not (is_full if pixel_range else fills_16_bits(image)):
         raise InputError(
             f"{name} has several channels of 16 bits, of which Pillow reads only the upper 8, and "
             "its values do not fill them. Convert it to 8 bits or, if it is just dark, set "
@@ -83,22 +83,25 @@ def convert(image: Any, mode: str, name: str, pixel_range: Sequence[float], maxi
     return image.convert(mode)
 
 
-def _fills_16_bits(image: Any, pixel_range: Sequence[float]) -> bool:
-    if pixel_range:
-        return tuple(pixel_range) == _16_BITS
+def is_signed(image: Any) -> bool:
+    return _SIGNED in getattr(image, "tag_v2", {}).get(_SAMPLE_FORMAT, ())
+
+
+def fills_16_bits(image: Any) -> bool:
+    """Whether an image from a 16-bit file has a value that needs more than 12 bits."""
+    if image.mode[0] == "I":
+        return bool(np.asarray(image).max() >= 65536 / 16)
     return bool(np.asarray(image.convert("RGB")).max() >= 256 / 16)
 
 
-def _grey_bytes(
-    image: Any, name: str, pixel_range: Sequence[float], maximum: int, is_signed: bool
-) -> np.ndarray:
+def _grey_bytes(image: Any, name: str, pixel_range: Sequence[float], maximum: int) -> np.ndarray:
     """The bytes of a one-channel image, with an alpha channel if a value is transparent."""
     pixels = np.asarray(image)
     if maximum and image.mode != "F":  # Pillow keeps neither the file's size nor its sign
-        stored = np.min_scalar_type(-maximum // 2 if is_signed else maximum)
+        stored = np.min_scalar_type(-maximum // 2 if is_signed(image) else maximum)
         pixels = pixels.astype(stored)
         if maximum < np.iinfo(stored).max:  # the file states its depth; Pillow scales only a PGM's
-            pixel_range = _16_BITS if image.format == "PPM" else pixel_range or (0, maximum)
+            pixel_range = FULL_16_BITS if image.format == "PPM" else pixel_range or (0, maximum)
     grey = to_bytes(pixels, name, pixel_range)
     if getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
         grey = 255 - grey  # Pillow inverts only up to 8 bits

@@ -1,13 +1,15 @@
 import struct
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageFile, TiffImagePlugin
 
 from engine.config import get_cfg
 from engine.tasks.classification.transforms import CenterCrop, RandomCrop
+from engine.tasks.detection import write_predictions
 from engine.tasks.detection.mapper import DetectionMapper
 from engine.tasks.vision import images
 from engine.tasks.vision.images import as_image, image_size, read_image
@@ -62,6 +64,28 @@ def test_exif_rotation_is_applied_once_in_every_format(tmp_path, extension):
     exif[0x0112] = 6
     GREY.save(path, exif=exif)
     assert image_size(path) == read_image(path).size == read_image(path, size=(6, 8)).size == (6, 8)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+@pytest.mark.parametrize("extension", ["png", "tiff"])
+def test_the_size_is_found_without_decoding(tmp_path, monkeypatch, extension, orientation):
+    path, exif = str(tmp_path / f"large.{extension}"), Image.Exif()
+    exif[0x0112] = orientation
+    Image.new("L", (800, 600)).save(path, exif=exif if orientation > 1 else b"", compress_level=0)
+    expected = read_image(path).size
+    for reader in (ImageFile.ImageFile, TiffImagePlugin.TiffImageFile):
+        monkeypatch.setattr(reader, "load", lambda _: pytest.fail("decoded"))
+    assert image_size(path) == expected == ((800, 600) if orientation == 1 else (600, 800))
+
+
+def test_a_rotation_after_the_pixels_of_a_png_is_found(tmp_path):
+    path, exif = tmp_path / "late.png", Image.Exif()
+    exif[0x0112] = 6
+    Image.new("L", (800, 600)).save(path, compress_level=0)
+    content, chunk = path.read_bytes(), b"eXIf" + exif.tobytes().removeprefix(b"Exif\0\0")
+    framed = struct.pack(f">I{len(chunk)}sI", len(chunk) - 4, chunk, zlib.crc32(chunk))
+    path.write_bytes(content[:-12] + framed + content[-12:])
+    assert image_size(str(path)) == read_image(str(path)).size == (600, 800)
 
 
 # Pixel types
@@ -153,6 +177,27 @@ def test_an_unusual_scale_is_refused_until_its_range_is_given(tmp_path, kind):
     with pytest.raises(InputError, match=r"ramp has .* pixels from .* Set INPUT.PIXEL_RANGE"):
         read_image(path)
     assert abs(np.asarray(read_image(path, "L", pixel_range=pixel_range)) - BYTES).max() <= 1
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("dark", [1, 3])
+def test_a_dark_frame_is_told_from_12_bits_by_its_folder(tmp_path, monkeypatch, channels, dark):
+    monkeypatch.setattr(images.logger, "warning", (warnings := []).append)
+    for index in range(4):
+        (tmp_path / f"{index}.png").write_bytes(png(900 if index < dark else 65535, channels))
+    path = str(tmp_path / "0.png")
+    if dark == 1:
+        assert (np.asarray(read_image(path, "L")) == ramp(900, int) >> 8).all()
+        assert len(warnings) == 1
+    else:
+        with pytest.raises(InputError, match="PIXEL_RANGE"):
+            read_image(path)
+
+
+def test_prediction_says_where_to_set_the_range(tmp_path):
+    (tmp_path / "a.png").write_bytes(png(4095))
+    with pytest.raises(InputError, match=r"PIXEL_RANGE from the run's config.yaml"):
+        write_predictions(SimpleNamespace(cfg=get_cfg()), [str(tmp_path)], str(tmp_path))
 
 
 def test_brightness_does_not_depend_on_contrast_and_16_bits_keep_their_upper_byte(tmp_path):
