@@ -84,7 +84,9 @@ def _label_files(folder: str) -> dict[str, list[str]]:
         if any(_contains(path, rf"{mark}[\s:>]") for path in paths[:_FILES_TRIED]):
             found[kind] = paths
     lists = tuple(os.sep + name for name in ("classes.txt", "obj.names", "_darknet.labels"))
-    if paths := [path for path in files if path.lower().endswith(lists)]:
+    paths = [path for path in files if path.lower().endswith(lists)]
+    # Labelling tools also keep a classes.txt beside the labels of other formats.
+    if paths and (not found or any(path.lower().endswith(".txt") for path in {*files} - {*paths})):
         found["YOLO"] = paths
     return found
 

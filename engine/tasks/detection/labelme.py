@@ -57,8 +57,8 @@ def read_labelme(path: str, image_id: str, search: ImageSearch, repairs: Repairs
         with errors_at(f"{path}, shapes[{index}]"):
             name = class_name(field(shape, "label"))
             group = shape.get("group_id")
-            if name == "__ignore__":
-                repairs["shapes labelled __ignore__ dropped"] += 1
+            if name in ("__ignore__", "_background_"):
+                repairs[f"shapes labelled {name} dropped"] += 1
             elif part := _part(shape, size, repairs):
                 groups[name, index if group is None else str(group)].append(part)
     objects = [_joined(parts) | {"category_id": key[0]} for key, parts in groups.items()]

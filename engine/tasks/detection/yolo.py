@@ -1,6 +1,7 @@
 """Finds the classes and the images of a YOLO data set, from its `data.yaml` or its folder."""
 
 import os
+import re
 from typing import Any
 
 from engine.config import parse_yaml
@@ -33,7 +34,8 @@ def read_yolo(path: str, split: str) -> Annotations:
     root = next(filter(os.path.isdir, (os.path.join(folder, base), base, folder)))
     root = os.path.abspath(root)
     entries = [_path(path, one) for one in (written if isinstance(written, list) else [written])]
-    if "roboflow" in settings:  # its "../train" is inside the export, whatever lies beside that
+    # Roboflow's "../train/images" is inside the export, whatever lies beside that.
+    if "roboflow" in settings or all(_is_roboflow_split(root, entry) for entry in entries):
         entries = [entry.removeprefix("../") for entry in entries]
     places = [_locate(path, entry, [root, folder]) for entry in entries]
     images = [
@@ -79,6 +81,11 @@ def _path(source: str, value: Any) -> str:
     return os.path.expanduser(value.replace("\\", "/"))
 
 
+def _is_roboflow_split(root: str, written: str) -> bool:
+    match = re.fullmatch(r"\.\./((train|valid|test)/images)/?", written)
+    return bool(match and os.path.isdir(os.path.join(root, match[1])))
+
+
 def _locate(source: str, written: str, roots: list[str]) -> str:
     """Find a file or a folder under `roots`, dropping the leading folders of another machine."""
     parts = written.rstrip("/").split("/")
@@ -120,8 +127,9 @@ def _listed(list_file: str, root: str) -> list[str]:
 
 def _names(path: str, settings: dict[str, Any], roots: list[str]) -> dict[int, str]:
     names, count = settings.get("names"), _count(settings.get("nc", settings.get("classes")))
-    if isinstance(names, str):
-        names = _names_in(_locate(path, _path(path, names), roots))
+    if isinstance(names, str):  # a file, or else a mistyped list such as `cat, dog`
+        is_file = re.search(r"[./\\]", names)
+        names = _names_in(_locate(path, _path(path, names), roots)) if is_file else ()
     elif names is None and count:
         names = [str(number) for number in range(count)]
     pairs = names.items() if isinstance(names, dict) else enumerate(names or ())

@@ -7,8 +7,8 @@ from functools import cache
 from engine.utils import InputError, read_text, report_progress
 
 from ..vision.images import image_size, is_ignored
-from ..vision.names import IMAGE_FOLDERS, class_name, first_few
-from .annotations import Annotations, Record, Repairs, merged_classes
+from ..vision.names import IMAGE_FOLDERS, class_labels, class_name, first_few
+from .annotations import Annotations, Record, Repairs, merged_classes, warn_once
 from .entries import EntryError, errors_at, numbers
 from .image_search import folded, parallel_folders
 from .limits import MAX_YOLO_BYTES
@@ -53,9 +53,22 @@ class YoloLabels:
                 f"No image of {self._source} has a label file. For {images[0]}, Hookline looked in "
                 f"{' and '.join(looked_in[-2:])}.{others} Name each .txt file after its image."
             )
+        for folder in dict.fromkeys(os.path.dirname(path) for path in files if path):
+            self._check_numbering(os.path.join(folder, "classes.txt"))
         self.repairs[UNLABELLED] = files.count(None)
         self.repairs["label files without an image skipped"] = len(unused) * whole_folders
         return Annotations(self._classes, self._category_ids, self._records(images, files, root))
+
+    def _check_numbering(self, path: str) -> None:
+        """labelImg numbers the classes anew in each session, and lists them beside the labels."""
+        text = read_text(path, max_bytes=MAX_YOLO_BYTES) if os.path.isfile(path) else ""
+        listed = [*filter(None, map(class_name, text.splitlines()))]
+        known = class_labels(self._classes, listed)
+        if any(self._label_of.get(listed.index(name)) != known[name] for name in known):
+            warn_once(
+                f"{path} numbers the classes differently from {self._source}, whose numbers are "
+                "used. Check which of the two the label files follow."
+            )
 
     def _records(self, images: list[str], files: list[str | None], root: str) -> Iterator[Record]:
         for image, path in zip(images, files, strict=True):

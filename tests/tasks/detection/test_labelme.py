@@ -59,6 +59,7 @@ def sample_of(path, tiny_cfg):
         ([LEFT, RECTANGLE | {"group_id": 0}], 100, None),
         ([RECTANGLE, shape("linestrip", (1, 1), (9, 9), label="edge")], None, "lines dropped"),
         ([RECTANGLE, LEFT | {"label": "__ignore__"}], None, "__ignore__ dropped"),
+        ([RECTANGLE, LEFT | {"label": "_background_"}], None, "_background_ dropped"),
     ],
 )
 def test_shapes_of_one_object(folder, tiny_cfg, warnings_logged, shapes, area, warning):
@@ -127,3 +128,9 @@ def test_bad_shape(folder, bad, message):
 def test_one_file_is_not_a_data_set(folder):
     with pytest.raises(InputError, match=r"LabelMe.*Name its folder"):
         DatasetCatalog.get(f"{folder(RECTANGLE)}/a.json")
+
+
+def test_a_list_of_classes_alone_is_not_reported_as_yolo_labels(folder, tmp_path, warnings_logged):
+    path = folder(RECTANGLE)
+    save(tmp_path / "classes.txt", "nut")
+    assert objects_in(path) == [("a.jpg", "nut", BOX)] and not warnings_logged

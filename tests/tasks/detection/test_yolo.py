@@ -51,6 +51,11 @@ LAYOUTS = {
     "Roboflow beside another": pairs("{}/images", "{}/labels", "valid")
     | {"../train/images/other.jpg": ""}
     | {"data.yaml": f"train: ../train/images\nvalid: ../valid/images\nroboflow: {{v: 1}}{NAMES}"},
+    "Roboflow without its key, beside another": pairs("{}/images", "{}/labels", "valid")
+    | {"../train/images/other.jpg": "", "../train/labels/other.txt": ROW}
+    | {"data.yaml": f"train: ../train/images\nval: ../valid/images{NAMES}"},
+    "data.yaml in a folder of its own": pairs("../{}/images", "../{}/labels", "valid")
+    | {"data.yaml": f"train: ../train/images\nval: ../valid/images{NAMES}"},
     "another machine": pairs("{}/images", "{}/labels")
     | {"data.yaml": f'train: /content/x/train/images/\nval: "C:\\x\\val\\images"{NAMES}'},
     "lists of places": pairs()
@@ -153,7 +158,7 @@ def test_names_stay_text_and_the_download_is_not_run(data_yaml, tmp_path):
 def test_images_without_labels_and_labels_without_images(data_yaml, tmp_path, warnings_logged):
     path = data_yaml()
     write(tmp_path / "images/train", {"empty.jpg": "", "none.PNG": ""})
-    write(tmp_path / "labels/train", {"empty.txt": "\n", "gone.txt": ROW, "classes.txt": "nut"})
+    write(tmp_path / "labels/train", {"empty.txt": "\n", "gone.txt": ROW, "classes.txt": "bolt"})
     assert [len(r["annotations"]) for r in DatasetCatalog.get(f"{path}:train")] == [1, 0, 0]
     (line,) = warnings_logged
     assert "no objects: 1; label files without an image skipped: 1" in line
@@ -203,3 +208,18 @@ def test_one_name_gives_each_part_of_a_trainer_its_split(data_yaml, tmp_path, ti
 def test_the_catalog_alone_says_which_split_it_gives(data_yaml, warnings_logged):
     assert DatasetCatalog.get(data_yaml())[0]["image_id"] == "images/train/a.jpg"
     assert "gives the train split" in warnings_logged[0]
+
+
+@pytest.mark.parametrize(("listed", "warnings"), [("nut\nbolt", 1), ("bolt", 0), ("x\nnut", 0)])
+def test_another_numbering_beside_the_labels(
+    data_yaml, tmp_path, warnings_logged, listed, warnings
+):
+    save(tmp_path / "labels/train/classes.txt", listed)
+    assert objects_in(data_yaml()) == TRAIN
+    assert ["numbers the classes" in line for line in warnings_logged] == [True] * warnings
+
+
+@pytest.mark.parametrize("names", ["bolt, nut", "\n  0:bolt\n  1:nut"])
+def test_mistyped_names_are_not_taken_for_a_file(data_yaml, names):
+    with pytest.raises(InputError, match=r"write them as names: \[cat, dog\]"):
+        objects_in(data_yaml(f"{SPLITS}\nnames: {names}"))
