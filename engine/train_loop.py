@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 
 from engine import comm
+from engine.checkpoint.resized import initial_shapes
 from engine.data.feed import make_feed
 from engine.events import EventStorage, get_event_storage
 from engine.launcher.failure import set_iteration
@@ -380,6 +381,7 @@ class SimpleTrainer(TrainerBase):
         self._loss_names = LossNames()
         self._gradient_check = GradientCheck(model)
         self._non_persistent = NonPersistentBuffers(model)
+        initial_shapes(unwrap_model(model))  # a checkpointer may be built after training
 
     def run_step(self) -> StepResult | None:
         self._freezing.update()  # an override, or a subclass's own loop, may have changed flags

@@ -239,10 +239,12 @@ class ConstantBuffers(Layer):
         self.register_buffer("expanded", torch.arange(float(WIDTH)).expand(2, WIDTH))
         self.register_buffer("sliced", torch.randn(WIDTH, 2)[:, 0])
         self.register_buffer("graph", torch.eye(WIDTH).roll(1, 0).to_sparse())
+        self.register_buffer("rows", torch.eye(WIDTH).to_sparse_csr(), persistent=False)
+        self.ones = nn.Parameter(torch.ones(1).expand(WIDTH), requires_grad=False)
         self.register_buffer("phases", torch.ones(WIDTH, dtype=torch.cfloat), persistent=False)
 
     def change(self, x, steps, ids):
-        factors = self.expanded[1] * self.sliced * self.phases.real / WIDTH
+        factors = self.expanded[1] * self.sliced * self.phases.real * self.ones / WIDTH
         return x @ self.odd @ self.graph.to_dense() * factors
 
 
@@ -252,13 +254,13 @@ class Cache(Layer):
 
     def __init__(self):
         super().__init__()
-        self.weight, self.length = weight(WIDTH), 0
+        self.weight, self.length = weight(WIDTH), (0,)
         self.register_buffer("odd", torch.zeros(0), persistent=False)
 
     def change(self, x, steps, ids):
-        if ids.max() >= self.length:
-            self.length = int(ids.max()) + 1
-            self.odd = torch.arange(self.length, device=x.device).sin()
+        if ids.max() >= self.length[0]:
+            self.length = (int(ids.max()) + 1,)
+            self.odd = torch.arange(*self.length, device=x.device).sin()
         return self.odd[ids, None] * self.weight
 
 
@@ -279,17 +281,19 @@ class NonPersistent(Layer):
 
 @kind
 class Growing(Layer):
-    """One buffer lists the steps so far. The other starts as None, and differs by rank."""
+    """One buffer lists the steps so far, one starts as None and differs by rank, one ends so."""
 
     def __init__(self):
         super().__init__()
         self.weight = weight(WIDTH)
         self.register_buffer("odd", torch.tensor([-1]))
         self.register_buffer("ranks_own", None)
+        self.register_buffer("cleared", torch.ones(1))
 
     def change(self, x, steps, ids):
         if self.training:
             self.odd = torch.cat([self.odd, steps]).unique()
+            self.cleared = None
             self.ranks_own = torch.zeros(int(ids.max()), device=x.device)
         return x * self.weight * len(self.odd)
 

@@ -48,7 +48,7 @@ ATTRIBUTES = {
     ),
     "torch.nn.Module": (
         "_backward_hooks _backward_pre_hooks _buffers _metadata _modules "
-        "_non_persistent_buffers_set"
+        "_apply _non_persistent_buffers_set"
     ),
     "torch.nn.MultiheadAttention": "_reset_parameters",
     "torch.nn.parallel.DistributedDataParallel": (

@@ -11,13 +11,16 @@ from torch.utils.data import DataLoader, TensorDataset
 from engine import SimpleTrainer, create_ddp_model, fit, hooks
 from engine.checkpoint import DetectionCheckpointer
 from engine.evaluation import DatasetEvaluator
+from engine.events import get_event_storage
 from engine.parallel.buffers import preserved_buffers
 from engine.parallel.half_weights import keep_weights_in
 from engine.solver import build_optimizer
 from engine.utils import InputError
 from tests.parallel.training import (
     Checks,
+    Layers,
     QuietTrainer,
+    assert_trains_as_one,
     by_hand,
     config,
     final,
@@ -47,6 +50,11 @@ def trained_by_hand(model, data=BATCHES, loss=None):
 def new(kind):
     torch.manual_seed(0)
     return Net(kind)
+
+
+def assert_same_weights(found, wanted):
+    assert found.keys() == wanted.keys()
+    torch.testing.assert_close(*({k: s[k] for k in s if "own" not in k} for s in (found, wanted)))
 
 
 def lazy_network():
@@ -82,15 +90,15 @@ def a_lazy_model_without_a_batch_is_refused(folder):
     assert "layers.1.odd.weight" in refusal(create_ddp_model, new("Lazy"))
 
 
-@checks.each("ddp", "fsdp", "pipeline")
-def fit_returns_resized_buffers(folder, strategy):
-    model = new("Growing")
+@checks.each("Growing-ddp", "Growing-fsdp", "Growing-pipeline", "NonPersistent-pipeline")
+def fit_returns_the_trained_buffers(folder, case):
+    kind, strategy = case.split("-")
+    model, wanted = new(kind), new(kind)
     options = {"PARALLEL.STRATEGY": strategy, "PARALLEL.PIPELINE.CHUNKS": 2}
     data = iter(own_shares(BATCHES))  # the pipeline's example batch must not use one up
     fit(model, data, sgd(model), iterations=3, output_dir=folder, options=options)
-    found, wanted = model.state_dict(), trained_by_hand(new("Growing"))
-    assert found.keys() == wanted.keys()
-    torch.testing.assert_close(*({k: s[k] for k in s if "own" not in k} for s in (found, wanted)))
+    assert_same_weights(model.state_dict(), trained_by_hand(wanted))
+    torch.testing.assert_close(model.eval()(BATCHES[0]), wanted.eval()(BATCHES[0]))
 
 
 @checks.each("ddp", "fsdp")
@@ -129,6 +137,53 @@ def eval_only_scores_the_trained_model(folder, kind):
     assert Trainer(cfg).train() == Trainer.evaluate(cfg, resume=True)
 
 
+@checks.each("zero", "fsdp", "pipeline")
+def parameters_that_share_memory_are_refused(folder, strategy):
+    model = new("Transposed")
+    model.layers[2].odd = nn.Parameter(model.layers[1].odd.data.t())
+    message = refusal(simple_trainer, lambda: model, BATCHES, {"PARALLEL.STRATEGY": strategy})
+    assert "layers.1.odd and layers.2.odd" in message and "PARALLEL.STRATEGY" in message
+
+
+@checks
+def sparse_adam_gets_the_rows_of_a_gradient_that_was_averaged_densely(folder):
+    def make():
+        return Layers(nn.Embedding(6, 3, sparse=True))
+
+    data = [(torch.tensor([0, 1, step, 4]), torch.tensor([0, 1, 2, 0])) for step in range(3)]
+    settings = {"SOLVER.OPTIMIZER": "SparseAdam", "PARALLEL.DDP.COMPRESSION": "float16"}
+    assert_trains_as_one(folder, make, data, settings, tolerance=1e-3)
+
+
+@checks.each("Sparse", "NonPersistent", "Growing", "Complex")
+def a_run_resumes_under_other_strategies(folder, kind):
+    earlier = None
+    for step, strategy in enumerate(("pipeline", "ddp", "fsdp")):
+        settings = {"PARALLEL.STRATEGY": strategy, "SOLVER.WEIGHT_DECAY": 0}
+        trainer = simple_trainer(lambda: Net(kind), BATCHES, settings)
+        checkpointer = DetectionCheckpointer(trainer.model, folder, trainer=trainer)
+        checkpointer.load(earlier)
+        trainer.train(step, step + 1)
+        checkpointer.save_together(strategy)
+        earlier = str(folder / f"{strategy}.pth")
+    assert_same_weights(torch.load(earlier)["model"], trained_by_hand(new(kind)))
+
+
+@checks
+def a_lazy_model_may_log_and_take_gradients(folder):
+    class Model(nn.LazyLinear):
+        cls_to_become = None
+
+        def forward(self, batch):
+            get_event_storage().put_scalar("calls", 1)
+            loss = super().forward(batch).square().sum()
+            return torch.autograd.grad(loss, self.weight, create_graph=True)[0].sum()
+
+    model = Model(2, bias=False)
+    fit(model, [x for x, _ in own_shares(BATCHES)], sgd(model), iterations=1, output_dir=folder)
+    assert model.weight.shape == (2, 10)
+
+
 test_two_ranks = checks.as_test()
 
 
@@ -140,14 +195,22 @@ def test_the_users_own_fused_optimizer(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "optimizer"), [("Complex", "Adafactor"), ("Complex", "Muon"), ("Tied", "SparseAdam")]
+    ("kind", "optimizer"),
+    [
+        ("Complex", "Adafactor"),
+        ("Complex", "Muon"),
+        ("Tied", "SparseAdam"),
+        ("Empty", "Adafactor"),
+        ("Transposed", "LBFGS"),
+    ],
 )
 def test_other_optimizers_refuse_by_name(kind, optimizer):
     model = new(kind).layers[1]
-    model.odd.data = model.odd.data.expand(8, 8).clone()
+    if kind == "Complex":  # Muon takes only matrices
+        model.odd.data = model.odd.data.repeat(8, 1)
     built = build_optimizer(config({"SOLVER.OPTIMIZER": optimizer}), model)
     model.forward = lambda _: model.odd.abs().sum()
-    with pytest.raises(InputError, match=rf"odd .* {optimizer} .* SOLVER.OPTIMIZER"):
+    with pytest.raises(InputError, match=r"odd .* does not support.* SOLVER.OPTIMIZER"):
         SimpleTrainer(model, BATCHES, built).train(0, 1)
 
 
@@ -162,6 +225,19 @@ def test_half_weights_leave_complex_ones():
     keep_weights_in(model := new("Complex"), torch.bfloat16)
     assert model.layers[1].odd.equal(new("Complex").layers[1].odd)
     assert model.layers[1].real.dtype == torch.bfloat16
+    keep_weights_in(lazy := lazy_network(), torch.bfloat16)
+    assert lazy(BATCHES[0][0]).dtype == torch.bfloat16
+
+
+def test_a_checkpointer_that_is_built_after_training_knows_the_resized_buffers(tmp_path):
+    model = new("Growing")
+    model.register_buffer(
+        "table", torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8), False
+    )
+    SimpleTrainer(model, BATCHES, sgd(model)).train(0, 2)
+    DetectionCheckpointer(model, tmp_path).save("model_final")
+    DetectionCheckpointer(loaded := new("Growing"), tmp_path).resume_or_load("")
+    assert_same_weights(loaded.state_dict(), model.state_dict())
 
 
 def test_the_average_of_lazy_statistics_starts_from_their_initial_values():

@@ -313,7 +313,7 @@ class DetectionCheckpointer(Checkpointer):
             self.record_initial_weights()
             self._frozen.continue_from(content)
         weights = with_placeholders(content, on_saved_devices("model", content["model"]))
-        self._resized.adopt(weights, content.get(RESIZED_KEY, []))
+        self._resized.adopt(weights, content.get(RESIZED_KEY, []), strict)
         self._load_weights(source, weights, strict)
         for key, each in targets.items():
             state = on_saved_devices(key, from_plain(content[key], source.trusted))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -10,13 +11,30 @@ from torch.nn.parameter import is_lazy
 
 from engine import comm
 from engine.parallel import Strategy
-from engine.parallel.buffers import buffers_of, is_persistent
+from engine.parallel.buffers import is_persistent
 from engine.parallel.shards import StoredTensor
 from engine.parallel.wrappers import plain_name
 
 from .matching import Match
 
 RESIZED_KEY = "resized_buffers"
+Shapes = dict[str, torch.Size | None]  # a lazy buffer has none
+_initial_shapes: WeakKeyDictionary[nn.Module, Shapes] = WeakKeyDictionary()
+
+
+def initial_shapes(model: nn.Module) -> Shapes:
+    """Return the buffers' shapes at the first call. A trainer makes one before it trains."""
+    if model not in _initial_shapes:
+        _initial_shapes[model] = _shapes(model)
+    return _initial_shapes[model]
+
+
+def _shapes(model: nn.Module) -> Shapes:
+    return {
+        plain_name(model, name): None if is_lazy(buffer) else buffer.shape
+        for name, buffer in model.named_buffers()
+        if is_persistent(model, name) and not buffer.is_meta
+    }
 
 
 class ResizedBuffers:
@@ -24,28 +42,25 @@ class ResizedBuffers:
 
     def __init__(self, model: nn.Module, strategy: Strategy) -> None:
         self._model, self._strategy = model, strategy
-        self._initial = self._shapes()
-        self._lazy = {name for name, buffer in model.named_buffers() if is_lazy(buffer)}
-
-    def _shapes(self) -> dict[str, torch.Size]:
-        buffers = buffers_of(self._model).items()
-        return {name: b.shape for name, b in buffers if is_persistent(self._model, name)}
+        self._initial = initial_shapes(model)
 
     def names(self) -> list[str]:
-        """Return those that have a new shape. Under a sharded strategy, all ranks call."""
-        own = [
-            plain_name(self._model, name)
-            for name, shape in self._shapes().items()
-            if shape != self._initial.get(name) and name not in self._lazy
-        ]
-        return sorted(set().union(*comm.all_gather(own))) if self._strategy.sharded else own
+        """Return those that were resized, set or cleared. If sharded, all ranks must call this."""
+        lazy = {name for name, shape in self._initial.items() if shape is None}
+        own = {name for name, _ in _shapes(self._model).items() ^ self._initial.items()} - lazy
+        return sorted(set().union(*comm.all_gather(own)) if self._strategy.sharded else own)
 
-    def adopt(self, weights: Mapping[str, Any], names: list[str]) -> None:
-        """Give the buffers in `names`, and the empty ones, their shapes in `weights`."""
+    def adopt(self, weights: Mapping[str, Any], names: list[str], is_whole: bool) -> None:
+        """Give the buffers in `names`, and the empty ones, their shapes in `weights`.
+
+        If the file `is_whole`, one of `names` that it lacks was set to None.
+        """
         buffers = self._model.named_buffers()
         empty = [plain_name(self._model, n) for n, b in buffers if not is_lazy(b) and not b.numel()]
         saved = {name: weights[name] for name in (*names, *empty) if name in weights}
-        self._strategy.replace_buffers(self._model, saved)
+        self._strategy.replace_buffers(
+            self._model, dict.fromkeys(names if is_whole else ()) | saved
+        )
 
     def with_those_that_modules_take(self, match: Match) -> Match:
         """Move into `match.state` the buffers of another shape that their modules resize for."""

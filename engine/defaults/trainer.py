@@ -26,7 +26,7 @@ from engine.evaluation import (
     verify_results,
 )
 from engine.evaluation.results import check_expectations, write_results
-from engine.events import WRITER_REGISTRY, EventWriter
+from engine.events import WRITER_REGISTRY, EventStorage, EventWriter
 from engine.launcher.watchdog import set_timeouts
 from engine.modeling.build import build_model, compile_model, model_class
 from engine.modeling.modes import preserved_modes
@@ -194,8 +194,7 @@ class DefaultTrainer(SimpleTrainer):
         strategy = build_strategy(cfg)
         with strategy.building():
             model = cls.build_model(cfg)
-        # One process leaves it to the first step, unless that step's forward pass runs twice.
-        if lazy_names(model) and (comm.get_world_size() > 1 or cfg.MODEL.ACTIVATION_CHECKPOINTING):
+        if lazy_names(model) and _needs_shapes(cfg):
             cls._initialize_lazy(cfg, model, training)
         check_models(model)
         return cls._distribute(cfg, model, strategy, training)
@@ -223,7 +222,7 @@ class DefaultTrainer(SimpleTrainer):
         if implements(model, HasObjectives) or not (training or cfg.DATASETS.TEST):
             return
         batch = to_device(cls._example_batch(cfg, model, training), device_of(model))
-        with preserved_modes(model):
+        with preserved_modes(model), EventStorage():
             initialize_lazy(model.train(training), lambda: cls._call(model, batch))
 
     @classmethod
@@ -340,3 +339,9 @@ class DefaultTrainer(SimpleTrainer):
     def state_dict(self) -> dict[str, Any]:
         records = {"config": self._config_state, "training_data": self._training_data.state_dict()}
         return super().state_dict() | records
+
+
+def _needs_shapes(cfg: CfgNode) -> bool:
+    """Return whether lazy modules cannot be left for the first step to initialize."""
+    reads_shapes = cfg.SOLVER.OPTIMIZER.lower() in ("adagrad", "muon")
+    return comm.get_world_size() > 1 or cfg.MODEL.ACTIVATION_CHECKPOINTING or reads_shapes

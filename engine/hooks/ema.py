@@ -12,10 +12,12 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from engine.checkpoint.frozen import WEIGHT_COPIES_KEY
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.parallel import strategy_of, unwrap_model
-from engine.parallel.buffers import owner_of
+from engine.parallel.buffers import can_overwrite, owner_of
 from engine.parallel.lazy import when_initialized
 from engine.parallel.shards import local_part
 from engine.parallel.wrappers import named_parameters, plain_name
+from engine.utils import InputError
+from engine.utils.layouts import is_strided
 
 from .checks import as_number, require_every_rank
 
@@ -136,7 +138,10 @@ def _tensor_locations(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     locations = {}
     for name, tensor in (*model.named_parameters(), *statistics):
         has_values = not tensor.is_meta and not nn.parameter.is_lazy(tensor)
-        if has_values and (tensor.is_floating_point() or tensor.is_complex()):
+        if has_values and not is_strided(tensor) and tensor.requires_grad:
+            raise InputError(f"EMA cannot average {name}, a sparse tensor. Remove EMA from HOOKS.")
+        is_writable = has_values and can_overwrite(local_part(tensor).detach())  # or else frozen
+        if is_writable and (tensor.is_floating_point() or tensor.is_complex()):
             locations[plain_name(model, name)] = owner_of(model, name)
     return locations
 

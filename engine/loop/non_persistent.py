@@ -1,27 +1,29 @@
 """The non-persistent buffers that training has changed, which a model's state dict leaves out."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from engine.parallel import unwrap_model
-from engine.parallel.buffers import buffers_of, is_persistent, numbers_of, owner_of, set_buffer
+from engine.parallel.buffers import buffers_of, is_persistent, owner_of, set_buffer, settings_of
+from engine.utils.tensors import digest
 
-from .saved_state import digest
+State = dict[str, dict[str, Any] | None]
 
 
 class NonPersistentBuffers:
-    """A checkpointable for those buffers, and for the numbers that their modules keep beside them.
+    """A checkpointable for those buffers, and for the plain attributes of their modules.
 
-    Such a number is often the length of a cached table, so the two must be restored together. An
-    unchanged buffer is not saved, so a constant that is edited before a resume takes effect.
+    Such an attribute is often the size of a cached table, so the two must be restored together.
+    An unchanged buffer is saved as None, so a constant that is edited before a resume takes effect.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = unwrap_model(model)
         self._digests = {name: digest(buffer) for name, buffer in self._buffers().items()}
-        self._numbers = {module: numbers_of(module) for module in self._model.modules()}
+        self._settings = {m: settings_of(m) for m in self._model.modules() if m._buffers}
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         """A subclass, such as a fake tensor in a memory prediction, may have no values."""
@@ -31,24 +33,36 @@ class NonPersistentBuffers:
             if type(buffer) is torch.Tensor and not is_persistent(self._model, name)
         }
 
-    def state_dict(self) -> dict[str, Any]:
-        state = {}
+    def state_dict(self) -> State:
+        state: State = {}
         for name, buffer in self._buffers().items():
+            state[name] = None
             if digest(buffer) != self._digests.get(name):
                 module, _ = owner_of(self._model, name)
-                initial = self._numbers.get(module, {})
-                numbers = {k: v for k, v in numbers_of(module).items() if v != initial.get(k)}
-                state[name] = {"values": buffer.detach().clone(), "numbers": numbers}
+                changed = settings_of(module).items() - self._settings.get(module, {}).items()
+                state[name] = {
+                    "values": buffer.detach().clone(),
+                    "attributes": dict(sorted(changed)),
+                }
         return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         modules = dict(self._model.named_modules())
         for name, saved in state.items():
             path, _, attribute = name.rpartition(".")
-            if (module := modules.get(path)) is not None:
+            if saved and (module := modules.get(path)) is not None:
                 if not hasattr(module, attribute):
                     module.register_buffer(attribute, None, persistent=False)
                 set_buffer(self._model, name, saved["values"])
-                vars(module).update(saved["numbers"])
+                vars(module).update(saved["attributes"])
                 self._digests.pop(name, None)
-                self._numbers.pop(module, None)
+                self._settings[module] = {
+                    key: value
+                    for key, value in self._settings.get(module, {}).items()
+                    if key not in saved["attributes"]
+                }
+
+
+def merged(states: Sequence[State]) -> State:
+    """Join ranks' states, since a pipeline's stage has only its own buffers. Earlier ones win."""
+    return {name: saved for state in reversed(states) for name, saved in state.items()}

@@ -16,13 +16,10 @@ A part is a value that may differ between ranks: `random`, `data`, `stop`, `non_
 subclass added.
 """
 
-import hashlib
 import logging
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from engine import comm
@@ -35,15 +32,17 @@ from engine.checkpoint.serialization import (
 )
 from engine.events import EventStorage
 from engine.parallel import unwrap_model
-from engine.parallel.buffers import buffers_of, set_buffer
+from engine.parallel.buffers import buffers_of, is_persistent, set_buffer
 from engine.parallel.shards import contains_shards
 from engine.protocols import Stateful
 from engine.utils import InputError, map_tensors
 from engine.utils.devices import device_of
 from engine.utils.random_state import get_random_state, set_random_state
+from engine.utils.tensors import digest
 
 from .dispatcher import HookDispatcher
 from .hook_base import overrides
+from .non_persistent import merged
 from .state import TrainState
 from .stop import StopController
 
@@ -115,14 +114,16 @@ class SavedState:
         self._state.load_state_dict(saved)
         self._stopping.add_requests(parts.get("stop") for parts in by_rank)
         own = _own_parts(by_rank)
+        own["non_persistent"] = merged([each.get("non_persistent", {}) for each in (own, *by_rank)])
         self._devices = saved.get("devices", {}) | own.get("devices", {})
         for name, component in components.items():
             # Version 0.1 saved fewer components.
             state = (own if name in _RANK_COMPONENTS else saved).get(name, {})
             component.load_state_dict(restore_devices(name, state, self._devices, device_of(model)))
         if isinstance(model, nn.Module):
-            for name in _buffer_parts(model).keys() & own.keys():
-                set_buffer(unwrap_model(model), name.removeprefix("buffers/"), own[name])
+            buffers = _under("buffers/", own)
+            for name in buffers_of(unwrap_model(model)).keys() & buffers.keys():
+                set_buffer(unwrap_model(model), name, buffers[name])
         self._waiting = {f"hooks/{key}": state for key, state in saved["hooks"].items()} | own
         self._from_rank_0 = dict(self._waiting) if comm.get_rank() >= len(by_rank) else {}
 
@@ -228,20 +229,5 @@ def _buffer_parts(model: object) -> Parts:
     """Each rank updates its own buffers, such as BatchNorm's statistics."""
     if not isinstance(model, nn.Module) or comm.get_world_size() == 1:
         return {}
-    return {f"buffers/{name}": each for name, each in buffers_of(unwrap_model(model)).items()}
-
-
-def digest(part: Any) -> bytes:
-    """Return a hash of the values in `part`."""
-    hashed = hashlib.sha1(usedforsecurity=False)
-
-    def describe(tensor: torch.Tensor) -> str:
-        on_host = tensor.detach().cpu()
-        entries = None if on_host.layout == torch.strided else on_host.to_sparse().coalesce()
-        for each in [on_host] if entries is None else [entries.indices(), entries.values()]:
-            flat = torch.empty(each.shape, dtype=each.dtype, device="cpu").copy_(each).view(-1)
-            hashed.update(flat.view(torch.uint8).numpy().data)
-        return f"{tensor.dtype}{tensor.shape}"
-
-    hashed.update(pickle.dumps(map_tensors(describe, part)))
-    return hashed.digest()
+    bare = unwrap_model(model)
+    return {f"buffers/{k}": v for k, v in buffers_of(bare).items() if is_persistent(bare, k)}

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from engine import comm
-from engine.utils.layouts import is_expanded
+from engine.utils.layouts import is_expanded, is_strided
 
 from .materialize import broadcast_in_place
 
@@ -32,14 +32,20 @@ def is_persistent(model: nn.Module, name: str) -> bool:
     return attribute not in module._non_persistent_buffers_set
 
 
-def numbers_of(module: nn.Module) -> dict[str, Any]:
-    """Return the attributes that are numbers. One may be the length of a cached buffer."""
-    return {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+def settings_of(module: nn.Module) -> dict[str, Any]:
+    """Return the attributes that are plain values. One may be the size of a cached buffer."""
+    return {k: v for k, v in vars(module).items() if _is_plain(v) and k != "training"}
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, torch.Size):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str, torch.dtype, torch.device)
 
 
 def can_overwrite(tensor: torch.Tensor) -> bool:
     """Return whether `copy_` works: it fails on expanded views and on tensors in the graph."""
-    if is_lazy(tensor) or tensor.requires_grad or tensor.layout != torch.strided:
+    if is_lazy(tensor) or tensor.requires_grad or not is_strided(tensor):
         return False
     return not is_expanded(tensor) and not tensor.is_inference()
 
@@ -64,7 +70,7 @@ def snapshot(modules: Iterable[nn.Module]) -> Callable[[], None]:
         (vars(module), name, value)
         for module in modules
         for name, value in vars(module).items()
-        if isinstance(value, torch.Tensor | int | float | None) and name != "training"
+        if (isinstance(value, torch.Tensor) or _is_plain(value)) and name != "training"
     ]
     values = [b for _, held in tables for b in held.values()] + [v for _, _, v in attributes]
     contents = [(v, v.clone()) for v in values if isinstance(v, torch.Tensor) and can_overwrite(v)]

@@ -1,15 +1,18 @@
 """Keeps DDP from broadcasting tensors that it cannot: it would raise, or abort the process."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from engine import comm
 
-from .buffers import buffers_of, same_layouts, set_buffer
+from .buffers import buffers_of, can_overwrite, owner_of, same_layouts, set_buffer
 from .materialize import broadcast_from_rank_0
 
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
@@ -39,17 +42,26 @@ def unsendable_tensors_ignored(model: nn.Module, options: dict[str, Any]) -> Ite
 
 def watch_broadcasts(ddp: Any) -> None:
     """Compare the shapes before each broadcast, unless only normalization layers have buffers."""
-    owners = [m for m in ddp.modules() if m._buffers and not hasattr(m, "running_mean")]
-    if owners and ddp.broadcast_buffers and ddp.process_group.size() == comm.get_world_size():
+    owners = (owner_of(ddp, name)[0] for name in buffers_of(ddp))
+    may_differ = not all(hasattr(owner, "running_mean") for owner in owners)
+    if may_differ and ddp.broadcast_buffers and ddp.process_group.size() == comm.get_world_size():
         ddp.register_forward_pre_hook(_update_ignored)
 
 
 def _update_ignored(ddp: Any, inputs: Any) -> None:
-    if ddp.require_forward_param_sync:
+    """The ranks exchange one number, and their shapes only if that has changed."""
+    if not ddp.require_forward_param_sync:
+        return
+    buffers = dict(ddp.module.named_buffers())
+    layouts = repr([(name, buffer.shape, buffer.dtype) for name, buffer in buffers.items()])
+    checksum = np.array([zlib.crc32(layouts.encode())], np.int64)
+    dist.all_reduce(torch.from_numpy(checksum), group=comm.control_group())
+    if vars(ddp).get("_layout_checksum") != checksum[0]:
+        vars(ddp)["_layout_checksum"] = int(checksum[0])
         ignored = {*getattr(ddp.module, _IGNORED, ()), *_unsendable(ddp.module)}
         ddp.parameters_to_ignore = ignored
         # DDP skips the broadcast if this list is empty, and renews it only afterwards.
-        ddp.modules_buffers = [b for name, b in ddp.module.named_buffers() if name not in ignored]
+        ddp.modules_buffers = [buffer for name, buffer in buffers.items() if name not in ignored]
 
 
 def _unsendable(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -57,7 +69,13 @@ def _unsendable(model: nn.Module) -> dict[str, torch.Tensor]:
     buffers = buffers_of(model)
     differing = buffers.keys() - same_layouts(buffers)
     tensors = dict(model.named_parameters()) | buffers
-    return {k: t for k, t in tensors.items() if k in differing or t.dtype not in _SENDABLE_TYPES}
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if name in differing
+        or not can_overwrite(tensor.detach())
+        or tensor.dtype not in _SENDABLE_TYPES
+    }
 
 
 def _copy_from_rank_0(model: nn.Module, tensors: dict[str, torch.Tensor]) -> None:
@@ -65,5 +83,7 @@ def _copy_from_rank_0(model: nn.Module, tensors: dict[str, torch.Tensor]) -> Non
     for name, tensor in tensors.items():
         if all(other.get(name) == tensor.shape for other in shapes):
             values = broadcast_from_rank_0(tensor, tensor.device)
-            if not isinstance(tensor, nn.Parameter):
+            if isinstance(tensor, nn.Parameter):
+                tensor.data = values
+            else:
                 set_buffer(model, name, values)

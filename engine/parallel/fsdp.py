@@ -10,12 +10,13 @@ from weakref import WeakSet
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.optim import Adafactor, Adam, Optimizer
+from torch.optim import Adafactor, Adam, Optimizer, SparseAdam
 
 from engine import comm
 from engine.utils import InputError, to_device
 from engine.utils.devices import defer_device_placement, device_of
 from engine.utils.errors import first_few
+from engine.utils.layouts import is_strided
 
 from .blocks import find_blocks
 from .buffers import shared_buffers
@@ -85,7 +86,7 @@ class FSDPStrategy(Strategy):
                 if not is_dtensor(tensor):
                     values = broadcast_from_rank_0(tensor, self.device)
                     owners.replace(
-                        module, name, values if values.is_sparse else values.contiguous()
+                        module, name, values.contiguous() if is_strided(values) else values
                     )
 
     def distribute_optimizer(self, optimizer: Optimizer) -> Optimizer:
@@ -94,6 +95,11 @@ class FSDPStrategy(Strategy):
             raise InputError(
                 "torch's Adafactor cannot update the parts of matrices that fsdp gives it. Set "
                 "PARALLEL.STRATEGY to zero or pipeline, or use another SOLVER.OPTIMIZER."
+            )
+        if isinstance(optimizer, SparseAdam):
+            raise InputError(
+                "fsdp shards only dense gradients, and SparseAdam takes only sparse ones. Set "
+                "PARALLEL.STRATEGY to ddp or zero, or use another SOLVER.OPTIMIZER."
             )
         if optimizer not in self._optimizers:  # a subclass's step may not call `forward_backward`
             self._optimizers.add(optimizer)
@@ -184,9 +190,9 @@ def _is_self_contained(block: nn.Module, owners: TensorOwners) -> bool:
 
 
 def _unshardable(parameters: Iterable[nn.Parameter]) -> set[nn.Parameter]:
-    """Return the scalar, empty and complex parameters, and trained ones of a rarer type."""
+    """Return the scalar, empty, complex and sparse parameters, and trained ones of a rarer type."""
     own = [parameter for parameter in parameters if not is_dtensor(parameter)]
-    found = {p for p in own if not (p.ndim and p.numel()) or p.is_complex()}
+    found = {p for p in own if not (p.ndim and p.numel()) or p.is_complex() or not is_strided(p)}
     trained = [p for p in own if p.requires_grad and p not in found]
     sizes = Counter[torch.dtype]()
     for parameter in trained:

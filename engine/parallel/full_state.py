@@ -24,8 +24,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     state = gather_whole(strategy, strategy.model_state(model))
     first_names: dict[int, str] = {}
     for key, tensor in bare.state_dict(keep_vars=True).items() if state else ():
-        if isinstance(tensor, torch.Tensor):
-            name = plain_name(bare, key)
+        # Another stage may have set a buffer to None.
+        if isinstance(tensor, torch.Tensor) and (name := plain_name(bare, key)) in state:
             state[name] = state[first_names.setdefault(id(tensor), name)]
     return state
 

@@ -13,7 +13,7 @@ def keep_weights_in(model: nn.Module, dtype: torch.dtype) -> None:
     The batch is left as it is, so targets such as box coordinates keep their precision.
     """
     # `model.to` would also convert complex weights, and drop their imaginary parts.
-    getattr(model, "half" if dtype == torch.float16 else "bfloat16")()
+    model._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
     for layer in model.modules():
         has_weights = any(True for _ in layer.parameters(recurse=False))
         if layer is not model and (has_weights or hasattr(layer, "running_mean")):

@@ -3,12 +3,8 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-
-from engine.utils import InputError
-from engine.utils.errors import first_few
 
 from .buffers import snapshot
 from .materialize import direct_tensors
@@ -35,20 +31,10 @@ def when_initialized(model: nn.Module, callback: Callable[[nn.Module], object]) 
 
 def initialize_lazy(model: nn.Module, forward: Callable[[], object]) -> None:
     """Run `forward`, and undo all that it does to `model` but the initialization."""
-    with ExitStack() as undo, torch.no_grad():
+    with ExitStack() as undo:
         undo.callback(snapshot(m for m in model.modules() if not _is_lazy_module(m)))
         when_initialized(model, lambda module: undo.callback(snapshot([module])))
         forward()
-
-
-def refuse_lazy(model: nn.Module) -> None:
-    """Raise if `model`, which is about to be distributed, has uninitialized tensors."""
-    if names := lazy_names(model):
-        raise InputError(
-            f"The lazy tensors {first_few(names)} have no shape yet, so the ranks cannot share "
-            "them. Call their modules on a batch when you build the model, or run one rank "
-            "(--num-gpus 1)."
-        )
 
 
 def _is_lazy_module(module: nn.Module) -> bool:

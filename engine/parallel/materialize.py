@@ -11,7 +11,7 @@ from torch import nn
 
 from engine import comm
 from engine.utils import InputError, report_progress
-from engine.utils.layouts import is_expanded
+from engine.utils.layouts import is_expanded, is_strided
 
 
 def direct_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -106,7 +106,7 @@ def materialize(model: nn.Module, device: torch.device) -> None:
 def broadcast_from_rank_0(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return rank 0's `tensor` on `device`. Rank 0 has the values that one process would have."""
     values = tensor.detach().to(device)
-    if values.layout != torch.strided:
+    if not is_strided(values):
         return comm.broadcast(values).to(device)
     return broadcast_in_place(values.contiguous() if is_expanded(values) else values, 0)
 

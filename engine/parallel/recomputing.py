@@ -16,7 +16,7 @@ from engine.utils.random_state import snapshot_generators
 from engine.utils.tensors import tensors_in
 
 from .blocks import find_blocks
-from .buffers import numbers_of
+from .buffers import settings_of
 from .wrappers import mix_in
 
 logger = logging.getLogger(__name__)
@@ -107,12 +107,12 @@ class _StateBeforeForward:
         self._before: dict[tuple[nn.Module, str], Any] = {}
 
     def _state(self) -> dict[tuple[nn.Module, str], Any]:
-        """Return the buffers and the numbers beside them, such as the length of a cached table."""
+        """Return the buffers and the attributes beside them, such as the size of a cached table."""
         return {
             (module, name): value
             for module in self._block.modules()
             if module._buffers
-            for name, value in (*module._buffers.items(), *numbers_of(module).items())
+            for name, value in (*module._buffers.items(), *settings_of(module).items())
         }
 
     @contextmanager

@@ -82,7 +82,7 @@ def read_local_part(saved: Any, like: Any = None) -> Any:
     elif is_shard(saved):  # exported by this rank, and never saved
         part = saved["values"]
     else:
-        part = view_of(saved, _offsets(like), local.shape)
+        part = view_of(saved.to_dense(), _offsets(like), local.shape)
     part = part.to(local.device, copy=True, memory_format=torch.contiguous_format)
     return type(like).from_local(
         part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()

@@ -21,11 +21,11 @@ from engine.utils.tensors import detached_copy
 
 from .buffers import set_buffer
 from .calling import call_model
-from .lazy import refuse_lazy
 from .materialize import direct_tensors, is_on_meta, materialize
 from .objective import Losses, Objective, total_of
 from .optimizer_state import parameters_of
 from .shards import StoredTensor, is_dtensor, read_local_part
+from .support import require_distributable
 from .weighting import Weighting, equal_mean, weighted
 from .wrappers import plain_name, unwrap_model
 
@@ -81,7 +81,7 @@ class Strategy:
                 "PARALLEL.STRATEGY to ddp or zero."
             )
         if comm.get_world_size() > 1:
-            refuse_lazy(bare)
+            require_distributable(bare, self.name, self.sharded)
         if self.mesh.model_size > 1:  # ranks with the same samples need the same dropout masks
             first_rank = comm.get_rank() - self.mesh.model_rank
             set_random_state(comm.all_gather(get_random_state())[first_rank])
@@ -271,14 +271,18 @@ class Strategy:
         model.load_state_dict(renamed, strict=False)
 
     def replace_buffers(self, model: nn.Module, saved: Mapping[str, Any]) -> None:
-        """Give buffers the `saved` values of any shape. One that its module lacks is added."""
+        """Give buffers the `saved` values, of any shape or None. A missing buffer is added."""
         model = unwrap_model(model)
         modules = {plain_name(model, name): module for name, module in model.named_modules()}
         for name, value in saved.items():
             path, _, attribute = name.rpartition(".")
             if (module := modules.get(path)) is None:
                 continue
-            if attribute in module._buffers or not hasattr(module, attribute):
+            if value is None and attribute in module._buffers:
+                setattr(module, attribute, None)
+            elif value is not None and (
+                attribute in module._buffers or not hasattr(module, attribute)
+            ):
                 device = self._device_for_buffers(module, model)
                 set_buffer(module, attribute, read_local_part(value).to(device))
 

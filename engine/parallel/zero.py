@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from engine.utils.layouts import is_dense
+from engine.utils.layouts import is_dense, is_strided
 
 from .ddp import DDPStrategy
 from .optimizer_state import export_state, import_state, parameters_of, refuse_lbfgs
@@ -29,7 +29,9 @@ class ZeROStrategy(DDPStrategy):
 
     def spread(self, model: nn.Module) -> nn.Module:
         for parameter in model.parameters():
-            if not is_dense(parameter):  # a broadcast writes one block of memory
+            if is_strided(parameter) and not is_dense(
+                parameter
+            ):  # a broadcast writes one block of memory
                 parameter.data = parameter.data.contiguous()
         return super().spread(model)
 

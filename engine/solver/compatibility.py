@@ -9,11 +9,12 @@ import torch
 from torch import nn, optim
 from torch.nn.parameter import is_lazy
 
+from engine import comm
 from engine.parallel.optimizer_state import local_optimizer, parameters_of, unfuse
 from engine.parallel.shards import local_part
 from engine.parallel.wrappers import named_parameters
 from engine.utils import InputError
-from engine.utils.layouts import is_dense, strides_of
+from engine.utils.layouts import is_dense, is_strided, strides_of
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +66,10 @@ class GradientCheck:
         self._waiting[optimizer] = len(optimizer.param_groups), waiting
 
     def _check(self, optimizer: optim.Optimizer, group: dict[str, Any], parameter: Any) -> None:
-        if problem := _problem(local_optimizer(optimizer), group, parameter):
+        local = local_optimizer(optimizer)
+        if isinstance(local, optim.SparseAdam) and self._was_made_dense(parameter):
+            local.register_step_pre_hook(lambda *_: _make_sparse(parameter))
+        elif problem := _problem(local, group, parameter):
             raise InputError(f"{name_of(parameter, self._model)} {problem}")
         if any(each.get("fused") for each in optimizer.param_groups):
             state = [v for v in optimizer.state.get(parameter, {}).values() if torch.is_tensor(v)]
@@ -74,6 +78,12 @@ class GradientCheck:
                 logger.info(
                     "The optimizer is not fused, because of %s.", name_of(parameter, self._model)
                 )
+
+    def _was_made_dense(self, parameter: Any) -> bool:
+        """A strategy may average an embedding's gradient as a dense tensor."""
+        tables = (m for m in self._model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        is_averaged = comm.get_world_size() > 1 and not parameter.grad.is_sparse
+        return is_averaged and any(table.weight is parameter for table in tables)
 
     def explain_unscaling(self, optimizer: optim.Optimizer) -> None:
         """Call this when the gradient scaler has failed. Raises if a gradient's type is why."""
@@ -96,7 +106,9 @@ def _problem(optimizer: optim.Optimizer, group: dict[str, Any], parameter: Any) 
     kind = type(optimizer)
     if not kind.step.__module__.startswith(("torch.optim.", "engine.")):
         return ""  # what another library's optimizer takes is unknown
-    name = "Muon" if "member" in group else kind.__name__
+    name = kind.__name__
+    if "member" in group:  # Muon's groups have no betas, and those of the AdamW beside it do
+        name = "AdamW" if "betas" in group else "Muon"
     if parameter.grad.is_sparse and not isinstance(optimizer, _TAKE_SPARSE):
         return (
             f"has sparse gradients, which {name} does not support. Set SOLVER.OPTIMIZER to SGD or "
@@ -111,7 +123,16 @@ def _problem(optimizer: optim.Optimizer, group: dict[str, Any], parameter: Any) 
         return "has dense gradients, which SparseAdam does not support. Change SOLVER.OPTIMIZER."
     if parameter.is_complex() and name in _REFUSE_COMPLEX:
         return f"is complex, which {name} does not support. Change SOLVER.OPTIMIZER."
+    if name in ("Adafactor", "Muon") and not parameter.numel():
+        return f"is empty, which {name} does not support. Freeze it, or change SOLVER.OPTIMIZER."
+    if name == "LBFGS" and is_strided(parameter.grad) and not parameter.grad.is_contiguous():
+        return "is not contiguous, which L-BFGS does not support. Change SOLVER.OPTIMIZER."
     return ""
+
+
+def _make_sparse(parameter: Any) -> None:
+    if parameter.grad is not None and not parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.to_sparse(1)
 
 
 def _can_unscale(gradient: torch.Tensor) -> bool:

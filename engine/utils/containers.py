@@ -4,23 +4,19 @@ A subclass may take any arguments in its constructor, forbid changes, or share i
 copies. What it holds is always in a built-in collection, in its attributes, or in both.
 """
 
-import copyreg
 import dataclasses
 import enum
 import functools
-import logging
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, UserList, defaultdict, deque
 from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from types import BuiltinFunctionType, MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
 
 _MAPPINGS = (OrderedDict, dict, MappingProxyType)
 _COLLECTIONS = (*_MAPPINGS, list, tuple, deque, set, frozenset)
-_NOT_DATA = (enum.Enum, logging.Logger, Dataset, DataLoader, torch.optim.Optimizer)
 
 
 def is_container(value: Any) -> bool:
@@ -37,8 +33,11 @@ def is_mutable(container: Any) -> bool:
 
 
 def is_record(value: Any) -> bool:
-    """Return whether `value` is data in attributes, unlike a model, a tokenizer or a data set."""
-    return _is_python(type(value)) and not (callable(value) or isinstance(value, _NOT_DATA))
+    """Return whether `value` is declared to be data. Any other object may reach a large graph."""
+    is_declared = isinstance(value, SimpleNamespace | UserList) or hasattr(
+        type(value), "__attrs_attrs__"
+    )
+    return is_declared and _is_python(type(value)) and not callable(value)
 
 
 def items_of(value: Any) -> dict[Any, Any]:
@@ -85,14 +84,6 @@ def rebuilt(value: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> An
         else:
             vars(result)[name] = attribute
     return result
-
-
-def _proxy(items: dict[Any, Any]) -> Any:
-    return MappingProxyType(items)
-
-
-# Workers, a pipeline's stages and fsdp's evaluation pickle batches, and Python cannot pickle this.
-copyreg.pickle(MappingProxyType, lambda proxy: (_proxy, (dict(proxy),)))
 
 
 @functools.lru_cache

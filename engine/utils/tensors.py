@@ -1,8 +1,10 @@
 """Functions on the tensors in nested data, such as batches and state dicts."""
 
 import dataclasses
+import hashlib
 import inspect
 import operator
+import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,7 +28,7 @@ def map_tensors(
     """Return a copy of `data`, of the same types, with `function` applied to each tensor.
 
     Args:
-        data: nested collections, data classes and other objects, whose attributes are mapped too.
+        data: nested collections, data classes, attrs classes and namespaces, with their attributes.
             The `batch_sizes` of a `PackedSequence` are skipped, because they must stay on the CPU.
         other: applied to objects of other types than those, except strings, numbers and None. If
             it returns the object itself, that is copied only if a tensor in it changes.
@@ -100,6 +102,25 @@ def tensors_in(data: Any) -> list[torch.Tensor]:
 
     map_tensors(note, data)
     return found
+
+
+def digest(data: Any) -> bytes:
+    """Return a hash of the values in nested `data`."""
+    hashed = hashlib.sha1(usedforsecurity=False)
+
+    def describe(tensor: torch.Tensor) -> str:
+        parts = [tensor.detach().cpu()]
+        if tensor.layout != torch.strided:
+            entries = parts[0].to_sparse().coalesce()
+            parts = [entries.indices(), entries.values()]
+        for part in parts:
+            part = part.dequantize() if part.is_quantized else part
+            flat = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part).view(-1)
+            hashed.update(flat.view(torch.uint8).numpy().data)
+        return f"{tensor.dtype}{tensor.shape}"
+
+    hashed.update(pickle.dumps(map_tensors(describe, data)))
+    return hashed.digest()
 
 
 def pinned(tensor: torch.Tensor) -> torch.Tensor:

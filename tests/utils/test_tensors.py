@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import logging
 import types
 from collections.abc import Mapping, MutableMapping
 from typing import NamedTuple
@@ -133,17 +132,9 @@ class Declared:
     x: torch.Tensor = attrs.field(converter=torch.neg)
 
 
-class Plain:
+class Node:
     def __init__(self, x):
-        self.parts, self.log = {"x": [x]}, logging.getLogger("batches")
-
-
-class Slots:
-    __slots__ = ("__x", "unset")
-    x = property(lambda self: self.__x)
-
-    def __init__(self, x):
-        self.__x = x
+        self.x = x
 
 
 def encoding(x):
@@ -194,8 +185,6 @@ BATCHES = {
     "InitVar": (lambda x: Computed(x, 2), lambda b: [b.x, b.mask, b.constant, hasattr(b, "unset")]),
     "data class and Mapping": (Fields, lambda b: [b.x, b["x"] is b.x]),
     "attrs": (Declared, lambda b: [b.x]),
-    "__dict__": (Plain, lambda b: [*b.parts["x"], b.log]),
-    "__slots__": (Slots, lambda b: [b.x, hasattr(b, "unset")]),
     "twice": (lambda x: {"x": x, "y": (x,)}, lambda b: [b["x"]]),
     "expanded": (lambda x: [x[:1].expand(4, 2)], list),
     "packed": (lambda x: pack_sequence(list(x)), lambda b: [b.data, b.batch_sizes.is_cpu]),
@@ -210,7 +199,7 @@ HUGGING_FACE = {
     "ModelOutput": (model_output, lambda b: [b[0], b["x"] is b.x]),
 }
 ALL = BATCHES | HUGGING_FACE
-PICKLABLE = [kind for kind in BATCHES if kind != "own __dict__"]  # pickle separates the two
+PICKLABLE = [kind for kind in BATCHES if kind not in ("own __dict__", "MappingProxyType")]
 X = torch.arange(8.0).view(4, 2)
 
 
@@ -305,7 +294,7 @@ def test_dp_splits_the_lists_of_samples_in_any_container():
     assert (share, share.tag) == (samples[2:], "tag")
 
 
-@pytest.mark.parametrize("kind", ["__slots__", "attrs", "deque", "frozen"])
+@pytest.mark.parametrize("kind", ["attrs", "deque", "frozen"])
 def test_checksums_tell_batches_apart(kind):
     assert digest(make(kind)) == digest(make(kind)) != digest(BATCHES[kind][0](X + 1))
 
@@ -313,6 +302,12 @@ def test_checksums_tell_batches_apart(kind):
 def test_a_tensor_that_occurs_twice_stays_one():
     moved = to_device(make("twice"), "meta")
     assert moved["x"] is moved["y"][0] and len(tensors_in(moved)) == 2
+
+
+def test_any_other_object_is_passed_as_it_is():
+    node = Node(X)
+    moved = to_device({"nodes": [node], "labels": {node: X}}, "meta")
+    assert moved["nodes"][0] is node and moved["labels"][node].is_meta and node.x is X
 
 
 def test_only_data_is_searched_and_cycles_and_long_chains_end():

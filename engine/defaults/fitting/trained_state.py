@@ -7,6 +7,7 @@ from torch import nn
 
 from engine import comm
 from engine.data.dealing import ordering_of
+from engine.loop.non_persistent import NonPersistentBuffers, merged
 from engine.parallel import Strategy, full_state_dict
 from engine.parallel.wrappers import named_parameters, plain_name
 from engine.solver.groups import mark_as_trained
@@ -33,6 +34,7 @@ class TrainedState:
     requires_grad: dict[str, bool]
     training: dict[str, bool]
     buffers: list[str]
+    non_persistent: dict[str, Any]
     groups: list[dict[str, Any]] | None = None
     optimizer_state: dict[int, Any] | None = None
     scheduler_state: dict[str, Any] | None = None
@@ -52,6 +54,7 @@ class TrainedState:
             {name: parameter.requires_grad for name, parameter in parameters.items()},
             {name: module.training for name, module in _named_modules(model)},
             trainer.checkpointer.resized_buffers(),
+            merged(comm.all_gather(trainer._non_persistent.state_dict())),
         )
         if given.is_copy or strategy.sharded:
             state.groups = groups_by_name(optimizer, model)
@@ -63,13 +66,14 @@ class TrainedState:
 
     def load_into(self, given: FitArguments) -> None:
         model, optimizer = given.model, given.optimizer
-        Strategy().replace_buffers(model, {name: self.weights[name] for name in self.buffers})
+        Strategy().replace_buffers(model, {name: self.weights.get(name) for name in self.buffers})
         if unknown := self.weights.keys() - Strategy().model_shapes(model).keys():
             raise InputError(
                 f"A hook added {first_few(sorted(unknown))} to the ranks' copies of the model. Add "
                 "the same to yours, and load the run's model_final.pth."
             )
         Strategy().load_model_state(model, self.weights)
+        NonPersistentBuffers(model).load_state_dict(self.non_persistent)
         parameters = named_parameters(model)
         for name, parameter in parameters.items():
             parameter.requires_grad_(self.requires_grad[name])

@@ -48,6 +48,9 @@ class _StageModule(nn.Module):
         self._in_place = any(map(may_work_in_place, layers[0].modules()))
 
     def forward(self, *tensors: torch.Tensor, labels: Any = None, factor: Any = None) -> Any:
+        if self.infers_shapes and self.inputs is None:  # torch 2.14 passes uninitialized memory
+            for tensor in tensors:
+                tensor.data.zero_()
         self._isolate_shape_inference()
         # A stage's input is a leaf of its graph, and autograd forbids changing a leaf in place.
         given = iter([t.clone() if self._in_place and t.requires_grad else t for t in tensors])

@@ -9,7 +9,7 @@ from engine.utils import InputError, read_text, report_progress
 
 from ..vision.images import find_images
 from ..vision.names import IMAGE_FOLDERS, first_few
-from .annotations import Annotations
+from .annotations import Annotations, warn_once
 from .entries import errors_at, field, read_json
 from .image_search import ImageSearch
 from .limits import MAX_CLASS_DIGITS, MAX_MISSING, MAX_PATH_LENGTH, MAX_SPLIT_BYTES, MAX_YOLO_BYTES
@@ -94,6 +94,8 @@ def _locate(source: str, written: str, roots: list[str]) -> str:
     for suffix in (written, *(one for one in suffixes if one not in IMAGE_FOLDERS)):
         for root in roots:
             if os.path.exists(path := os.path.normpath(os.path.join(root, suffix))):
+                if suffix.strip("./") != written.strip("./"):
+                    warn_once(f"{source} names {written}, which does not exist. Using {path}.")
                 return path
     raise InputError(
         f"{source} names {written}, which is not in {' or '.join(dict.fromkeys(roots))}. Correct "

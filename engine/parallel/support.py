@@ -1,0 +1,40 @@
+"""Refuses the parameters that a strategy cannot distribute."""
+
+from torch import nn
+
+from engine.utils import InputError
+from engine.utils.errors import first_few
+from engine.utils.layouts import is_strided
+
+from .lazy import lazy_names
+from .wrappers import named_parameters
+
+
+def require_distributable(model: nn.Module, strategy: str, sharded: bool) -> None:
+    """Raise if several ranks could not train `model` as one process does."""
+    if names := lazy_names(model):
+        raise InputError(
+            f"The lazy tensors {first_few(names)} have no shape yet, so the ranks cannot share "
+            "them. Call their modules on a batch when you build the model, or run one rank "
+            "(--num-gpus 1)."
+        )
+    by_address: dict[object, tuple[str, nn.Parameter]] = {}
+    for name, parameter in named_parameters(model).items():
+        if not is_strided(parameter) and parameter.requires_grad:
+            raise InputError(
+                f"{name} is a sparse tensor, which torch cannot train on several ranks. Make it "
+                "dense, or run one rank (--num-gpus 1)."
+            )
+        # Subclasses, such as DTensors and fake tensors, have no address.
+        if sharded and type(parameter) is nn.Parameter and is_strided(parameter):
+            address = parameter.data_ptr() if parameter.numel() else 0
+            other, first = by_address.setdefault(address, (name, parameter))
+            if (
+                address
+                and first is not parameter
+                and (first.requires_grad or parameter.requires_grad)
+            ):
+                raise InputError(
+                    f"{other} and {name} share their memory, but {strategy} updates each by "
+                    "itself. Make them one parameter, or set PARALLEL.STRATEGY ddp."
+                )
