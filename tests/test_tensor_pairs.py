@@ -1,11 +1,11 @@
 """Every kind of tensor with every feature gives a plain loop's result, or is refused."""
 
 import random
+import re
 from pathlib import Path
 
 import pytest
 
-from tests.parallel.training import Checks
 from tests.runs import two_gpus
 from tests.tensor_kinds import KINDS
 from tests.tensor_pairs import (
@@ -17,7 +17,7 @@ from tests.tensor_pairs import (
     refusal,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:Validating sparse tensor")
+pytestmark = pytest.mark.filterwarnings("ignore:Validating sparse tensor", "ignore:Sparse CSR")
 
 # The key that each message must name. It must also name the tensor, which is always called `odd`.
 REFUSED = {
@@ -104,40 +104,37 @@ def test_the_docs_list_the_keys_of_the_refused_pairs():
     assert [key for key in (REFUSED | REFUSED_ON_RANKS).values() if key not in table] == []
 
 
-checks = Checks(2)
+def train_each(folder, strategy, cases):
+    for index, (kind, wanted) in enumerate(cases):
+        if features := on_ranks(kind, strategy, wanted):
+            print(kind, features)  # the last one printed is the one that failed
+            assert_as_plain_loop(folder / str(index), kind, features)
 
 
-@checks.each(*(f"{kind}-{strategy}" for kind in KINDS for strategy in STRATEGIES))
-def two_ranks(folder, case):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_two_ranks(strategy, run_ranks, tmp_path):
     """Low precision and clipping each tensor would hide an error in the average."""
-    (kind, strategy), rng = case.split("-"), random.Random(case)
-    features = [rng.choice([None, *CHOICES[0]]), rng.choice([None, "accumulation"])]
-    features += ["weight decay", "clipping by full_model", "EMA", "gradient norms"]
-    features += {"dp": ["gloo", "broadcast buffers"], "zero": ["recomputing"]}.get(strategy, [])
-    if features := on_ranks(kind, strategy, features):
-        assert_as_plain_loop(folder, kind, features)
+    rng = random.Random(strategy)
+    always = ["weight decay", "clipping by full_model", "EMA", "gradient norms"]
+    always += {"dp": ["gloo", "broadcast buffers"], "zero": ["recomputing"]}.get(strategy, [])
+    cases = [
+        (kind, [rng.choice([None, *CHOICES[0]]), rng.choice([None, "accumulation"]), *always])
+        for kind in KINDS
+    ]
+    run_ranks(train_each, 2, tmp_path, strategy, cases)
 
 
-@checks.each(*map("-".join, REFUSED_ON_RANKS))
-def refused_on_two_ranks(folder, case):
-    kind, *features = case.split("-")
-    message = refusal(folder, kind, features)
-    assert ".odd" in message or ".other" in message or ".scalar" in message
-    assert REFUSED_ON_RANKS[(kind, *features)] in message
+def test_refusals_on_two_ranks(run_ranks, tmp_path):
+    def messages():
+        return [refusal(tmp_path, kind, features) for kind, *features in REFUSED_ON_RANKS]
+
+    for own in run_ranks(messages, 2):
+        for message, key in zip(own, REFUSED_ON_RANKS.values(), strict=True):
+            assert re.search(r"layers\.[12]\.(odd|other|scalar)", message) and key in message
 
 
-test_two_ranks = checks.as_test()
-all_triples = Checks(2)
-
-
-@all_triples.each(*(f"{kind}-{strategy}" for kind in KINDS for strategy in STRATEGIES))
-def each_feature(folder, case):
-    kind, strategy = case.split("-")
-    for feature in FEATURES:
-        if features := on_ranks(kind, strategy, [feature]):
-            assert_as_plain_loop(folder / feature, kind, features)
-
-
-test_each_feature_under_each_strategy = pytest.mark.slow(
-    pytest.mark.timeout(3600)(all_triples.as_test())
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_feature_under_each_strategy(kind, strategy, run_ranks, tmp_path):
+    run_ranks(train_each, 2, tmp_path, strategy, [(kind, [feature]) for feature in FEATURES])
