@@ -18,6 +18,8 @@ from tests.parallel.training import config, final, own_shares
 from tests.tensor_kinds import Net, batches, with_dense_gradients
 
 SEED, STEPS, RATE, DECAY, AVERAGING = 3, 4, 0.2, 0.1, 0.6
+# At the default scale, a rank's half of a batch may overflow where the whole batch does not.
+LOSS_SCALE = 1024.0
 LIMITS = {"value": 0.01, "norm": 0.02, "full_model": 0.05}  # low enough to act at every step
 
 
@@ -74,7 +76,7 @@ def plain_loop(name, features, device="cpu", change=lambda model: model):
     else:
         optimizer = torch.optim.SGD(trained, RATE, 0.9, weight_decay=decay, foreach=False)
     low = next((getattr(torch, each) for each in ("bfloat16", "float16") if each in features), None)
-    scaler = torch.amp.GradScaler(device, enabled=low == torch.float16)
+    scaler = torch.amp.GradScaler(device, LOSS_SCALE, enabled=low == torch.float16)
     average = [
         p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True) for p in trained
     ]
@@ -130,6 +132,8 @@ class Trainer(SimpleTrainer):
         torch.manual_seed(SEED + comm.get_rank())
         model = Parts.prepare_model(cfg, training=True)
         optimizer, precision = build_optimizer(cfg, model), build_precision(cfg)
+        if precision.scaler:
+            precision.scaler = torch.amp.GradScaler(device, LOSS_SCALE)
         super().__init__(model, loader, optimizer, accumulate_steps=count, precision=precision)
         self.checkpointer = DetectionCheckpointer(model, folder, trainer=weakref.proxy(self))
         self.register_hooks(
