@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.runs import two_gpus
-from tests.tensor_kinds import KINDS
+from tests.tensor_kinds import KINDS, Net
 from tests.tensor_pairs import (
     CHOICES,
     FEATURES,
@@ -120,6 +120,10 @@ def test_two_ranks(strategy, run_ranks, tmp_path):
     cases = [
         (kind, [rng.choice([None, *CHOICES[0]]), rng.choice([None, "accumulation"]), *always])
         for kind in KINDS
+        # On the CPU, dp is ddp. Its run serves to test DDP's options.
+        if strategy != "dp"
+        or any(True for _ in Net(kind).buffers())
+        or kind in ("Complex", "Sliced")
     ]
     run_ranks(train_each, 2, tmp_path, strategy, cases)
 

@@ -182,7 +182,7 @@ FAULTS = [name for name in vars(Chaos) if name[0] != "_" and name != "strike"]
 @pytest.mark.parametrize(
     "faults",
     [
-        ["closed_pipe", "full_disk_for_logs", "edited_config", "kill_of_the_job", "signal_to_save"],
+        ["full_disk_for_logs", "kill_of_the_job", "signal_to_save"],
         pytest.param(
             random.Random(0).choices(FAULTS, k=int(os.environ.get("CHAOS_FAULTS", 300))),
             marks=[pytest.mark.slow, pytest.mark.timeout(7200)],

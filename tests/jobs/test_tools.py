@@ -22,7 +22,7 @@ def top1(folder):
     ]
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 8])
+@pytest.mark.parametrize("ranks", [1, pytest.param(8, marks=pytest.mark.slow)])
 def test_the_quick_start_learns_the_digits_without_a_warning(train_net, tmp_path, ranks):
     output = train_net(*QUICK_START, "--num-gpus", ranks, "OUTPUT_DIR", tmp_path)
     assert top1(tmp_path) >= 97
@@ -46,6 +46,7 @@ def test_the_plain_loop_trains_and_resumes_to_the_trainers_weights(new_run):
     assert_rising(plain)
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_everything_and_trains_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "output", "tests")

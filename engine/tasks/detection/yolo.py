@@ -1,5 +1,6 @@
 """Finds the classes and the images of a YOLO data set, from its `data.yaml` or its folder."""
 
+import logging
 import os
 import re
 from typing import Any
@@ -9,12 +10,14 @@ from engine.utils import InputError, read_text, report_progress
 
 from ..vision.images import find_images
 from ..vision.names import IMAGE_FOLDERS, first_few
-from .annotations import Annotations, warn_once
+from .annotations import Annotations
 from .entries import errors_at, field, read_json
 from .image_search import ImageSearch
 from .limits import MAX_CLASS_DIGITS, MAX_MISSING, MAX_PATH_LENGTH, MAX_SPLIT_BYTES, MAX_YOLO_BYTES
 from .repairs import REPEATED
 from .yolo_labels import YoloLabels
+
+logger = logging.getLogger(__name__)
 
 _VALIDATION = ("val", "valid", "validation")
 
@@ -95,7 +98,7 @@ def _locate(source: str, written: str, roots: list[str]) -> str:
         for root in roots:
             if os.path.exists(path := os.path.normpath(os.path.join(root, suffix))):
                 if suffix.strip("./") != written.strip("./"):
-                    warn_once(f"{source} names {written}, which does not exist. Using {path}.")
+                    logger.info("%s names %s. Reading %s.", source, written, path)
                 return path
     raise InputError(
         f"{source} names {written}, which is not in {' or '.join(dict.fromkeys(roots))}. Correct "
