@@ -1,6 +1,7 @@
 """The training loop and the training step."""
 
 import functools
+import inspect
 import logging
 import operator
 import time
@@ -15,29 +16,26 @@ from torch.optim import LBFGS, Optimizer
 
 from engine import comm
 from engine.checkpoint.resized import initial_shapes
-from engine.data.feed import make_feed
+from engine.data.feed import Feed, make_feed
 from engine.events import EventStorage, get_event_storage
 from engine.launcher.failure import set_iteration
 from engine.launcher.watchdog import Phase, current_timeouts, set_timeouts, watched_as
 from engine.loop import saved_state
-from engine.loop.data_failure import LoadGuard
 from engine.loop.dispatcher import HookDispatcher
 from engine.loop.hook_base import HookBase, check_hook
-from engine.loop.non_persistent import NonPersistentBuffers
+from engine.loop.inner_trainer import share_attributes
+from engine.loop.own_loop import Event, OwnLoop, loop_event
 from engine.loop.state import StepResult, TrainState
-from engine.loop.step_start import StepStart
+from engine.loop.step_context import ModelStepContext, StepContext
 from engine.loop.stop import StopController, is_agreed
 from engine.modeling.modes import TrainingModes
 from engine.parallel import Objective, Strategy, strategy_of, unwrap_model
 from engine.parallel.calling import LossWeight, own_loss_weight
 from engine.parallel.lookup import distributed
 from engine.parallel.objective import TOTAL, Losses, LossNames
-from engine.parallel.sparse import copy_sparse_gradients
 from engine.parallel.weighting import weight_of
-from engine.protocols import Stateful
 from engine.solver import Precision
 from engine.solver.compatibility import GradientCheck
-from engine.solver.freezing import Freezing
 from engine.solver.optimizer_state import OptimizerState
 from engine.solver.optimizers import step_with_closure
 from engine.utils import InputError, report_progress
@@ -79,6 +77,7 @@ class TrainerBase:
     epoch: int = _view("epoch")
     finished_epochs: int = _view("finished_epochs")
     unfinished_hook: str = _view("unfinished_hook")
+    _inner: "SimpleTrainer | None" = None  # see `_trainer`
 
     def __init__(self) -> None:
         self.start_iter = self.max_iter = 0
@@ -97,11 +96,34 @@ class TrainerBase:
         self._saved_state = saved_state.SavedState(
             self._train_state, self._dispatcher, self._stopping
         )
+        self._own_loop = OwnLoop(weakref.proxy(self))
+        self._outer = weakref.ref(self)
+        self._steps = StepContext()
+        if self._inner:
+            self._inner._connect()
 
     @functools.cached_property
     def _train_state(self) -> TrainState:
         """Lets a subclass assign `self.epoch` before `__init__`, which then resets it."""
         return TrainState()
+
+    @property
+    def _trainer(self) -> Any:
+        """The trainer that makes the steps, if a subclass has built one. See `inner_trainer`."""
+        return vars(self)["_trainer"] if "_trainer" in vars(self) else self._default_inner()
+
+    @_trainer.setter
+    def _trainer(self, inner: Any) -> None:
+        vars(self)["_trainer"] = inner
+        if isinstance(inner, SimpleTrainer):
+            if "_hooks" not in vars(self):
+                TrainerBase.__init__(self)
+            share_attributes(self, inner, of_the_loop=vars(TrainerBase()))
+            self._inner = inner
+            inner._connect()
+
+    def _default_inner(self) -> "SimpleTrainer":
+        raise AttributeError("_trainer")
 
     def register_hooks(self, hooks: Iterable[HookBase | None]) -> None:
         """Add `hooks`, skipping any None. They run by priority, then in this order."""
@@ -117,21 +139,15 @@ class TrainerBase:
 
     def train(self, start_iter: int, max_iter: int) -> Any:
         """Run the iterations from `start_iter` up to, but not including, `max_iter`."""
-        self.start_iter, self.max_iter, self.error = start_iter, max_iter, None
-        self.storage = EventStorage()
-        self._go_to_iteration(start_iter)
-        with self._training_context():
+        self.start_iter, self.max_iter, self.storage = start_iter, max_iter, EventStorage()
+        with self._own_loop.suspended(), self._training_context():
             try:
-                self._begin()
+                self._begin(self.before_train, max_iter)
                 while self.finished_iter < self._stopping.last_iter:
-                    self._go_to_iteration(self.finished_iter + 1)
-                    self._close_step(self._take_step())
-                    self._stopping.poll()
-                    self._share_losses_if_due()
-                    self.after_step()
-                    self._stopping.end_step()
-                self._go_to_iteration(self.finished_iter + 1)
-                self._stopping.pending = None  # it must not stop a run that resumes from here
+                    self._open_step(self.finished_iter + 1, self.before_step)
+                    result = self._steps.run(self.run_step)
+                    self._close_step(result, self.after_step)
+                self._end()
             except BaseException as error:
                 self.on_exception(error)
                 raise
@@ -144,14 +160,17 @@ class TrainerBase:
 
     @contextmanager
     def _training_context(self) -> Iterator[None]:
+        self.error = None
+        self._go_to_iteration(self.start_iter)
         set_timeouts(usual=self.watchdog_timeout)
-        with self.storage, self._stopping.catching_signals(), watched_as(Phase.STEPS):
+        signals = self._stopping.catching_signals()
+        with self.storage, signals, watched_as(Phase.STEPS), self._steps.training():
             yield
 
-    def _begin(self) -> None:
+    def _begin(self, before_train: Event, max_iter: int) -> None:
         ensure_logger(comm.get_rank())
         logger.info("Training from iteration %d to %d.", self.start_iter, self.max_iter)
-        self._dispatcher.start(self._hooks)
+        self._dispatcher.start(self._hooks, weakref.proxy(self))
         # A writer on rank 0 alone, such as that of LOG_PERIOD, needs all ranks to share losses.
         by_rank = comm.all_gather({hook.loss_period for hook in self._hooks if hook.loss_period})
         self._loss_periods = {_LONGEST_LOSS_PERIOD}.union(*by_rank)
@@ -160,33 +179,32 @@ class TrainerBase:
         comm.synchronize()  # no hook may write to the folder while rank 0 moves an earlier run
         self._saved_state.correct_shared_hooks(_model_of(self))
         self._saved_state.restore_metrics(self.storage)
-        self.before_train()
-        self._prepare_steps()
+        before_train()
+        self._steps.prepare()
         self._saved_state.restore_random_state()
-        self._stopping.start(self.max_iter)
+        self._stopping.start(max_iter)
         if self.unfinished_hook:
             self._complete_after_step()
 
     def _complete_after_step(self) -> None:
         """Run the rest of the `after_step` in which the checkpoint was saved, as for evaluation."""
         self._go_to_iteration(self.finished_iter)
+        self._train_state.step_finished = True
         self.after_step()
         self.unfinished_hook = ""
         self._stopping.end_step()
-
-    def _take_step(self) -> StepResult | None:
-        self.before_step()
-        return self.run_step()
-
-    def _prepare_steps(self) -> None:
-        """Do a subclass's setup that draws random numbers, before the saved ones are restored."""
 
     def _go_to_iteration(self, iteration: int) -> None:
         state = self._train_state
         state.iter = self.storage.iter = iteration
         state.step_finished, self.step_result = False, None
 
-    def _close_step(self, result: StepResult | None) -> None:
+    def _open_step(self, iteration: int, before_step: Event) -> None:
+        self._go_to_iteration(iteration)
+        self._steps.open(before_step)
+
+    def _close_step(self, result: StepResult | None, after_step: Event) -> None:
+        self._steps.close()
         self._train_state.step_finished = True
         report_progress()
         # `SimpleTrainer.run_step` has recorded its own result. One from an override replaces it.
@@ -195,6 +213,14 @@ class TrainerBase:
             self.storage.losses.discard(self.iter)
             losses = _copies(result.losses)
             self.storage.losses.add(self.iter, losses, result.data_time, result.weight)
+        self._stopping.poll()
+        self._share_losses_if_due()
+        after_step()
+        self._stopping.end_step()
+
+    def _end(self) -> None:
+        self._go_to_iteration(self.finished_iter + 1)
+        self._stopping.pending = None  # it must not stop a run that resumes from here
 
     def _share_losses_if_due(self) -> None:
         done, is_last = self.iter + 1, self.is_last_step
@@ -204,9 +230,11 @@ class TrainerBase:
 
     # The events
 
+    @loop_event
     def before_train(self) -> None:
         self._dispatcher.dispatch("before_train")
 
+    @loop_event
     def before_step(self) -> None:
         state = self._train_state
         if state.epoch != state.finished_epochs:
@@ -217,9 +245,9 @@ class TrainerBase:
     def after_backward(self) -> None:
         self._dispatcher.dispatch("after_backward")
 
+    @loop_event
     def after_step(self) -> None:
         state = self._train_state
-        state.step_finished = True  # a subclass's own loop does not call `_close_step`
         event = "after_step" if state.epoch == state.finished_epochs else "after_step_and_epoch"
         if state.unfinished_hook:
             self._dispatcher.dispatch_from(state.unfinished_hook, event)
@@ -240,7 +268,11 @@ class TrainerBase:
             with comm.collectives_disabled():
                 self._dispatcher.run_despite_errors(calls, error)
 
+    @loop_event
     def after_train(self) -> None:
+        self._run_after_train()
+
+    def _run_after_train(self) -> None:
         remaining = iter(self._dispatcher.calls["after_train"])
         try:
             if self.error is None:
@@ -292,36 +324,43 @@ class TrainerBase:
 
         A run that resumes from it starts with that `after_step`.
         """
-        self.unfinished_hook = self._dispatcher.running
-        try:
+        with self._dispatcher.marking_unfinished(self._train_state):
             self._dispatcher.dispatch("secure_progress")
-        finally:
-            self._dispatcher.running, self.unfinished_hook = self.unfinished_hook, ""
         comm.synchronize()
 
     # Saving and loading
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's state. A subclass may add entries, which are saved for each rank."""
-        return self._saved_state.build(self._stateful_components(), self.storage, _model_of(self))
+        if self._is_inner():  # the outer trainer saves all that the two share
+            return {"iteration": self.finished_iter}
+        state = self._saved_state.build(self._steps.components(), self.storage, _model_of(self))
+        return state | ({"_trainer": self._inner.state_dict()} if self._inner else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a saved state. Continue with `train(trainer.iter + 1, max_iter)`."""
-        self._saved_state.load(state_dict, self._stateful_components(), _model_of(self))
+        """Load a state, even Detectron2's. Continue with `train(trainer.iter + 1, max_iter)`."""
+        if self._is_inner() and self.resumed and "ranks" not in state_dict:
+            return
+        steps = getattr(self, "accumulate_steps", 1)
+        self._saved_state.load(state_dict, self._steps.components(), _model_of(self), steps)
         self.resumed = True
         self._saved_state.restore_hooks(_model_of(self))
+        if self._inner and not self._is_inner() and "_trainer" in state_dict:
+            self._inner.load_state_dict(state_dict["_trainer"])
 
     def gather_state_dict(self) -> dict[str, Any]:
         """Return `state_dict()`, on rank 0 with the state of all ranks. All must call this."""
         self.storage.losses.share()
-        return saved_state.gather_ranks(self.state_dict(), _model_of(self))
+        shared = TrainerBase.state_dict(self._outer() or self) if self._is_inner() else {}
+        state = shared | self.state_dict() if shared else self.state_dict()
+        return saved_state.gather_ranks(state, _model_of(self))
 
     def scatter_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Return a gathered state with this rank's values in the entries that a subclass added."""
         return saved_state.scatter_ranks(state_dict, _model_of(self))
 
-    def _stateful_components(self) -> dict[str, Stateful]:
-        return {}
+    def _is_inner(self) -> bool:
+        return self._outer() not in (self, None)
 
 
 class SimpleTrainer(TrainerBase):
@@ -339,7 +378,13 @@ class SimpleTrainer(TrainerBase):
         precision: float32 by default.
         loss_weight: returns how many terms the mean loss has on a batch, such as its tokens. By
             default it is the model's method of that name.
+
+    Attributes:
+        moves_batches: a subclass whose model moves its input to the device may set this to False.
     """
+
+    moves_batches = True
+    _steps: ModelStepContext
 
     def __init__(
         self,
@@ -373,18 +418,20 @@ class SimpleTrainer(TrainerBase):
         self.precision = precision or Precision()
         self.accumulate_steps = accumulate_steps
         self.gather_metric_period = gather_metric_period
-        self._step_start = StepStart(weakref.proxy(self), self._train_state, self._dispatcher)
-        self._loading = LoadGuard(self._stopping, self._step_start)
-        self._data_loader_iter = make_feed(data_loader, device_of(model), guard=self._loading)
+        self._feed = self._make_feed(data_loader)
         self._optimizers = OptimizerState(self.objectives, self.strategy, model)
-        self._freezing = Freezing(model, self._optimizers, self._stopping.require_same_freezing)
         self._loss_names = LossNames()
         self._gradient_check = GradientCheck(model)
-        self._non_persistent = NonPersistentBuffers(model)
         initial_shapes(unwrap_model(model))  # a checkpointer may be built after training
+        self._connect()
+
+    def _connect(self) -> None:
+        """Build the parts that refer to the loop, which is the outer trainer's if there is one."""
+        self._steps = ModelStepContext(weakref.proxy(self._outer()))
+        self._feed.guard = self._steps.loading
 
     def run_step(self) -> StepResult | None:
-        self._freezing.update()  # an override, or a subclass's own loop, may have changed flags
+        self._steps.freezing.update()  # an override may have changed flags
         started = time.perf_counter()
         micro_batches = self.next_batches(self.accumulate_steps)
         data_time = time.perf_counter() - started
@@ -409,7 +456,7 @@ class SimpleTrainer(TrainerBase):
 
         If one fails to load on any rank, the run is saved as it was after the previous step.
         """
-        return self._loading.load_together(self._data_loader_iter, count)
+        return self._steps.loading.load_together(self._feed, count)
 
     def _compute_gradients(self, micro_batches: list[Any]) -> Losses:
         objective = self.objective
@@ -442,12 +489,29 @@ class SimpleTrainer(TrainerBase):
 
     @property
     def data_loader(self) -> Any:
-        return self._data_loader_iter.loader
+        return self._feed.loader
 
     @data_loader.setter
     def data_loader(self, data_loader: Iterable[Any]) -> None:
-        device, epoch = device_of(self.model), self.finished_epochs
-        self._data_loader_iter = make_feed(data_loader, device, epoch, self._loading)
+        self._feed = self._make_feed(data_loader)
+        self._feed.guard = self._steps.loading
+
+    @property
+    def _data_loader_iter(self) -> Iterator[Any]:
+        """The batches, for a subclass's `run_step`."""
+        return self._feed
+
+    @_data_loader_iter.setter
+    def _data_loader_iter(self, batches: Iterator[Any]) -> None:
+        variables = inspect.getgeneratorlocals(batches) if inspect.isgenerator(batches) else {}
+        # `iter(self.data_loader)` would hide the loader's position, so it stands for the loader.
+        is_of_loader = variables.get("self") is self._feed.loader
+        if batches is not self._feed:
+            self.data_loader = self._feed.loader if is_of_loader else batches
+
+    def _make_feed(self, data_loader: Iterable[Any]) -> Feed:
+        device = device_of(self.model) if self.moves_batches else None
+        return make_feed(data_loader, device, self.finished_epochs)
 
     def reset_data_loader(self, data_loader_builder: Callable[[], Iterable[Any]]) -> None:
         """Continue with the loader that `data_loader_builder()` returns."""
@@ -466,51 +530,6 @@ class SimpleTrainer(TrainerBase):
     ) -> None:
         """Record losses in the current storage, without reading them from the device."""
         get_event_storage().losses.add(cur_iter, _copies(loss_dict, prefix), data_time)
-
-    @contextmanager
-    def _training_context(self) -> Iterator[None]:
-        self._freezing.start()
-        workers = self._loading.dead_workers
-        with (
-            self._optimizers.training(),
-            super()._training_context(),
-            workers.postponed(),
-            self._step_start.training(),
-        ):
-            yield
-
-    def _prepare_steps(self) -> None:
-        self._freezing.undo_repeated_changes()
-        copy_sparse_gradients(self.model)
-        self.strategy.warm_up(self.model)
-        self._data_loader_iter.start()
-        self.ranks_share_epochs = self._data_loader_iter.ends_epochs_together()
-        self._steps_before_comparing = self._data_loader_iter.steps_before_comparing()
-
-    def _take_step(self) -> StepResult | None:
-        if self.iter - self.start_iter == self._steps_before_comparing:
-            self._data_loader_iter.compare_ranks(self.strategy.mesh)
-        self._step_start.record()
-        self.before_step()
-        self._freezing.update()
-        self._modes.keep_eval_parts()
-        self._data_loader_iter.mark()
-        return self._loading.run(self.run_step)
-
-    def _close_step(self, result: StepResult | None) -> None:
-        self._train_state.finished_epochs = self._data_loader_iter.epoch
-        super()._close_step(result)
-
-    def _stateful_components(self) -> dict[str, Stateful]:
-        return {
-            "requires_grad": self._freezing,
-            "optimizers": self._optimizers,
-            "precision": self.precision,
-            "loss_names": self._loss_names,
-            "modes": self._modes,
-            "data": self._data_loader_iter,
-            "non_persistent": self._non_persistent,
-        }
 
 
 class AMPTrainer(SimpleTrainer):
@@ -539,7 +558,15 @@ class AMPTrainer(SimpleTrainer):
         super().__init__(
             model, data_loader, optimizer, gather_metric_period, precision=mixed, **options
         )
-        self.grad_scaler = mixed.scaler
+
+    @property
+    def grad_scaler(self) -> Any:
+        """The gradient scaler, or None if the precision needs none."""
+        return self.precision.scaler
+
+    @grad_scaler.setter
+    def grad_scaler(self, scaler: Any) -> None:
+        self.precision.scaler = scaler
 
 
 def _model_of(trainer: TrainerBase) -> nn.Module | None:

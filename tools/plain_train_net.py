@@ -60,8 +60,12 @@ def train(cfg: CfgNode, resume: bool) -> dict[str, Any]:
     checkpointer.add_checkpointable("periodic", periodic)
     if hasattr(loader, "state_dict"):
         checkpointer.add_checkpointable("loader", loader)
+    rates = list(scheduler.base_lrs)
     extras = checkpointer.resume_or_load(cfg.MODEL.WEIGHTS, resume=resume)
     start_iter = extras["iteration"] + 1 if checkpointer.resumed else 0
+    if scheduler.base_lrs != rates:  # the optimizer came back as saved, but the config's rates win
+        scheduler.base_lrs = rates
+        scheduler.step(scheduler.last_epoch)
 
     writers = default_writers(cfg.OUTPUT_DIR, max_iter) if comm.is_main_process() else []
     for writer in writers:

@@ -2,8 +2,14 @@
 
 from fvcore.common.checkpoint import Checkpointer
 
-from .checkpointer import DetectionCheckpointer
+from .checkpointer import DetectionCheckpointer, SaveOptions
 from .periodic import PeriodicCheckpointer
 from .sources import read_metadata
 
-__all__ = ["Checkpointer", "DetectionCheckpointer", "PeriodicCheckpointer", "read_metadata"]
+__all__ = [
+    "Checkpointer",
+    "DetectionCheckpointer",
+    "PeriodicCheckpointer",
+    "SaveOptions",
+    "read_metadata",
+]

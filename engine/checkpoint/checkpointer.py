@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from fvcore.common.checkpoint import Checkpointer
+from fvcore.common.checkpoint import Checkpointer, _IncompatibleKeys
 from torch import nn
 from torch.optim import Optimizer
 
@@ -31,6 +31,7 @@ from .frozen import FROZEN_KEY, FrozenWeights, LeftOut, left_out_of, with_placeh
 from .matching import match_weights
 from .resized import RESIZED_KEY, ResizedBuffers
 from .serialization import DEVICES_KEY, from_plain, record_devices, restore_devices, to_plain
+from .sharded import is_sharded
 from .sources import POINTER, Source, find_checkpoint, has_checkpoint, read_pointer
 from .tied import names_with_values, warn_if_untied
 from .writer import CheckpointWriter
@@ -98,6 +99,7 @@ class DetectionCheckpointer(Checkpointer):
         self._strategy = strategy_of(model)
         self._writer = CheckpointWriter(self.model)
         self._options = SaveOptions()
+        self._source, self._is_strict = Source(""), False  # see `_loading`
         self._save_frozen = save_frozen
         self._frozen = FrozenWeights(self.model, self._strategy)
         self._resized = ResizedBuffers(self.model, self._strategy)
@@ -242,7 +244,8 @@ class DetectionCheckpointer(Checkpointer):
         self.resumed = resumed = comm.broadcast(resume and self.has_checkpoint())
         # Resuming from a file of weights alone would silently restart the run at iteration 0.
         needed = "trainer" if "trainer" in self.checkpointables else "model"
-        found = find_checkpoint(self.save_dir if resume else "", path, self.path_manager, needed)
+        folder = self.save_dir if resume else ""
+        found = find_checkpoint(folder, path, self.path_manager, needed, self._read)
         if resume and not resumed and self.save_dir:
             logger.warning("There is no checkpoint in %s to resume: starting anew.", self.save_dir)
         extras = {}
@@ -267,7 +270,9 @@ class DetectionCheckpointer(Checkpointer):
             needed = bool(self._frozen.differing(left_out))
         else:  # the file is whole, but later ones should not have to be
             needed = not self._save_frozen and os.path.exists(path.partition("?")[0])
-        if comm.broadcast(needed) and (found := find_checkpoint("", path, self.path_manager)):
+        if not comm.broadcast(needed):
+            return
+        if found := find_checkpoint("", path, self.path_manager, read=self._read):
             self.restore(*found, [], strict=False)
             self._frozen.initial = None
 
@@ -289,7 +294,7 @@ class DetectionCheckpointer(Checkpointer):
         if not path:
             return {}
         source = Source.parse(path)
-        content = source.read(source.local_path(self.path_manager))
+        content = self._read(source, source.local_path(self.path_manager))
         return self.restore(source, content, checkpointables, strict=strict)
 
     def restore(
@@ -307,15 +312,16 @@ class DetectionCheckpointer(Checkpointer):
         on_saved_devices = functools.partial(
             restore_devices, devices=content.get(DEVICES_KEY, {}), home=device_of(self.model)
         )
-        if content.get("matching_heuristics") is True:
-            source = replace(source, matching_heuristics=True)
         if targets:  # a run's state is being loaded, so its weights are not the initial ones
             self.record_initial_weights()
             self._frozen.continue_from(content)
-        weights = with_placeholders(content, on_saved_devices("model", content["model"]))
-        self._resized.adopt(weights, content.get(RESIZED_KEY, []), strict)
-        self._load_weights(source, weights, strict)
-        for key, each in targets.items():
+        options = {"matching_heuristics": True} if source.matching_heuristics else {}
+        with self._loading(source, strict):
+            if incompatible := self._load_model(content | options):
+                self._log_incompatible_keys(incompatible)
+        # A trainer or a scheduler leaves alone an optimizer that has been loaded before it.
+        for key in sorted(targets, key=lambda key: not _can_load_first(targets[key], content[key])):
+            each = targets[key]
             state = on_saved_devices(key, from_plain(content[key], source.trusted))
             if isinstance(each, Optimizer):
                 self._strategy.load_optimizer_state(each, state)
@@ -330,6 +336,37 @@ class DetectionCheckpointer(Checkpointer):
             for key, value in content.items()
             if key not in {*WEIGHT_KEYS, "format_version", *targets}
         }
+
+    # Subclasses override fvcore's `_load_file` and `_load_model`, which take no options either.
+
+    @contextmanager
+    def _loading(self, source: Source, strict: bool = False) -> Iterator[None]:
+        self._source, self._is_strict = source, strict
+        try:
+            yield
+        finally:
+            self._source, self._is_strict = Source(""), False
+
+    def _read(self, source: Source, local_path: str, verify: bool = True) -> dict[str, Any]:
+        if getattr(self._load_file, "__func__", None) is _BUILT_IN_LOAD or is_sharded(local_path):
+            return source.read(local_path, verify)
+        with self._loading(source):
+            return source.read_with(self._load_file, local_path, verify)
+
+    def _load_file(self, f: str) -> dict[str, Any]:
+        """Return the content of a local file, with the weights under "model"."""
+        return replace(self._source, path=self._source.path or f).read(f)
+
+    def _load_model(self, checkpoint: Any) -> Any:
+        """Load the weights of a file's content into the model."""
+        by_suffix = checkpoint.get("matching_heuristics") is True
+        source = replace(self._source, matching_heuristics=by_suffix)
+        devices, home = checkpoint.get(DEVICES_KEY, {}), device_of(self.model)
+        weights = restore_devices("model", checkpoint["model"], devices, home)
+        weights = with_placeholders(checkpoint, weights)
+        self._resized.adopt(weights, checkpoint.get(RESIZED_KEY, []), self._is_strict)
+        self._load_weights(source, weights, self._is_strict)
+        return _IncompatibleKeys([], [], [])  # they have been reported
 
     def _load_weights(self, source: Source, weights: Mapping[str, Any], strict: bool) -> None:
         shapes = self._strategy.model_shapes(self.model)
@@ -368,7 +405,7 @@ class DetectionCheckpointer(Checkpointer):
             logger.warning("These did not load:\n%s", table)
 
 
-_BUILT_IN_SAVE = DetectionCheckpointer.save
+_BUILT_IN_SAVE, _BUILT_IN_LOAD = DetectionCheckpointer.save, DetectionCheckpointer._load_file
 
 
 def save_with(checkpointer: Checkpointer, name: str, options: SaveOptions, **extras: Any) -> None:
@@ -388,6 +425,11 @@ def save_with(checkpointer: Checkpointer, name: str, options: SaveOptions, **ext
             checkpointer.tag_last_checkpoint(os.path.basename(latest))
         if writes and options.on_written:
             options.on_written()
+
+
+def _can_load_first(owner: object, state: Any) -> bool:
+    """An optimizer that got more groups in training has to wait for the trainer to add them."""
+    return isinstance(owner, Optimizer) and len(owner.param_groups) == len(state["param_groups"])
 
 
 def _without_weights(owner: object, state: Any) -> Any:

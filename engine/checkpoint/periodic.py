@@ -78,9 +78,12 @@ class PeriodicCheckpointer:
                 remove(os.path.join(self.checkpointer.save_dir, f"{os.path.basename(each)}.pth"))
 
         options = dataclasses.replace(options, on_written=prune)
-        save_with(self.checkpointer, name, options, **extras)
+        self._save(name, options, **extras)
         # Only a file that was saved without `keep` is still to be removed.
         self._superseded = [name] if name in self._superseded and name not in self._kept else []
+
+    def _save(self, name: str, options: SaveOptions, **extras: Any) -> None:
+        save_with(self.checkpointer, name, options, **extras)
 
     def state_dict(self) -> dict[str, Any]:
         return {"kept": list(self._kept), "superseded": list(self._superseded)}

@@ -5,7 +5,7 @@ import os
 import re
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ from engine.utils.file_io import is_remote, list_folder
 from .archive import FORMAT_VERSION, read_checksum, verify_checksum
 from .serialization import from_plain
 from .sharded import INDEX, is_sharded, read_folder
-from .weight_files import read_weights
+from .weight_files import read_weights, separate_weights
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +81,14 @@ class Source:
             )
         return content
 
+    def read_with(
+        self, load: Callable[[str], Any], local_path: str, verify: bool
+    ) -> dict[str, Any]:
+        """Like `read`, with a function of the user's that loads the file."""
+        if verify:
+            verify_checksum(local_path, self.path)
+        return separate_weights(load(local_path), self.path)
+
     def _read_file(self, local_path: str, verify: bool) -> dict[str, Any]:
         check_members = verify and not verify_checksum(local_path, self.path)
         try:
@@ -94,6 +102,7 @@ class Source:
 
 
 _Found = tuple[Source, str, dict[str, Any]]  # with its local path and its content
+_Reader = Callable[..., dict[str, Any]]  # like `Source.read`
 
 
 def read_metadata(path: str) -> dict[str, Any]:
@@ -117,7 +126,11 @@ def read_pointer(folder: str) -> str:
 
 
 def find_checkpoint(
-    folder: str, path: str, path_manager: Any = PathManager, needed: str = "model"
+    folder: str,
+    path: str,
+    path_manager: Any = PathManager,
+    needed: str = "model",
+    read: _Reader = Source.read,
 ) -> tuple[Source, dict[str, Any]] | None:
     """Read the newest good checkpoint in `folder` or, if it has none, the file at `path`.
 
@@ -128,14 +141,14 @@ def find_checkpoint(
     """
     chosen = None
     if comm.is_main_process() and folder and has_checkpoint(folder):
-        chosen = _newest_good(folder, path_manager, needed)
+        chosen = _newest_good(folder, path_manager, needed, read)
     if comm.broadcast(bool(folder) and not is_remote(folder)):
         _compare_disks(folder, chosen, needed)
     if comm.is_main_process() and path and not chosen:
         source = Source.parse(path)
         local_path = source.local_path(path_manager)
-        chosen = source, local_path, source.read(local_path)
-    return _read_on_all_ranks(chosen)
+        chosen = source, local_path, read(source, local_path)
+    return _read_on_all_ranks(chosen, read)
 
 
 def refuse_checkpoint_elsewhere(folder: str, is_here: bool) -> None:
@@ -162,7 +175,7 @@ def _compare_disks(folder: str, chosen: _Found | None, needed: str) -> None:
     own = -1, ""
     if latest != comm.broadcast(latest) and latest:  # this is not rank 0's disk
         with suppress(InputError):
-            source, _, content = _newest_good(folder, PathManager, needed)
+            source, _, content = _newest_good(folder, PathManager, needed, Source.read)
             own = content.get("iteration", -1), _place(source.path)
     iteration, place = max(comm.all_gather(own))
     if chosen and place and iteration > chosen[2].get("iteration", -1):
@@ -177,7 +190,7 @@ def _place(path: str) -> str:
     return f"{path} on {socket.gethostname()} (rank {comm.get_rank()})"
 
 
-def _newest_good(folder: str, path_manager: Any, needed: str) -> _Found:
+def _newest_good(folder: str, path_manager: Any, needed: str, read: _Reader) -> _Found:
     """Read the checkpoint that `last_checkpoint` names or, failing that, the latest good one."""
     pointed = read_pointer(folder)
     faults = [] if pointed else [f"{os.path.join(folder, POINTER)} is empty or missing."]
@@ -190,7 +203,7 @@ def _newest_good(folder: str, path_manager: Any, needed: str) -> _Found:
                 continue
             path = source.local_path(path_manager)  # a failed download says nothing about the file
             try:
-                content = source.read(path)
+                content = read(source, path)
                 if needed not in content:
                     raise InputError(f"{source.path} holds no {needed}'s state.")
                 yield source, path, content
@@ -216,7 +229,9 @@ def _newest_good(folder: str, path_manager: Any, needed: str) -> _Found:
     return found
 
 
-def _read_on_all_ranks(chosen: _Found | None) -> tuple[Source, dict[str, Any]] | None:
+def _read_on_all_ranks(
+    chosen: _Found | None, read: _Reader
+) -> tuple[Source, dict[str, Any]] | None:
     """Read rank 0's chosen file on every rank. It is sent to the ranks that cannot see it."""
     offer = comm.broadcast(chosen and (chosen[0], chosen[1], _identity(chosen[1])))
     if offer is None:
@@ -233,11 +248,11 @@ def _read_on_all_ranks(chosen: _Found | None) -> tuple[Source, dict[str, Any]] |
             _send(path, ranks)
         content = chosen[2]
     elif lacking[comm.get_rank()]:
-        with tempfile.NamedTemporaryFile() as copy:
+        with tempfile.NamedTemporaryFile(suffix=os.path.splitext(path)[1]) as copy:
             _receive(copy, size=identity[0])
-            content = source.read(copy.name)
+            content = read(source, copy.name)
     else:
-        content = source.read(path, verify=False)
+        content = read(source, path, verify=False)
     comm.synchronize()  # rank 0 may now move the file
     return source, content
 

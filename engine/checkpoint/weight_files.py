@@ -68,7 +68,7 @@ def read_weights(
             raise InputError(f"Cannot read the weights {name}: {error.strerror}.") from None
         cause = str(error).partition("\n")[0][:200] or type(error).__name__
         raise InputError(f"{name} is cut short or damaged ({cause}). {_AGAIN}") from error
-    return _separate(content, name)
+    return separate_weights(content, name)
 
 
 def _load(path: str, name: str, trusted: bool, verify: bool) -> Any:
@@ -139,7 +139,7 @@ def _from_detectron(content: Any) -> Any:
     return {"model": weights, "__author__": "Caffe2", "matching_heuristics": True}
 
 
-def _separate(content: Any, name: str) -> dict[str, Any]:
+def separate_weights(content: Any, name: str) -> dict[str, Any]:
     """Separate the weights from the file's other entries."""
     if isinstance(content, torch.nn.Module):
         content = content.state_dict()
@@ -151,7 +151,7 @@ def _separate(content: Any, name: str) -> dict[str, Any]:
     for entry in _WEIGHT_ENTRIES:
         inner = content.get(entry)
         if isinstance(inner, torch.nn.Module) or _has_weights(inner):
-            return {**_without(content, [entry]), "model": _separate(inner, name)["model"]}
+            return {**_without(content, [entry]), "model": separate_weights(inner, name)["model"]}
     networks = [entry for entry, value in content.items() if _is_network(entry, value)]
     if len(networks) == 1:
         return {**_without(content, networks), "model": _as_tensors(content[networks[0]])}

@@ -6,10 +6,17 @@ from .counter_random import CounterRandom
 from .datasets import DatasetFromList
 from .loaders import TrainLoader as TrainLoader
 from .reuse import once_per_trainer
-from .samplers import InferenceSampler, RepeatFactorTrainingSampler, StreamSampler, TrainingSampler
+from .samplers import (
+    AspectRatioSampler,
+    InferenceSampler,
+    RepeatFactorTrainingSampler,
+    StreamSampler,
+    TrainingSampler,
+)
 from .summaries import is_shard, record_summary
 
 __all__ = [
+    "AspectRatioSampler",
     "CounterRandom",
     "DatasetCatalog",
     "DatasetFromList",

@@ -59,21 +59,16 @@ class Share:
         return make_feed(self, torch.device("cpu"))
 
 
-def make_feed(
-    loader: Iterable[Any],
-    device: torch.device,
-    epoch: int = 0,
-    guard: AbstractContextManager[None] | None = None,
-) -> "Feed":
+def make_feed(loader: Iterable[Any], device: torch.device | None, epoch: int = 0) -> "Feed":
     """Return the feed for `loader`.
 
     Args:
+        device: where batches are put; None leaves them where they are.
         epoch: where to start, for a loader that does not count epochs itself.
-        guard: a context to enter around the loading of each batch.
     """
     share = loader if isinstance(loader, Share) else Share(loader)
     kind = StreamFeed if isinstance(share.loader, TrainLoader) else EpochFeed
-    return kind(loader, share, device, epoch, guard or nullcontext())
+    return kind(loader, share, device, epoch)
 
 
 def length_of(loader: Any) -> int | None:
@@ -85,11 +80,15 @@ def length_of(loader: Any) -> int | None:
 
 
 class Feed:
-    """The batches of `loader`, without end, and the position among them."""
+    """The batches of `loader`, without end, and the position among them.
 
-    def __init__(self, loader: Any, guard: AbstractContextManager[None]) -> None:
+    Attributes:
+        guard: a context that is entered around the loading of each batch.
+    """
+
+    def __init__(self, loader: Any) -> None:
         self.loader = loader
-        self._guard = guard
+        self.guard: AbstractContextManager[None] = nullcontext()
         self._first_batches: FirstBatches | None = None  # if they may be another rank's too
 
     @property
@@ -132,7 +131,7 @@ class Feed:
         return self
 
     def __next__(self) -> Any:
-        with self._guard:
+        with self.guard:
             return self._load()
 
     def _load(self) -> Any:
@@ -146,6 +145,9 @@ class Feed:
         """Return to the marked position, after a batch may have failed to load."""
         raise NotImplementedError
 
+    def pass_over(self, batches: int) -> None:
+        """Start after this many `batches` of each rank, if the loader can without loading them."""
+
     def state_dict(self) -> State:
         """Return the position. Its `inexact`, if any, says why a resume from it is not exact."""
         raise NotImplementedError
@@ -157,10 +159,8 @@ class Feed:
 class StreamFeed(Feed):
     """A `TrainLoader` is already endless, has a position, and moves its batches to the device."""
 
-    def __init__(
-        self, loader: Any, share: Share, device: torch.device, epoch: int, guard: Any
-    ) -> None:
-        super().__init__(loader, guard)
+    def __init__(self, loader: Any, share: Share, device: torch.device | None, epoch: int) -> None:
+        super().__init__(loader)
         self._stream: TrainLoader = share.loader
         self._stream.device = device
         self._iterator: Iterator[Any] | None = None
@@ -181,6 +181,9 @@ class StreamFeed(Feed):
     def rewind(self) -> None:
         self._iterator, self._stream.position = None, self._marked_position
 
+    def pass_over(self, batches: int) -> None:
+        self._iterator, self._stream.position = None, batches * self._stream.stride
+
     def state_dict(self) -> State:
         return {"passes": self.epoch, "taken": 0, "loader": self._stream.state_dict()}
 
@@ -198,10 +201,8 @@ class EpochFeed(Feed):
     Batches that are dealt are counted on every rank, so all ranks have the same position.
     """
 
-    def __init__(
-        self, loader: Any, share: Share, device: torch.device, epoch: int, guard: Any
-    ) -> None:
-        super().__init__(loader, guard)
+    def __init__(self, loader: Any, share: Share, device: torch.device | None, epoch: int) -> None:
+        super().__init__(loader)
         self._share, self._device = share, device
         self._private = PrivateGenerators(share.random) if share.random else None
         self._reader = _reader_for(share.loader)(share.loader, self._private)
@@ -258,7 +259,7 @@ class EpochFeed(Feed):
             self._first_batches.add(batch, self._reader.indices)
         for _ in range(turns - turn - 1):
             self._advance(self._reader.skip)
-        return to_device(batch, self._device)
+        return batch if self._device is None else to_device(batch, self._device)
 
     def _advance(self, take: Callable[[], Any]) -> Any:
         for _ in range(2):  # the rest of this pass, then a new one

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from engine.mesh import current_mesh
-from engine.utils import InputError
+from engine.utils import InputError, seed_all_rng
 
 from .counter_random import CounterRandom
 from .fetching import Fetcher
@@ -65,6 +65,8 @@ class TrainLoader(BatchLoader):
         batch_size: the samples in one micro-batch of this rank.
         position: the samples that all ranks together have taken. It is the loader's whole state.
         device: where batches are put; None leaves them on the CPU.
+        seeds_generators: with each batch, seed the global generators from the position and the
+            rank. A loop that saves no random state then resumes exactly.
     """
 
     def __init__(self, fetcher: Fetcher, sampler: StreamSampler, **options: Any) -> None:
@@ -72,22 +74,30 @@ class TrainLoader(BatchLoader):
         self.sampler = sampler
         self.position = 0
         self.device: torch.device | None = None
+        self.seeds_generators = False
         self._mesh = current_mesh()
 
     @property
     def epoch_size(self) -> int:
         return self.sampler.epoch_size
 
+    @property
+    def stride(self) -> int:
+        """The samples that all ranks together take with one batch each."""
+        return self.batch_size * self._mesh.data_size
+
     def fetch(self, positions: range) -> Any:
         random = CounterRandom(self.sampler.seed, positions)
         return self.fetcher(self.sampler.indices(positions), random)
 
     def __iter__(self) -> Iterator[Any]:
-        rank, ranks = self._mesh.data_rank, self._mesh.data_size
-        stride = self.batch_size * ranks
+        rank, ranks, stride = self._mesh.data_rank, self._mesh.data_size, self.stride
         starts = itertools.count(self.position, stride)
         batches = self._fetch_all(range(start + rank, start + stride, ranks) for start in starts)
         for batch in on_device(batches, self.device):
+            if self.seeds_generators:
+                own = self.position + rank
+                seed_all_rng(*CounterRandom(self.sampler.seed ^ 1, range(own, own + 1)).seeds())
             self.position += stride
             yield batch
 

@@ -7,7 +7,7 @@ import yaml
 from tabulate import tabulate
 
 from engine.config import CfgNode, differences
-from engine.run.folder import redacted_dump
+from engine.run.config_files import redacted_dump
 from engine.utils import InputError
 from engine.utils.urls import redact_urls
 

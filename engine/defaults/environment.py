@@ -12,6 +12,7 @@ from engine.checkpoint.sources import has_checkpoint
 from engine.config import CfgNode, import_user_modules
 from engine.launcher.watchdog import set_timeouts
 from engine.run import Run
+from engine.run.config_files import OwnConfig
 from engine.utils import InputError, seed_all_rng, setup_logger
 from engine.utils.current_run import set_current_run
 from engine.utils.devices import select_device
@@ -23,7 +24,7 @@ from .rank_agreement import check_configs
 logger = logging.getLogger(__name__)
 
 
-def default_setup(cfg: CfgNode, args: Any) -> None:
+def default_setup(cfg: CfgNode, args: Any, *, own_config: OwnConfig | None = None) -> None:
     """Set up logging, the run folder, `IMPORTS`, the seeds and torch's switches.
 
     Values chosen at launch are written into `cfg`, even if it is frozen, so that `config.yaml`
@@ -32,11 +33,13 @@ def default_setup(cfg: CfgNode, args: Any) -> None:
 
     Args:
         args: those of `default_argument_parser`, or None.
+        own_config: for a job with a config of another kind. Given `cfg`, it returns the text of
+            `config.yaml`. What `cfg` changes from the defaults is then saved as `hookline.yaml`.
     """
-    set_up(cfg, args, new_seed())
+    set_up(cfg, args, new_seed(), own_config)
 
 
-def set_up(cfg: CfgNode, args: Any, default_seed: int) -> None:
+def set_up(cfg: CfgNode, args: Any, default_seed: int, own_config: OwnConfig | None = None) -> None:
     """Do `default_setup`. A new run without a `SEED` gets rank 0's `default_seed`."""
     rank, training = comm.get_rank(), not getattr(args, "eval_only", False)
     drop_log_files()  # those of an earlier run in this process
@@ -47,7 +50,7 @@ def set_up(cfg: CfgNode, args: Any, default_seed: int) -> None:
     check_configs(cfg)
 
     if training and cfg.OUTPUT_DIR:
-        _open_run(cfg, args, default_seed)
+        _open_run(cfg, args, default_seed, own_config)
     else:
         _fill_in_launch_values(cfg, {}, default_seed)
         setup_logger(cfg.OUTPUT_DIR, rank)
@@ -61,8 +64,9 @@ def set_up(cfg: CfgNode, args: Any, default_seed: int) -> None:
     )
 
 
-def _open_run(cfg: CfgNode, args: Any, default_seed: int) -> None:
+def _open_run(cfg: CfgNode, args: Any, default_seed: int, own_config: OwnConfig | None) -> None:
     run = Run.at(cfg.OUTPUT_DIR)
+    run.own_config = own_config
     resume = run.should_resume(getattr(args, "resume", False))
     if hasattr(args, "resume"):
         args.resume = resume

@@ -10,9 +10,7 @@ from engine.checkpoint.checkpointer import WEIGHT_KEYS
 from engine.checkpoint.serialization import from_plain
 from engine.checkpoint.sources import find_checkpoint
 from engine.config import CfgNode
-from engine.loop.dispatcher import by_key
-from engine.loop.hook_base import overrides
-from engine.loop.saved_state import saved_hook_state
+from engine.hooks import before_eval_only
 from engine.modeling.build import model_class
 from engine.protocols import ConfiguresFromCheckpoint, implements
 from engine.utils import InputError
@@ -49,8 +47,6 @@ def load_for_evaluation(
     when = f" (iteration {content['iteration']})" if "iteration" in content else ""
     logger.info("Evaluating the weights in %s%s", redact_urls(source.path), when)
 
-    for key, hook in by_key(configured_hooks(cfg, model, checkpointer)).items():
-        if overrides(hook, "before_eval_only"):
-            state = saved_hook_state(content.get("trainer"), key, source.trusted, model)
-            hook.before_eval_only(model, state)
+    hooks = configured_hooks(cfg, model, checkpointer)
+    before_eval_only(hooks, model, content.get("trainer"), source.trusted)
     return cfg, model

@@ -42,7 +42,7 @@ from engine.protocols import (
 )
 from engine.run import Run, check_output_dir
 from engine.solver.build import complete_optimizer, parts_of, steps_per_epoch
-from engine.train_loop import HookBase, SimpleTrainer
+from engine.train_loop import HookBase
 from engine.utils import InputError, preserved_random_state, to_device
 from engine.utils.current_run import announce_write
 from engine.utils.devices import device_of
@@ -53,11 +53,12 @@ from .config_changes import config_state, review_changes
 from .data_changes import TrainingData
 from .eval_only import load_for_evaluation
 from .rank_agreement import check_configs, check_datasets, check_models
+from .subclassing import OuterTrainer
 
 logger = logging.getLogger(__name__)
 
 
-class DefaultTrainer(SimpleTrainer):
+class DefaultTrainer(OuterTrainer):
     """Builds the model, the data, the optimizer, the schedule and the usual hooks from `cfg`.
 
     ::
@@ -69,6 +70,9 @@ class DefaultTrainer(SimpleTrainer):
     Override a `build_*` method to change one part. A model's class may also define
     `build_train_loader`, `build_test_loader` and `build_evaluator`.
     """
+
+    # A subclass may build its own parts without calling `__init__`, and then has no records.
+    _config_state: dict[str, Any] | None = None
 
     @reusing_data
     def __init__(self, cfg: CfgNode) -> None:
@@ -107,6 +111,11 @@ class DefaultTrainer(SimpleTrainer):
         check_output_dir(cfg.OUTPUT_DIR)
         self._check_evaluation()
         self.register_hooks(self.build_hooks())
+
+    @functools.cached_property
+    def _given_cfg(self) -> CfgNode:
+        """The config before it was scaled."""
+        return self.cfg
 
     def resume_or_load(self, resume: bool = True) -> None:
         """Resume from the newest good checkpoint in `OUTPUT_DIR`, or else load `MODEL.WEIGHTS`.
@@ -330,6 +339,8 @@ class DefaultTrainer(SimpleTrainer):
 
     def review_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Log the changes to the config and the data, and refuse those that cannot apply."""
+        if self._config_state is None:
+            return
         if "config" in state_dict:
             review_changes(state_dict["config"], self._config_state)
         self._training_data.continue_from(state_dict, self._max_epochs)
@@ -337,6 +348,8 @@ class DefaultTrainer(SimpleTrainer):
             build.change_length(self, self._training_data.length(self._max_epochs))
 
     def state_dict(self) -> dict[str, Any]:
+        if self._config_state is None:
+            return super().state_dict()
         records = {"config": self._config_state, "training_data": self._training_data.state_dict()}
         return super().state_dict() | records
 

@@ -1,7 +1,7 @@
 """Evaluators, the evaluation loop, and results."""
 
 from .evaluator import EVALUATOR_REGISTRY, DatasetEvaluator, DatasetEvaluators
-from .inference import inference_context, inference_on_dataset
+from .inference import inference_context, inference_on_dataset, scoring
 from .results import flatten_results_dict, print_csv_format, verify_results
 
 __all__ = [
@@ -12,5 +12,6 @@ __all__ = [
     "inference_context",
     "inference_on_dataset",
     "print_csv_format",
+    "scoring",
     "verify_results",
 ]

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -29,6 +29,11 @@ def inference_context(model: nn.Module) -> Iterator[None]:
     with preserved_modes(model):
         model.eval()
         yield
+
+
+def scoring() -> AbstractContextManager[None]:
+    """Return a context for an evaluator's `evaluate`, in which the watchdog waits longer."""
+    return watched_as(Phase.SCORING)
 
 
 def inference_on_dataset(
@@ -70,7 +75,7 @@ def inference_on_dataset(
                 if strategy.mesh.model_rank == 0:  # the others have the same samples
                     evaluator.process(inputs, outputs)
             call("on_end")
-        with watched_as(Phase.SCORING):
+        with scoring():
             return evaluator.evaluate() or {}
 
 

@@ -7,7 +7,7 @@ from .best import BestCheckpointer
 from .callback import CallbackHook
 from .checkpointing import PeriodicCheckpointer
 from .ema import EMA
-from .evaluation import EvalHook
+from .evaluation import EvalHook, before_eval_only
 from .grad_norm import GradNorm
 from .memory import MemoryBreakdown, OutOfMemoryReport
 from .patience import EarlyStopping, ReduceLROnPlateau
@@ -41,4 +41,5 @@ __all__ = [
     "TorchMemoryStats",
     "TorchProfiler",
     "ValidationLoss",
+    "before_eval_only",
 ]

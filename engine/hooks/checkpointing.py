@@ -1,5 +1,9 @@
 """The hook that saves checkpoints periodically."""
 
+import dataclasses
+from contextlib import nullcontext
+from typing import Any
+
 from fvcore.common.checkpoint import Checkpointer
 
 from engine import checkpoint, comm
@@ -8,8 +12,11 @@ from engine.checkpoint.checkpointer import SaveOptions
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.loop.period import Period
 from engine.loop.stop import is_agreed
+from engine.utils import InputError
+from engine.utils.registry import is_built_in
 
 from .checks import require_whole_model
+from .writing import PeriodicWriter
 
 
 @HOOK_REGISTRY.register()
@@ -17,7 +24,11 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
     """Saves every `period`, in the background.
 
     It also saves at the end, before an evaluation, on a signal, and when data fails to load.
-    Register it on every rank so that a run resumes exactly. It also works on rank 0 alone.
+    For an exact resume, register it on every rank, or pass `gather`.
+
+    Args:
+        gather: before each save, collect the trainer's state from all ranks, even those that lack
+            this hook. The checkpointer then saves alone, so the model must not be sharded.
     """
 
     priority = Priority.CHECKPOINT
@@ -26,16 +37,23 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
     def __init__(
         self,
         checkpointer: Checkpointer,
-        period: int | str,
+        period: int | str | Period,
         max_iter: int | None = None,
         max_to_keep: int | None = None,
         file_prefix: str = "model",
+        *,
+        gather: bool = False,
     ) -> None:
+        self._gathers = gather
         self._period = Period.of(period)
         super().__init__(checkpointer, self._period.count, max_iter, max_to_keep, file_prefix)
 
     def before_train(self) -> None:
         require_whole_model(self)
+        if self._gathers and self.trainer.strategy.sharded:
+            raise InputError(
+                f"Under {self.trainer.strategy.name}, no rank can save alone. Leave out gather."
+            )
         self.max_iter = self.trainer.max_iter
         self._saved_at = self.trainer.finished_iter  # a resumed run's state is already on disk
         self._final_is_current = False
@@ -43,15 +61,37 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
     def after_step(self) -> None:
         trainer = self.trainer
         self._wait(block=False)
-        if self._period.is_due(trainer):
-            self.save_numbered(trainer.iter, self._options(background=True))
-            self._saved_at = trainer.iter
-        if trainer.is_last_step:
-            self.save_final(trainer.iter, self._options())
-            self._final_is_current = True
+        is_due = self._period.is_due(trainer)
+        if not (is_due or trainer.is_last_step):
+            return
+        later = self._later_hooks()
+        with (
+            trainer._dispatcher.marking_unfinished(trainer._train_state) if later else nullcontext()
+        ):
+            if is_due:
+                self.save_numbered(trainer.iter, self._options(background=True))
+                self._saved_at = trainer.iter
+            if trainer.is_last_step:
+                self.save_final(trainer.iter, self._options())
+        has_users_hook = not all(is_built_in(type(hook)) for hook in later)
+        self._final_is_current = trainer.is_last_step and not has_users_hook
+        self._wait(block=has_users_hook)  # it may read the file
+
+    def _later_hooks(self) -> list[HookBase]:
+        """Return those that run after this one, though they may change what a checkpoint holds."""
+        hooks = self.trainer.hooks
+        return [
+            hook
+            for hook in hooks[hooks.index(self) + 1 :]
+            if hook.priority <= Priority.CHECKPOINT
+            and not isinstance(hook, PeriodicWriter | PeriodicCheckpointer)
+        ]
 
     def secure_progress(self) -> None:
-        self.save_numbered(self.trainer.iter, self._options(), keep=False)
+        if self._saved_at == self.trainer.iter and self._later_hooks():
+            self._wait()  # this step's periodic checkpoint serves, and must be kept
+        else:
+            self.save_numbered(self.trainer.iter, self._options(), keep=False)
 
     def on_exception(self, error: BaseException) -> None:
         if is_agreed(error):
@@ -74,6 +114,27 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
 
     def _options(self, background: bool = False) -> SaveOptions:
         return SaveOptions(together=self.trainer.on_all_ranks(self), background=background)
+
+    def _save(self, name: str, options: SaveOptions, **extras: Any) -> None:
+        if self._gathers and options.together:
+            state, options = (
+                self.trainer.gather_state_dict(),
+                dataclasses.replace(options, together=False),
+            )
+            if self.checkpointer is None:  # this is a stand-in
+                return
+            owners = self.checkpointer.checkpointables
+            extras |= {key: state for key, owner in owners.items() if owner == self.trainer}
+        super()._save(name, options, **extras)
+
+    def _stand_in(self) -> HookBase | None:
+        # The stand-in could not follow a subclass that saves at other times.
+        events = self.after_step, self.secure_progress, self.on_exception, self.after_train
+        if not (self._gathers and all(map(is_built_in, events))):
+            return None
+        stand_in = PeriodicCheckpointer(None, self._period, gather=True)
+        stand_in.priority = self.priority
+        return stand_in
 
     def _wait(self, block: bool = True) -> None:
         if isinstance(self.checkpointer, DetectionCheckpointer):

@@ -1,15 +1,18 @@
 """The hook that evaluates during training."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from torch import nn
 from torch.jit import ScriptModule
 
 from engine import comm
 from engine.evaluation import flatten_results_dict
-from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
+from engine.loop.dispatcher import by_key
+from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority, overrides
 from engine.loop.period import Period
+from engine.loop.saved_state import saved_hook_state
 from engine.modeling.modes import preserved_modes
 from engine.parallel import strategy_of, unwrap_model
 from engine.utils import InputError, preserved_random_state, report_progress
@@ -28,9 +31,13 @@ class EvalHook(HookBase):
         eval_period: iterations, or epochs as in `"2 epochs"`; 0 evaluates only at the end.
         eval_function: returns a nested dict of numbers, at least on rank 0.
         eval_after_train: whether to evaluate at the end.
+
+    Attributes:
+        preserves_random_state: with False, what an evaluation draws changes the training after it.
     """
 
     priority = Priority.EVALUATION
+    preserves_random_state = True
 
     def __init__(
         self,
@@ -39,7 +46,7 @@ class EvalHook(HookBase):
         eval_after_train: bool = True,
     ) -> None:
         self.period = Period.of(eval_period)
-        self._function = eval_function
+        self._func = eval_function
         self._eval_after_train = eval_after_train
         self._evaluated_at: int | None = None
 
@@ -66,24 +73,30 @@ class EvalHook(HookBase):
             self._evaluate()
 
     def _evaluate(self) -> None:
+        self._do_eval()
+        self._evaluated_at = self.trainer.finished_iter
+
+    def _do_eval(self) -> None:
+        """Subclasses override this, and call `_func`, as in Detectron2."""
         trainer = self.trainer
-        with evaluation_context(self):
-            results = self._function()
+        with evaluation_context(self, self.preserves_random_state):
+            results = self._func()
         if trainer.on_all_ranks(self):
             results = comm.broadcast(results)
-        trainer.results, self._evaluated_at = results or {}, trainer.finished_iter
+        trainer.results = results or {}
         for name, value in _flat_scalars(results or {}).items():
             trainer.storage.put_scalar(name, value, smoothing_hint=False)
         trainer.storage.request_write()
 
 
 @contextmanager
-def evaluation_context(hook: HookBase) -> Iterator[None]:
+def evaluation_context(hook: HookBase, preserves_random_state: bool = True) -> Iterator[None]:
     """Protect the training state, and let signals interrupt. Call `secure_progress` first."""
     trainer = hook.trainer
     together = trainer.on_all_ranks(hook)
     with ExitStack() as stack:
-        stack.enter_context(preserved_random_state())
+        if preserves_random_state:
+            stack.enter_context(preserved_random_state())
         for each in trainer.hooks:
             stack.enter_context(each.around_evaluation())
         if (model := getattr(trainer, "model", None)) is not None:
@@ -96,6 +109,15 @@ def evaluation_context(hook: HookBase) -> Iterator[None]:
         if together:
             stack.enter_context(stop_signals.deferred(False))
         yield
+
+
+def before_eval_only(
+    hooks: Iterable[HookBase], model: nn.Module, trainer_state: Any, trusted: bool = False
+) -> None:
+    """Call that method of each hook, given a checkpoint's `trainer` entry or None."""
+    for key, hook in by_key(hooks).items():
+        if overrides(hook, "before_eval_only"):
+            hook.before_eval_only(model, saved_hook_state(trainer_state, key, trusted, model))
 
 
 def _flat_scalars(results: object) -> dict[str, float]:

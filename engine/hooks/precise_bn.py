@@ -67,7 +67,8 @@ class PreciseBN(HookBase):
 
     def _inputs(self) -> Iterator[Any]:
         plain_model = getattr(self.trainer, "loss_fn", None) is not None
-        feed = make_feed(self._loader, device_of(self._model), epoch=self.trainer.epoch)
+        device = device_of(self._model) if getattr(self.trainer, "moves_batches", True) else None
+        feed = make_feed(self._loader, device, epoch=self.trainer.epoch)
         for batch in itertools.islice(feed, self._num_iter):
             report_progress()
             yield batch[0] if plain_model else batch

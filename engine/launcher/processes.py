@@ -36,8 +36,10 @@ _BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 def start_fork_server() -> None:
     """Start the process that imports torch once for all ranks."""
     multiprocessing.set_forkserver_preload(_PRELOADED)
-    own_path = os.environ.get("PYTHONPATH")
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # the server does not inherit sys.path
+    # The server does not inherit sys.path, and would put the working directory first.
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
         # The server must survive a signal to the whole job, and a rank must not get one before
         # it can handle it. Two blocks, because starting the tracker unblocks the signals.
@@ -46,8 +48,9 @@ def start_fork_server() -> None:
         with stop_signals_blocked():
             multiprocessing.forkserver.ensure_running()
     finally:
-        del os.environ["PYTHONPATH"]
-        os.environ.update({} if own_path is None else {"PYTHONPATH": own_path})
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @dataclass(frozen=True)

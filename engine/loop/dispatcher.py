@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -14,6 +15,7 @@ from engine.utils.notes import add_note
 
 from .hook_base import EVENTS, HookBase, overrides
 from .hook_matching import describe_settings, match_hooks
+from .state import TrainState
 
 logger = logging.getLogger(__name__)
 
@@ -73,12 +75,42 @@ class HookDispatcher:
             if overrides(hook, event)
         ]
 
-    def start(self, hooks: Iterable[HookBase]) -> None:
+    def start(self, hooks: list[HookBase], trainer: object) -> None:
         """Reset the timers, and match `hooks` across the ranks. All ranks must call this."""
         self._all_calls, self._started_at = {}, perf_counter()
         self.set_hooks(hooks)
         logger.info("Hooks, in order: %s", ", ".join(self.hooks) or "none")
         self.keys_on_rank_0 = match_hooks(self.hooks, self._settings)
+        if comm.get_world_size() > 1:
+            self._add_stand_ins(hooks, trainer)
+
+    def _add_stand_ins(self, hooks: list[HookBase], trainer: object) -> None:
+        """Insert into `hooks`, in rank 0's order, the stand-ins for hooks that it has alone."""
+        shared = {theirs: self.hooks[own] for own, theirs in self.keys_on_rank_0.items()}
+        keys = {id(hook): key for key, hook in self.hooks.items()}
+        in_order = [(keys[id(hook)], hook) for hook in hooks if comm.is_main_process()]
+        offers = [(key, key not in shared and hook._stand_in()) for key, hook in in_order]
+        place = 0
+        for key, stand_in in comm.broadcast(offers):
+            if stand_in and comm.is_main_process():
+                shared[key] = self.hooks[key]
+            elif stand_in:
+                shared[key], stand_in.trainer = stand_in, trainer
+                hooks.insert(place, stand_in)
+            if key in shared:
+                place = [id(hook) for hook in hooks].index(id(shared[key])) + 1
+        self.set_hooks(hooks)
+        keys = {id(hook): key for key, hook in self.hooks.items()}
+        self.keys_on_rank_0 = {keys[id(hook)]: key for key, hook in shared.items()}
+
+    @contextmanager
+    def marking_unfinished(self, state: TrainState) -> Iterator[None]:
+        """A run that resumes from a save in the block starts with the running hook's event."""
+        state.unfinished_hook = running = self.running
+        try:
+            yield
+        finally:
+            self.running, state.unfinished_hook = running, ""
 
     def on_all_ranks(self, hook: HookBase) -> bool:
         shared = (self.hooks.get(key) for key in self.keys_on_rank_0)

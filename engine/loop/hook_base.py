@@ -126,6 +126,10 @@ class HookBase:
     def before_eval_only(self, model: nn.Module, state: dict[str, Any] | None) -> None:
         """After `--eval-only` has loaded `model`. `state` is this hook's state in that file."""
 
+    def _stand_in(self) -> "HookBase | None":
+        """If rank 0 alone has this hook, return one that joins its collectives on other ranks."""
+        return None
+
 
 def check_hook(hook: object) -> None:
     """Raise if `hook` is not a hook, and warn about methods that look like misspelled events."""

@@ -40,6 +40,7 @@ from engine.utils.devices import device_of
 from engine.utils.random_state import get_random_state, set_random_state
 from engine.utils.tensors import digest
 
+from .detectron2_state import is_from_detectron2, load_detectron2_state
 from .dispatcher import HookDispatcher
 from .hook_base import overrides
 from .non_persistent import merged
@@ -95,13 +96,21 @@ class SavedState:
         }
 
     def load(
-        self, state_dict: dict[str, Any], components: Mapping[str, Stateful], model: object
+        self,
+        state_dict: dict[str, Any],
+        components: Mapping[str, Stateful],
+        model: object,
+        accumulate_steps: int,
     ) -> None:
         """Load a state dict. The metrics and the random state wait for training to start."""
+        if is_from_detectron2(state_dict):
+            hooks = load_detectron2_state(state_dict, self._state, components, accumulate_steps)
+            self._waiting = {f"hooks/{key}": state for key, state in hooks.items()}
+            return
         if "ranks" not in state_dict:
             raise InputError(
-                "This checkpoint's trainer state is not Hookline's, so the run cannot resume from "
-                "it. Start a new run from its weights, with MODEL.WEIGHTS."
+                "This checkpoint's trainer state is neither Hookline's nor Detectron2's, so the "
+                "run cannot resume from it. Start a new run from its weights, with MODEL.WEIGHTS."
             )
         saved = from_plain({key: state_dict[key] for key in _BASE_KEYS & state_dict.keys()})
         by_rank = saved["ranks"]

@@ -1,5 +1,5 @@
 """The model registry and the model summary."""
 
-from .build import META_ARCH_REGISTRY, build_model
+from .build import META_ARCH_REGISTRY, build_model, compile_model
 
-__all__ = ["META_ARCH_REGISTRY", "build_model"]
+__all__ = ["META_ARCH_REGISTRY", "build_model", "compile_model"]

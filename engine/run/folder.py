@@ -22,7 +22,6 @@ import shlex
 from datetime import datetime
 from typing import Any
 
-import yaml
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
@@ -35,7 +34,6 @@ from engine.checkpoint.sources import (
     refuse_checkpoint_elsewhere,
 )
 from engine.config import CfgNode, flatten, read_saved_config
-from engine.config.yaml_format import dump_yaml
 from engine.utils import InputError, PathManager, read_text
 from engine.utils.current_run import RunFolder, current_run, register_run, run_in, set_current_run
 from engine.utils.file_io import (
@@ -50,8 +48,9 @@ from engine.utils.file_io import (
 from engine.utils.logger import discard_held_logs, flush_logs
 from engine.utils.output_file import OutputFile, close_output_files
 from engine.utils.restarts import is_restart, job_id
-from engine.utils.urls import REDACTED, is_redacted, redact_urls
+from engine.utils.urls import REDACTED, is_redacted
 
+from .config_files import BESIDE_OWN_CONFIG, OwnConfig, config_files
 from .lock import FolderLock
 
 logger = logging.getLogger(__name__)
@@ -59,8 +58,8 @@ logger = logging.getLogger(__name__)
 _LAUNCHES = "launches.json"
 _EARLIER_RUNS_SHOWN = 3
 _RUN_FILE = re.compile(
-    r"config\.yaml|log\.txt(\.rank\d+)?|(metrics|results|launches|trackers)\.json|inference|wandb"
-    rf"|events\.out\.tfevents\..*|model_(\d{{7,}}|final|best)\.pth|{POINTER}"
+    r"(config|hookline)\.yaml|log\.txt(\.rank\d+)?|(metrics|results|launches|trackers)\.json"
+    rf"|inference|wandb|events\.out\.tfevents\..*|model_(\d{{7,}}|final|best)\.pth|{POINTER}"
 )
 
 
@@ -71,13 +70,6 @@ def check_output_dir(path: str) -> None:
             f"OUTPUT_DIR is {path}, where Hookline cannot write. Use a local folder or s3://, or "
             "register a handler for it with engine.utils.PathManager."
         )
-
-
-def redacted_dump(cfg: CfgNode) -> str:
-    """Return `cfg.dump()` without the passwords and signatures of URLs."""
-    if cfg == redact_urls(cfg):  # parsing the text again is slow
-        return cfg.dump()
-    return dump_yaml(redact_urls(yaml.safe_load(cfg.dump())))
 
 
 def _refuse_redacted_urls(cfg: CfgNode) -> None:
@@ -96,6 +88,7 @@ class Run:
         is_decided: it is known whether this run resumes, and the run has not ended.
         starts_on_write: this is a new run that has loaded its weights, but has not started.
         holds_logs: the log files are an earlier run's, so records wait in memory until `start`.
+        own_config: as for `default_setup`.
     """
 
     @classmethod
@@ -108,6 +101,7 @@ class Run:
         self.path = path = os.fspath(path)
         check_output_dir(path)
         self.is_decided = self.holds_logs = False
+        self.own_config: OwnConfig | None = None
         self._lock = None if is_remote(path) else FolderLock(path)
         self._cfg: CfgNode | None = None  # set from `open` until `start`
         self._expects_resume = self.starts_on_write = False
@@ -134,8 +128,8 @@ class Run:
         return resumes
 
     def saved_config(self) -> dict[str, Any]:
-        """Return the folder's `config.yaml` as plain values, or an empty dict if there is none."""
-        path, saved = self._file("config.yaml"), {}
+        """Return the folder's config as plain values, or an empty dict if there is none."""
+        path, saved = self._file(BESIDE_OWN_CONFIG if self.own_config else "config.yaml"), {}
         try:
             if comm.is_main_process() and PathManager.isfile(path):
                 saved = read_saved_config(path)
@@ -253,7 +247,7 @@ class Run:
             or (POINTER in names and (name == latest or RESUMABLE.fullmatch(name)))
         ]
         if not earlier:
-            self._write_config(cfg)
+            self._write_config(config_files(cfg, self.own_config))
         subfolders = (self._file(f"earlier_run_{number}") for number in itertools.count(1))
         return earlier, next(each for each in subfolders if not PathManager.exists(each))
 
@@ -295,17 +289,19 @@ class Run:
                 f"--resume OUTPUT_DIR {shlex.quote(folder)}"
             )
 
-    def _write_config(self, cfg: CfgNode) -> None:
-        with report_write_errors(self._file("config.yaml")):
-            write_text(self._file("config.yaml"), redacted_dump(cfg))
+    def _write_config(self, files: dict[str, str]) -> None:
+        for name, text in files.items():
+            with report_write_errors(self._file(name)):
+                write_text(self._file(name), text)
 
     def _write_records(self, cfg: CfgNode, resumed_at: int | None) -> None:
         """Write `config.yaml`, and add this launch to `launches.json`."""
-        config = redacted_dump(cfg)
+        files = config_files(cfg, self.own_config)
         if resumed_at is None:
-            self._write_config(cfg)
-        else:  # the file already has the seed, so the run can do without the new one
-            OutputFile.at(self._file("config.yaml")).edit(lambda _: config)
+            self._write_config(files)
+        else:  # the folder already has the seed, so the run can do without the new files
+            for name, text in files.items():
+                OutputFile.at(self._file(name)).edit(functools.partial(_instead, text))
         launch = {
             "iteration": resumed_at or 0,
             "resumed": resumed_at is not None,
@@ -313,7 +309,7 @@ class Run:
             "world_size": comm.get_world_size(),
             "job": job_id(),
         }
-        self._records = {"config.yaml": config, _LAUNCHES: json.dumps(launch) + "\n"}
+        self._records = files | {_LAUNCHES: json.dumps(launch) + "\n"}
         OutputFile.at(self._file(_LAUNCHES)).append(self._records[_LAUNCHES])
         self._secure_records()
 
@@ -331,6 +327,10 @@ class Run:
     def _read(self, name: str, errors: str = "strict") -> str:
         path = self._file(name)
         return read_text(path, errors=errors) if PathManager.isfile(path) else ""
+
+
+def _instead(new: str, _old: str) -> str:
+    return new
 
 
 def _or_else(default: str, text: str) -> str:

@@ -42,6 +42,7 @@ class GroupHistory:
         self._restored: set[torch.Tensor] = set()
         self._as_in_0_1 = False
         self._has_started = self._is_adding = False
+        self._own_groups = local_optimizer(optimizer).param_groups  # a load replaces the list
         # In a notebook, an earlier trainer may have left its final rates in the same optimizer.
         self._left_by_training = vars(local_optimizer(optimizer)).get("_left_by_training", [])
         self._intercept()
@@ -207,10 +208,24 @@ class GroupHistory:
         others = [p for p in parameters_of(self._optimizer) if p not in known]
         return {**named, **{f"(tensor {n} outside the model)": p for n, p in enumerate(others)}}
 
+    def has_loaded(self, saved: dict[str, Any]) -> bool:
+        """Return whether other code has already loaded this state dict into the optimizer."""
+        groups = self._optimizer.param_groups
+        is_replaced = local_optimizer(self._optimizer).param_groups is not self._own_groups
+        rates = [
+            [float(g.get("lr") or 0) for g in each] for each in (groups, saved["param_groups"])
+        ]
+        return is_replaced and rates[0] == rates[1]
+
+    def ignore_edits(self, state: dict[str, Any]) -> None:
+        """Keep the loaded settings, as if this launch had been built like the one that saved."""
+        self._built_with = _padded(state["built_with"], len(self._optimizer.param_groups))
+        self._own_groups = local_optimizer(self._optimizer).param_groups
+
     def apply_edits(self, state: dict[str, Any], named: Mapping[str, nn.Parameter]) -> None:
         """Replace the loaded settings that this launch was built with other values of."""
         groups = self._optimizer.param_groups
-        self._built_with = []
+        self._built_with, self._own_groups = [], local_optimizer(self._optimizer).param_groups
         pairs = zip(groups, _padded(state["built_with"], len(groups)), strict=True)
         for index, (group, then) in enumerate(pairs):
             candidates = self._settings_now(index, then)

@@ -22,7 +22,7 @@ class OptimizerState:
 
     The parameter groups are restored from the checkpoint. So is a setting such as the momentum,
     since a hook may have changed it. If this launch was built with another value than the one that
-    saved it, the new value wins.
+    saved it, the new value wins, unless a checkpointer has loaded the optimizer under its own name.
     """
 
     def __init__(
@@ -84,13 +84,27 @@ class OptimizerState:
         named = named_parameters(self._model)
         for name, objective in self._objectives.items():
             optimizer, history = objective.optimizer, self._history(objective.optimizer)
+            is_loaded = history.has_loaded(state[name]["state"])
             history.restore_groups(state[name], named)
-            try:
-                self._strategy.load_optimizer_state(optimizer, state[name]["state"])
-            except ValueError as error:
-                raise other_groups(error) from error
-            history.apply_edits(state[name], named)
+            self._load(optimizer, state[name]["state"])
+            if is_loaded:
+                history.ignore_edits(state[name])
+            else:
+                history.apply_edits(state[name], named)
             _match_layouts(optimizer)
+
+    def load_plain(self, state: dict[str, Any]) -> None:
+        """Load the first optimizer from its own state dict, which tells nothing of edits."""
+        optimizer = next(iter(self._objectives.values())).optimizer
+        self._history(optimizer).start()
+        self._load(optimizer, state)
+        _match_layouts(optimizer)
+
+    def _load(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        try:
+            self._strategy.load_optimizer_state(optimizer, state)
+        except ValueError as error:
+            raise other_groups(error) from error
 
 
 def _kind(optimizer: Optimizer) -> str:

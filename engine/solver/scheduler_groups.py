@@ -1,12 +1,15 @@
 """Makes a scheduler follow its optimizer's parameter groups, which torch's take to be fixed."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.optim import lr_scheduler
 
 from .grouping import Group
 from .optimizers import was_regrouped
+
+logger = logging.getLogger(__name__)
 
 # These multiply a group's present rate, so torch lets them go on with an added group.
 RELATIVE = (
@@ -23,6 +26,23 @@ CYCLES = (lr_scheduler.CyclicLR, lr_scheduler.OneCycleLR)
 _RATE_LISTS = ("base_lrs", "max_lrs", "_last_lr", "_first_lrs")
 _OTHER_LISTS = ("lr_lambdas", "min_lrs", "base_momentums", "max_momentums")
 _RATIO = "lr_ratio"  # under a cycle, an added group's rates over those of the reference group
+
+
+def follow_optimizer(scheduler: Any, state: Mapping[str, Any], groups: list[Group]) -> None:
+    """Start from the saved base rates, if the optimizer has been loaded with those."""
+    while "_schedulers" in state:
+        state = state["_schedulers"][0]
+    rates = [group.get("initial_lr") for group in groups]
+    if rates != state.get("first_lrs", state.get("base_lrs")):
+        return
+    for each in leaves(scheduler):
+        if not isinstance(each, CYCLES) and getattr(each, "base_lrs", rates) != rates:
+            logger.warning(
+                "The optimizer keeps the rates that it was saved with, not this launch's."
+            )
+            vars(each).update(
+                {k: list(rates) for k in ("base_lrs", "_first_lrs") if k in vars(each)}
+            )
 
 
 def children(scheduler: Any) -> list[Any]:

@@ -19,7 +19,14 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from engine.utils import InputError
 
 from .grouping import Group
-from .scheduler_groups import RELATIVE, children, leaves, resize_lists, update_cycles
+from .scheduler_groups import (
+    RELATIVE,
+    children,
+    follow_optimizer,
+    leaves,
+    resize_lists,
+    update_cycles,
+)
 from .schedules import LRMultiplier
 
 logger = logging.getLogger(__name__)
@@ -85,6 +92,7 @@ class SchedulerState:
             return
         update_cycles(groups)
         resize_lists(scheduler, groups)
+        follow_optimizer(scheduler, state, groups)
         if isinstance(scheduler, LRMultiplier):
             scheduler.load_state_dict(state if is_same_kind else {"last_epoch": steps})
         elif isinstance(scheduler, ReduceLROnPlateau):

@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from engine.utils import InputError
 
-from .scheduler_groups import resize_lists, schedule_new_groups
+from .scheduler_groups import follow_optimizer, resize_lists, schedule_new_groups
 
 _END = 1 - 1e-12  # fvcore's schedulers are defined on [0, 1)
 
@@ -84,8 +84,9 @@ class LRMultiplier(LRScheduler):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restore the iteration. Later changes to the rates or the schedule take effect."""
+        """Restore the iteration. An edit of the schedule or the trainer's rates takes effect."""
         resize_lists(self, self.optimizer.param_groups)
+        follow_optimizer(self, state_dict, self.optimizer.param_groups)
         self.last_epoch = state_dict["last_epoch"]
         if state_dict.get("first_lrs") == self._first_lrs:
             self.base_lrs = list(state_dict["base_lrs"])  # a hook may have changed them

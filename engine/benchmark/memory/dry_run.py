@@ -77,10 +77,11 @@ class DryRunTrainer(DefaultTrainer):
 
     def begin(self) -> None:
         """What `train` does before the first step, except the ranks' agreement on stopping."""
+        self._own_loop.is_suspended = True
         with self.storage:
-            self._dispatcher.start(self._hooks)
+            self._dispatcher.start(self._hooks, self)
             self.before_train()
-            self._prepare_steps()
+            self._steps.prepare()
 
     def step(self) -> None:
         with self.storage, self._explain_synthetic_failure():
