@@ -72,7 +72,7 @@ def describe(folder, released=None):
         path.relative_to(TREE / "configs").as_posix(): "file"
         for path in sorted(TREE.glob("configs/**/*.yaml"))
     }
-    for tool in sorted(TREE.glob("tools/*.py")):
+    for tool in sorted(TREE.glob("tools/[!_]*.py")):
         surface[f"tools/{tool.name}"] = describe_flags(parser_of(tool))
     surface["console scripts"] = describe_scripts()
     return surface

@@ -9,7 +9,7 @@ import pytest
 
 from tests.runs import ROOT
 
-TOOLS = sorted(path.stem for path in (ROOT / "tools").glob("*.py"))
+TOOLS = sorted(path.stem for path in (ROOT / "tools").glob("[!_]*.py"))
 
 
 @pytest.fixture(params=TOOLS)
