@@ -1,9 +1,9 @@
 """Hookline: Detectron2's training engine for any PyTorch model."""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
-from . import comm, hooks
+from . import comm, defaults, hooks
 from .defaults import (
     DefaultTrainer,
     default_argument_parser,
@@ -37,8 +37,18 @@ __all__ = [
     "load_config",
 ]
 
+# As in Detectron2, these are not in `__all__`: `import *` would hide torch's `LRScheduler`.
+_DETECTRON2_HOOKS = (
+    *("BestCheckpointer", "CallbackHook", "EvalHook", "IterationTimer", "LRScheduler", "PreciseBN"),
+    *("PeriodicCheckpointer", "PeriodicWriter", "TorchMemoryStats", "TorchProfiler"),
+)
 
-def __getattr__(name: str) -> ModuleType:
+
+def __getattr__(name: str) -> Any:
+    if name in _DETECTRON2_HOOKS:
+        return getattr(hooks, name)
+    if name == "DefaultPredictor":
+        return defaults.DefaultPredictor
     if name == "tasks":  # imported on first use
         return importlib.import_module("engine.tasks")
     raise AttributeError(f"module 'engine' has no attribute {name!r}")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -102,6 +102,14 @@ def get_local_process_group() -> dist.ProcessGroup:
             "comm.create_local_process_group() on every rank after init_process_group."
         )
     return group
+
+
+if not TYPE_CHECKING:  # mypy would accept any name in this module
+
+    def __getattr__(name: str) -> dist.ProcessGroup | None:
+        if name == "_LOCAL_PROCESS_GROUP":  # Detectron2's projects read this
+            return _known_group("local")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def get_local_rank() -> int:

@@ -1,4 +1,4 @@
-"""The tasks load on first use. Each test runs in a new interpreter, where they are not loaded."""
+"""The tasks load on first use. `run` starts a new interpreter, where they are not loaded."""
 
 import pickle
 import subprocess
@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+import engine
 from engine.config import get_cfg
 from tests.runs import PYTHONPATH
 
@@ -95,6 +96,8 @@ def test_every_first_use_finds_the_built_in_names(run):
         "assert MetadataCatalog.get('digits_train').evaluator_type == 'ClassificationEvaluator'",
         "assert engine.tasks.language.GPT is META_ARCH_REGISTRY.get('GPT')",
         "from engine.tasks.detection import COCOEvaluator; assert 'GPT' in META_ARCH_REGISTRY",
+        "from engine import *; assert not loaded()",
+        "from engine import DefaultPredictor as P; assert P.__module__ in loaded()",
     ]
     run(f"CHECKS = {checks!r}{FIRST_USE}")
 
@@ -122,3 +125,15 @@ def test_unpickled_config_checks_the_keys_of_tasks(run, tmp_path):
         cfg = pickle.load(open("cfg.pkl", "rb"))
         assert "at least 1" in refusal(setattr, cfg.MODEL.GAN, "NOISE", 0)
     """)
+
+
+def test_detectron2s_import_paths_give_the_same_objects():
+    from engine import DefaultPredictor, EvalHook, defaults, hooks
+
+    assert DefaultPredictor is defaults.DefaultPredictor is engine.tasks.detection.DefaultPredictor
+    assert (EvalHook, engine.HookBase) == (hooks.EvalHook, hooks.HookBase)
+    assert defaults.create_ddp_model is engine.create_ddp_model
+    names = "CallbackHook IterationTimer PeriodicWriter PeriodicCheckpointer BestCheckpointer"
+    names += " LRScheduler PreciseBN TorchProfiler TorchMemoryStats"
+    assert all(getattr(engine, name) is getattr(hooks, name) for name in names.split())
+    assert not hasattr(engine, "Missing") and not hasattr(defaults, "Missing")

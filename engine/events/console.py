@@ -12,16 +12,18 @@ from tqdm import tqdm
 from .storage import EventStorage, get_event_storage
 from .writers import EventWriter
 
-logger = logging.getLogger(__name__)
-
 
 class CommonMetricPrinter(EventWriter):
     """Logs a line of losses, speed and ETA. On a terminal, shows a progress bar instead.
+
+    It also prints the scalars whose names contain `[metric]`. It logs through `self.logger`.
 
     Args:
         max_iter: the length of training, for the ETA.
         window_size: losses are medians over this many iterations.
     """
+
+    logger = logging.getLogger(__name__)
 
     def __init__(self, max_iter: int | None = None, window_size: int = 20) -> None:
         self._max_iter = max_iter
@@ -61,7 +63,8 @@ class CommonMetricPrinter(EventWriter):
             return
         latest = storage.latest_with_smoothing_hint(self._window_size)
         losses = [f"{name}: {value:.4g}" for name, (value, _) in latest.items() if "loss" in name]
-        fields = [*self._eta(storage), f"iter: {storage.iter}", *losses]
+        metrics = [f"{n}: {v:.4g}" for n, (v, _) in latest.items() if "[metric]" in n]
+        fields = [*self._eta(storage), f"iter: {storage.iter}", *dict.fromkeys(losses + metrics)]
         for name, style in (("time", ".4f"), ("data_time", ".4f"), ("lr", ".5g")):
             if name in latest:
                 fields.append(f"{name}: {latest[name][0]:{style}}")
@@ -70,7 +73,7 @@ class CommonMetricPrinter(EventWriter):
         self.after_step()
         if self._bar is not None:
             self._bar.set_postfix_str("  ".join(losses), refresh=False)
-        logger.info("  ".join(fields), extra={"file_only": bool(self._bar_period)})
+        self.logger.info("  ".join(fields), extra={"file_only": bool(self._bar_period)})
 
     def _eta(self, storage: EventStorage) -> list[str]:
         previous, self._previous = self._previous, (storage.iter, time.perf_counter())

@@ -1,7 +1,7 @@
 """`EventStorage`, which holds the metrics of the trainer, the model and hooks for the writers."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -39,6 +39,15 @@ def has_event_storage() -> bool:
     return bool(_storages)
 
 
+def _as_list(name: str) -> property:
+    """Return a property that reads the deque `name` as a list, and replaces its items when set."""
+
+    def replace(storage: "EventStorage", items: Iterable[Any]) -> None:
+        setattr(storage, name, deque(items, getattr(storage, name).maxlen))
+
+    return property(lambda storage: list(getattr(storage, name)), replace)
+
+
 class EventStorage:
     """Scalars, images and histograms by iteration. Reading never starts a collective.
 
@@ -46,6 +55,10 @@ class EventStorage:
         iter: the iteration under which values are put.
         losses: the steps' losses, which stay on the device until they are read or shared.
     """
+
+    # Writers made for Detectron2 use these names.
+    _vis_data = _as_list("images")
+    _histograms = _as_list("histograms")
 
     def __init__(self, start_iter: int = 0) -> None:
         self.iter = start_iter

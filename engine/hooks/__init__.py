@@ -1,6 +1,6 @@
 """The hook registry and the built-in hooks."""
 
-from engine.loop.hook_base import HOOK_REGISTRY, Priority
+from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.loop.period import Period
 
 from .best import BestCheckpointer
@@ -27,6 +27,7 @@ __all__ = [
     "EarlyStopping",
     "EvalHook",
     "GradNorm",
+    "HookBase",
     "IterationTimer",
     "LRScheduler",
     "MemoryBreakdown",

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 @HOOK_REGISTRY.register()
 class IterationTimer(HookBase):
-    """Records each step's seconds as `time`, leaving out the first `warmup_iter` of a launch.
+    """Records each step's seconds as `time`, from a launch's `warmup_iter`-th step on.
 
     On a GPU the host only queues a step's work, so CUDA events time it. The step does not wait for
     them: they are read once they have completed, or when the storage is read.
@@ -41,7 +41,7 @@ class IterationTimer(HookBase):
 
     def after_step(self) -> None:
         self._steps += 1
-        if self._steps <= self._warmup_iter:
+        if self._steps < self._warmup_iter:
             return
         storage, began, ended = self.trainer.storage, self._step_began, self._now()
         if self._stream is None:

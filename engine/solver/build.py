@@ -20,7 +20,7 @@ from engine.protocols import HasEpochSize, implements
 from engine.utils import InputError
 
 from . import optimizers
-from .clipping import GradientClipper
+from .clipping import GradientClipper, clips_itself
 from .grouping import GroupRules, match_rows
 from .precision import Precision
 from .schedules import LRMultiplier, WarmupParamScheduler
@@ -84,7 +84,9 @@ def complete_optimizer(cfg: CfgNode, model: nn.Module, optimizer: Optimizer) -> 
     clip = cfg.SOLVER.CLIP_GRADIENTS
     if clip.ENABLED and not vars(optimizer).get("_clips_from_config"):
         vars(optimizer)["_clips_from_config"] = True
-        GradientClipper(clip.CLIP_TYPE, clip.CLIP_VALUE, clip.NORM_TYPE).attach(optimizer, model)
+        if not clips_itself(optimizer, model):
+            clipper = GradientClipper(clip.CLIP_TYPE, clip.CLIP_VALUE, clip.NORM_TYPE)
+            clipper.attach(optimizer, model)
     return optimizer
 
 

@@ -1,5 +1,8 @@
 """Gradient clipping."""
 
+import inspect
+import logging
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +11,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from engine.parallel import Strategy, strategy_of
-from engine.parallel.optimizer_state import parameters_of
+from engine.parallel.optimizer_state import local_optimizer, parameters_of
 from engine.parallel.shards import local_part
 from engine.utils import InputError
 
 from .compatibility import name_of
+
+logger = logging.getLogger(__name__)
+
+# The code of the wrapper that runs the hooks, which torch puts around each class's `step`.
+_HOOK_RUNNER = Optimizer.profile_hook_step(Optimizer.step).__code__
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,8 @@ class GradientClipper:
 
     @torch.no_grad()
     def _clip(self, optimizer: Optimizer, strategy: Strategy) -> None:
+        if _is_inner_step(optimizer):
+            return
         trained: list[Any] = [p for p in parameters_of(optimizer) if p.grad is not None]
         gradients = [self._sparse_copy(p) if p.grad.is_sparse else p.grad for p in trained]
         own = list(map(local_part, gradients)) if strategy.sharded else gradients
@@ -72,6 +82,37 @@ class GradientClipper:
 
     def _clip_factor(self, norm: torch.Tensor) -> torch.Tensor:
         return (self.limit / (norm + 1e-6)).clamp(max=1.0)
+
+
+def clips_itself(optimizer: Optimizer, model: nn.Module) -> bool:
+    """Return the optimizer's `clips_gradients`, or else guess it from the names in its `step`."""
+    if (declared := getattr(local_optimizer(optimizer), "clips_gradients", None)) is not None:
+        return declared
+    if strategy_of(model).sharded:  # its `step` cannot measure the other ranks' gradients
+        return False
+    kinds = [k for k in type(optimizer).__mro__ if "step" in vars(k) and k is not Optimizer]
+    # Unwrapped, because torch also gives a wrapper to a class that only inherits its `step`.
+    steps = {inspect.unwrap(vars(kind)["step"]): kind for kind in kinds}
+    for step, kind in list(steps.items())[:-1]:  # the last one makes the update
+        names = kind.__name__, *step.__code__.co_names, *step.__code__.co_freevars
+        if any("clip" in name.lower() for name in names):
+            logger.info(
+                "%s appears to clip in its own step, so SOLVER.CLIP_GRADIENTS is not applied "
+                "again. If it does not clip the gradients, set its clips_gradients to False.",
+                kind.__name__,
+            )
+            return True
+    return False
+
+
+def _is_inner_step(optimizer: Optimizer) -> bool:
+    """Return whether the hooks run a second time, for a subclass's call of `super().step()`.
+
+    This reads the stack, because a flag would stay set after a step that raised.
+    """
+    stack = traceback.walk_stack(inspect.currentframe())
+    frames = [frame for frame, _ in stack if frame.f_code is _HOOK_RUNNER]
+    return len(frames) > 1 and sum(frame.f_locals["self"] is optimizer for frame in frames) > 1
 
 
 def _refuse_complex(optimizer: Optimizer, model: nn.Module | None) -> None:

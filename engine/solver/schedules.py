@@ -1,5 +1,6 @@
 """Learning-rate schedules, built on fvcore's parameter schedulers."""
 
+from contextlib import suppress
 from typing import Any
 
 from fvcore.common import param_scheduler
@@ -51,7 +52,11 @@ class WarmupParamScheduler(ParamScheduler):
 
 
 class LRMultiplier(LRScheduler):
-    """Multiplies each group's initial rate by `multiplier(iteration / max_iter)`."""
+    """Multiplies each group's initial rate by `multiplier(iteration / max_iter)`.
+
+    From `max_iter` on, the factor is the end value, `multiplier(1)`. If the multiplier is not
+    defined there, it is that of the last iteration.
+    """
 
     def __init__(
         self, optimizer: Optimizer, multiplier: ParamScheduler, max_iter: int, last_iter: int = -1
@@ -65,6 +70,9 @@ class LRMultiplier(LRScheduler):
 
     def get_lr(self) -> list[Any]:
         factor = self._multiplier(min(self.last_epoch, self._max_iter - 1) / self._max_iter)
+        if self.last_epoch >= self._max_iter:
+            with suppress(Exception):  # each scheduler that ends before 1 raises another error
+                factor = float(self._multiplier(1.0))
         return [rate * factor for rate in self.base_lrs]
 
     def step(self, epoch: int | None = None) -> None:

@@ -97,7 +97,7 @@ def test_time_and_the_eta_are_those_of_the_kernels_not_of_their_launches(tmp_pat
     trainer.train(0, 10)
 
     times = trainer.storage.history("time").values()
-    assert [iteration for _, iteration in times] == list(range(3, 10))
+    assert [iteration for _, iteration in times] == list(range(2, 10))
     # Only lower bounds: other work on the machine can make a step longer, but not a kernel shorter.
     assert min(value for value, _ in times) > min(seconds) / 4
     assert trainer.storage.history("eta_seconds").latest() > 100 * min(seconds) / 4

@@ -113,3 +113,30 @@ def test_a_terminal_gets_a_bar_and_anything_else_plain_lines(monkeypatch, termin
     text = screen.getvalue()
     assert ("40/40" in text, "\r" in text) == (terminal, terminal)
     assert ("eta: 0:00:00  iter: 39  loss: 0.0328" in text) != terminal
+
+
+def test_the_printer_logs_losses_and_marked_metrics_through_its_logger(caplog):
+    printer = CommonMetricPrinter()
+    assert printer.logger.name.startswith("engine.")
+    printer.logger = logging.getLogger("project")
+    with EventStorage(4) as storage, caplog.at_level(logging.INFO, "project"):
+        storage.put_scalars(**{"[metric]recall": 0.25, "loss": 2, "[metric]loss_2": 3, "other": 1})
+        printer.write()
+    line = "iter: 4  loss: 2  [metric]loss_2: 3  [metric]recall: 0.25"
+    assert caplog.record_tuples == [("project", logging.INFO, line)]
+
+
+def test_a_writer_made_for_detectron2_reads_and_clears_images_and_histograms(tmp_path):
+    tensorboard = pytest.importorskip("torch.utils.tensorboard")
+    storage = EventStorage(7)
+    for _ in range(2):
+        storage.put_image("picture", torch.zeros(3, 4, 5))
+        storage.put_histogram("weights", torch.arange(4), bins=2)
+        [(name, image, iteration)], [histogram] = storage._vis_data, storage._histograms
+        assert (name, image.shape, iteration) == ("picture", (3, 4, 5), 7)
+        assert (histogram["tag"], histogram["global_step"]) == ("weights", 7)
+        with tensorboard.SummaryWriter(tmp_path) as writer:
+            writer.add_histogram_raw(**histogram)
+        storage._vis_data, storage._histograms = [], []
+        assert storage._vis_data == storage._histograms == []
+    assert storage.images.maxlen == EventStorage().images.maxlen

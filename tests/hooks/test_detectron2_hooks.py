@@ -61,10 +61,11 @@ def test_a_param_scheduler_spans_the_run_and_the_recorded_rate_is_the_one_used()
     assert rates == pytest.approx([0.1, 0.075, 0.05, 0.025])
 
 
-def test_the_timer_leaves_out_its_warm_up():
-    trainer = toy_trainer(hooks.IterationTimer(warmup_iter=2))
-    trainer.train(5, 9)
-    assert [at for _, at in trainer.storage.history("time").values()] == [7, 8]
+@pytest.mark.parametrize(("warmup_iter", "count"), [(3, 48), (0, 50)])
+def test_the_timer_starts_with_the_last_step_of_its_warm_up(warmup_iter, count):
+    trainer = toy_trainer(hooks.IterationTimer(warmup_iter))
+    trainer.train(5, 55)
+    assert [at for _, at in trainer.storage.history("time").values()] == [*range(55 - count, 55)]
 
 
 def test_precise_bn_finds_the_true_statistics():

@@ -96,9 +96,11 @@ def test_on_a_mac_several_ranks_train_on_the_cpu(run, run_ranks, monkeypatch):
 
 def collectives():
     rank = comm.get_rank()
+    local = comm._LOCAL_PROCESS_GROUP
     reduced = comm.reduce_dict({"b": torch.tensor(1.0 * rank), "a": torch.tensor(2.0)})
     return {
         "place": (rank, comm.get_world_size(), comm.get_local_rank(), comm.get_local_size()),
+        "local": local and torch.distributed.get_process_group_ranks(local),
         "all": comm.all_gather({"rank": rank}),
         "gathered": comm.gather(rank * [0], dst=comm.get_world_size() - 1),
         "seed": comm.shared_random_seed(),
@@ -112,6 +114,7 @@ def test_collectives(run_ranks, size):
     results = run_ranks(collectives, size)
     for rank, result in enumerate(results):
         assert result["place"] == (rank, size, rank, size)
+        assert result["local"] == ([0, 1, 2] if size == 3 else None)
         assert result["all"] == [{"rank": each} for each in range(size)]
         assert result["gathered"] == ([n * [0] for n in range(size)] if rank == size - 1 else [])
         assert result["seed"] == results[0]["seed"]

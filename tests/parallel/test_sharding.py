@@ -11,6 +11,7 @@ from engine import SimpleTrainer, comm
 from engine.evaluation import inference_context
 from engine.parallel import strategy_of
 from engine.parallel.shards import local_part
+from engine.solver.build import complete_optimizer
 from tests.parallel.training import (
     GPT,
     MLP,
@@ -20,6 +21,7 @@ from tests.parallel.training import (
     assert_trains_as_one,
     build,
     by_hand,
+    config,
     final,
     own_shares,
     perceptron,
@@ -52,6 +54,20 @@ def every_kind_of_clipping_acts_on_whole_tensors(folder, strategy):
     ]:
         clip = {"SOLVER.CLIP_GRADIENTS.CLIP_TYPE": kind, "SOLVER.CLIP_GRADIENTS.NORM_TYPE": p}
         assert_trains_as_one(folder, perceptron, BATCHES, under(strategy) | CLIPPED | clip)
+
+
+@on_two.each("zero", "pipeline")
+def an_optimizer_that_clips_its_own_part_is_still_clipped_as_a_whole(folder, strategy):
+    class Clipping(torch.optim.SGD):
+        def step(self, closure=None):
+            nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.05)
+            super().step(closure)
+
+    model = simple_trainer(perceptron, BATCHES, under(strategy)).model
+    own = Clipping([p for p in model.parameters() if not p.is_meta], 0.1, 0.9, weight_decay=1e-4)
+    optimizer = complete_optimizer(config(CLIPPED), model, own)
+    SimpleTrainer(model, own_shares(BATCHES), optimizer).train(0, len(BATCHES))
+    torch.testing.assert_close(whole_weights(model, folder), by_hand(perceptron, BATCHES, CLIPPED))
 
 
 @on_two.each("zero-Adagrad", "zero-Muon", "fsdp-Adagrad", "fsdp-Muon", "pipeline-Adafactor")

@@ -1,15 +1,19 @@
 import copy
+import logging
 import math
 
 import pytest
 import torch
+from fvcore.common import param_scheduler as fvcore
 from torch import nn
 from torch.nn import functional as F
 
-from engine import DefaultTrainer, SimpleTrainer
+from engine import DefaultTrainer, SimpleTrainer, hooks
 from engine.config import get_cfg
-from engine.solver import build_lr_scheduler, build_optimizer
+from engine.solver import LRMultiplier, WarmupParamScheduler, build_lr_scheduler, build_optimizer
+from engine.solver.build import complete_optimizer
 from engine.utils import InputError
+from tests.trainers import toy_trainer
 
 OPTIMIZERS = [
     name
@@ -59,6 +63,51 @@ def test_cosine_schedule_with_constant_warm_up(rescale):
     assert found == pytest.approx(
         [0.002] * 5 + [1.25 + 0.75 * math.cos(math.pi * s) for s in shares]
     )
+
+
+COSINE, LINEAR = fvcore.CosineParamScheduler(1, 0.25), fvcore.LinearParamScheduler(1, 0.25)
+CONSTANT = fvcore.ConstantParamScheduler(0.5)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "end"),
+    [
+        (COSINE, 0.25),
+        (LINEAR, 0.25),
+        (WarmupParamScheduler(COSINE, 0.1, 0.3), 0.25),
+        (WarmupParamScheduler(COSINE, 0.1, 0.3, rescale_interval=True), 0.25),
+        # These are not defined at the end, so they keep their last value.
+        (CONSTANT, 0.5),
+        (fvcore.StepParamScheduler(10, [1, 0.5]), 0.5),
+        (fvcore.CompositeParamScheduler([LINEAR, CONSTANT], [0.5, 0.5], ["rescaled"] * 2), 0.5),
+        (WarmupParamScheduler(COSINE, 0, 1, rescale_interval=True), 0.9),
+    ],
+)
+def test_a_schedule_reaches_its_end_value_and_stays_there(schedule, end):
+    optimizer = torch.optim.SGD(network().parameters(), 1.0)
+    scheduler, found = LRMultiplier(optimizer, schedule, 10), []
+    for _ in range(13):
+        found.append(optimizer.param_groups[0]["lr"])
+        scheduler.step()
+    assert found == [schedule(step / 10) for step in range(10)] + [end] * 3
+
+
+@pytest.mark.parametrize("base_lr", [1.0, 0.5])
+def test_a_run_that_ended_at_a_rate_of_zero_goes_on_with_a_longer_schedule(base_lr):
+    def trainer(rate, length):
+        made = toy_trainer()
+        made.optimizer.param_groups[0]["lr"] = rate / 100
+        scheduler = LRMultiplier(made.optimizer, fvcore.LinearParamScheduler(1, 0), length)
+        made.register_hooks([hooks.LRScheduler(scheduler=scheduler)])
+        return made
+
+    first, second = trainer(1.0, 2), trainer(base_lr, 4)
+    first.train(0, 2)
+    assert first.optimizer.param_groups[0]["lr"] == 0
+    second.load_state_dict(first.state_dict())
+    second.train(2, 4)
+    found = [rate for rate, _ in second.storage.history("lr").values()]
+    assert found[2:] == pytest.approx([base_lr / 200, base_lr / 400])
 
 
 def test_fixed_gamma_schedule():
@@ -142,6 +191,104 @@ def test_a_users_own_loop_clips_the_true_gradients_once(scaled):
         for new, old in zip(model.parameters(), before.parameters(), strict=True)
     ]
     assert torch.cat(moves).norm().item() == pytest.approx(0.25, rel=1e-4)
+
+
+# Each clipping by norm multiplies by `limit / (norm + 1e-6)`, so a second one halves the gradient.
+LIMIT = 1e-6
+SGD = torch.optim.SGD
+
+
+class Limited(SGD):
+    def step(self, closure=None):
+        nn.utils.clip_grad_norm_(self.param_groups[0]["params"], LIMIT)
+        super().step(closure)
+
+
+def from_a_closure():
+    def clipper(parameters):
+        nn.utils.clip_grad_norm_(parameters, LIMIT)
+
+    def step(self, closure=None):
+        clipper(self.param_groups[0]["params"])
+        super(type(self), self).step(closure)
+
+    return type("Made", (SGD,), {"step": step})
+
+
+class Disguised(SGD):
+    def step(self):
+        [weight] = self.param_groups[0]["params"]
+        weight.grad *= LIMIT / weight.grad.norm()
+        super().step()
+
+
+class Plain(SGD):
+    def step(self):
+        super().step()
+
+
+class ClipModelOptimizer(SGD):
+    clips_gradients = False
+
+    def step(self):
+        super().step()
+
+
+class ThirdPartyWithClipOption(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    def step(self):
+        [weight] = self.param_groups[0]["params"]
+        weight.data -= weight.grad.clip(-100, 100)
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_guessed"),
+    [
+        (Limited, True),
+        (type("Inherits", (Limited,), {}), True),
+        (from_a_closure(), True),
+        (type("WithGradientClip", (Disguised,), {"step": lambda self: Disguised.step(self)}), True),
+        (type("Declared", (Disguised,), {"clips_gradients": True}), False),
+        (SGD, False),
+        (Plain, False),
+        (type("ClipModelSGD", (Plain,), {}), False),
+        (ThirdPartyWithClipOption, False),
+        (ClipModelOptimizer, False),
+    ],
+)
+def test_an_optimizer_of_ones_own_is_clipped_once(kind, is_guessed, caplog):
+    model = nn.Linear(1, 1, bias=False)
+    SGD(model.parameters())  # once torch has made one, `super().step()` runs the hooks too
+    cfg = config(CLIP_GRADIENTS={"ENABLED": True, "CLIP_TYPE": "norm", "CLIP_VALUE": LIMIT})
+    with caplog.at_level(logging.INFO, "engine"):
+        optimizer = complete_optimizer(cfg, model, kind(model.parameters(), 1.0))
+    assert caplog.text.count("appears to clip") == is_guessed
+    nn.init.zeros_(model.weight)
+    for steps in (1, 2):
+        model.weight.grad = torch.ones(1, 1)
+        optimizer.step()
+        assert -model.weight.item() / LIMIT == pytest.approx(steps, rel=1e-4)
+
+
+def test_a_subclass_of_a_fused_optimizer_is_unscaled_and_clipped_once_also_after_an_error():
+    class FailsOnce(SGD):
+        def step(self, fail=False):
+            if fail:
+                raise MemoryError
+            super().step()
+
+    model, scaler = nn.Linear(1, 1, bias=False), torch.amp.GradScaler("cpu")
+    SGD(model.parameters())
+    cfg = config(CLIP_GRADIENTS={"ENABLED": True, "CLIP_TYPE": "norm", "CLIP_VALUE": LIMIT})
+    optimizer = complete_optimizer(cfg, model, FailsOnce(model.parameters(), 1.0, fused=True))
+    with pytest.raises(MemoryError):
+        optimizer.step(fail=True)
+    nn.init.zeros_(model.weight)
+    scaler.scale(model.weight.sum()).backward()
+    scaler.step(optimizer)
+    assert -model.weight.item() / LIMIT == pytest.approx(1, rel=1e-4)
 
 
 def test_scaling_keeps_each_ranks_batch_and_the_samples_seen():
