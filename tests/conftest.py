@@ -9,6 +9,10 @@ import tempfile
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
+# By default, torch's idle threads spin, on cores that the other test processes need. OpenMP reads
+# this when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import cloudpickle
 import pytest
 import torch
