@@ -6,7 +6,11 @@ BIN = $(VENV)/bin
 CHECK_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 REPORT ?= output/gpu-report.md
 
-.PHONY: train test test-cpu test-cuda check-gpu test-slow lint bench
+# Detectron2's compiled part needs conda-forge's torch, so it has an environment of its own.
+CONDA ?= micromamba
+DETECTRON2 ?= .venv-detectron2
+
+.PHONY: train test test-cpu test-cuda test-detectron2 check-gpu test-slow lint bench
 
 train: $(VENV)/.core  ## Train the quick start on 2 CPU ranks, which every machine has
 	$(BIN)/python tools/train_net.py --config-file configs/quickstart/digits.yaml --num-gpus 2 MODEL.DEVICE cpu
@@ -14,10 +18,13 @@ train: $(VENV)/.core  ## Train the quick start on 2 CPU ranks, which every machi
 test: test-cpu test-cuda  ## Run the tests
 
 test-cpu: $(VENV)/.test  ## Run the tests that need no GPU
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not (slow or cuda)'
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not (slow or cuda or detectron2)'
 
 test-cuda: $(VENV)/.test  ## Run the CUDA tests on two simulated GPUs
 	PYTHONPATH='$(CURDIR)/tests/simulated_cuda/site' $(BIN)/pytest -n 2 -m 'cuda and not slow'
+
+test-detectron2: $(DETECTRON2)/.test  ## Run the tests that need Detectron2, on its older torch
+	CUDA_VISIBLE_DEVICES= $(DETECTRON2)/bin/python -m pytest -n 2 $(PYTEST_FLAGS) tests/compat
 
 check-gpu:  ## Run the CUDA tests and the peer benchmark on real GPUs, and write a report
 	$(CHECK_PYTHON) tests/check_gpu.py --report '$(REPORT)'
@@ -36,6 +43,18 @@ bench: $(VENV)/.peers  ## Time Hookline beside a hand-written loop and its peers
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# PointRend imports OpenCV. The tests compare the environment with the two lists.
+$(DETECTRON2)/check.txt:
+	$(CONDA) create --yes --quiet --prefix '$(abspath $(DETECTRON2))' --channel conda-forge \
+		python=3.12 'detectron2=0.6=cpu*' pip
+	$(DETECTRON2)/bin/pip install --quiet opencv-python-headless pytest pytest-timeout pytest-xdist
+	$(DETECTRON2)/bin/pip list --format=freeze > $(DETECTRON2)/packages.txt
+	$(DETECTRON2)/bin/pip check > $@ || true
+
+$(DETECTRON2)/.test: pyproject.toml setup.py $(DETECTRON2)/check.txt
+	$(DETECTRON2)/bin/pip install --quiet .
+	touch $@
 
 # Each stamp stands for the project, installed with the extra of that name.
 $(VENV)/.core $(VENV)/.test $(VENV)/.peers: $(VENV)/.%: pyproject.toml setup.py | $(BIN)/python

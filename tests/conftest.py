@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from pathlib import Path
 
 # By default, torch's idle threads spin, on cores that the other test processes need. OpenMP reads
@@ -42,6 +43,8 @@ def pytest_collection_finish():
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("detectron2") and not find_spec("detectron2"):
+            item.add_marker(pytest.mark.skip(reason="needs Detectron2; see `make test-detectron2`"))
         if item.get_closest_marker("gpu") and (SIMULATED or not torch.cuda.device_count()):
             item.add_marker(pytest.mark.skip(reason="needs a real GPU"))
         if item.get_closest_marker("cuda") and not torch.cuda.device_count():

@@ -88,7 +88,8 @@ def test_the_readme_links_every_page():
 
 def test_the_api_page_lists_exactly_the_public_names():
     found = pkgutil.walk_packages(engine.__path__, "engine.")
-    modules = [engine, *(importlib.import_module(each.name) for each in found)]
+    names = [each.name for each in found if ".compat." not in each.name]  # those need Detectron2
+    modules = [engine, *map(importlib.import_module, names)]
     public = {m.__name__: sorted(m.__all__) for m in modules if getattr(m, "__all__", None)}
     sections = re.split(r"^## `(.*)`$", (ROOT / "docs/api.md").read_text(), flags=re.MULTILINE)
     listed = {

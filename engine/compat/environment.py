@@ -1,6 +1,5 @@
 """`default_setup` for YAML and lazy configs, and Hookline's keys among their overrides."""
 
-import copy
 import functools
 import os
 import tempfile
@@ -56,7 +55,8 @@ def default_setup(cfg: Any, args: Any) -> None:
         found = [value for name in names if (value := _select(cfg, name)) is not None]
         ours.merge_from_list([key, found[0]] if found and found[0] != "" else [])
     ours.CUDNN_BENCHMARK &= not job.evaluates_only  # timing the algorithms would not pay
-    engine.default_setup(ours, args, own_config=functools.partial(_dump, cfg))
+    # It is saved when training starts, by which time a script may have put its model into `cfg`.
+    engine.default_setup(ours, args, own_config=functools.partial(_dump, _copy(cfg)))
     folder, rank = ours.OUTPUT_DIR, comm.get_rank()
     if folder and "://" not in folder:
         os.makedirs(folder, exist_ok=True)  # on every machine, for the script's own files
@@ -75,9 +75,14 @@ def _select(cfg: Any, key: str) -> Any:
     return cfg
 
 
+def _copy(cfg: Any) -> Any:
+    if isinstance(cfg, CfgNode):
+        return cfg.clone()
+    return OmegaConf.create(OmegaConf.to_container(cfg), flags={"allow_objects": True})
+
+
 def _dump(cfg: Any, ours: Any) -> str:
     """Return the text of `cfg`, with the seed that was chosen and the weights' present path."""
-    cfg = copy.deepcopy(cfg)
     if isinstance(cfg, CfgNode):
         cfg.defrost()
         cfg.SEED = ours.SEED
@@ -85,7 +90,7 @@ def _dump(cfg: Any, ours: Any) -> str:
             cfg.MODEL.WEIGHTS = ours.MODEL.WEIGHTS
         return cfg.dump()
     if "train" in cfg:
-        OmegaConf.update(cfg, "train.seed", ours.SEED, force_add=True)
+        cfg.train.seed = ours.SEED
         if _select(cfg, "train.init_checkpoint"):
             cfg.train.init_checkpoint = ours.MODEL.WEIGHTS
     with tempfile.TemporaryDirectory() as folder:

@@ -87,7 +87,8 @@ class Job:
 
     def outermost(self, trainer: Any) -> Any:
         """Return the trainer whose `_trainer` is `trainer`, or else `trainer` itself."""
-        owners = (each for each in self.trainers if getattr(each, "_trainer", None) == trainer)
+        others = (each for each in self.trainers if each != trainer)
+        owners = (each for each in others if getattr(each, "_trainer", None) == trainer)
         return next(owners, trainer)
 
     def checkpointer_of(self, trainer: Any) -> Any:

@@ -39,7 +39,7 @@ def run_script(
     sys.argv = [script, *arguments]
     sys.path[0] = _folder_of(script)
     _prepare(os.path.abspath(script), keep_loader, settings)
-    runpy.run_path(script, run_name="__main__")
+    runpy.run_path(job.script, run_name="__main__")
 
 
 def _folder_of(script: str) -> str:

@@ -108,8 +108,8 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
     def _final_is_outdated(self) -> bool:
         """The final evaluation may change a hook's state, and stopping clears the request."""
         trainer = self.trainer
-        changed = trainer.results is not None or trainer.stop_reason is not None
-        outdated = changed or not self._final_is_current
+        has_evaluated = trainer.results is not None and not self._later_hooks()
+        outdated = has_evaluated or trainer.stop_reason is not None or not self._final_is_current
         return any(comm.all_gather(outdated)) if trainer.on_all_ranks(self) else outdated
 
     def _options(self, background: bool = False) -> SaveOptions:

@@ -1,13 +1,16 @@
 import ast
 import importlib
 
+import pytest
+
 from tests.runs import ROOT
 
 
-def test_the_tasks_import_only_public_names_from_the_rest_of_the_engine():
+@pytest.mark.parametrize("package", ["tasks", "compat"])
+def test_only_public_names_are_imported_from_the_rest_of_the_engine(package):
     imported = {
         (node.module, alias.name)
-        for path in (ROOT / "engine/tasks").rglob("*.py")
+        for path in (ROOT / "engine" / package).rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("engine")
         for alias in node.names

@@ -1,0 +1,138 @@
+"""The command, with a project that the tests write."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+
+from tests.detectron2_project import RUNNER
+from tests.runs import PYTHONPATH
+
+SCRIPT = """
+import os
+import time
+
+import torch
+from detectron2.config import get_cfg
+from detectron2.data import build_detection_train_loader
+from detectron2.engine import DefaultTrainer, HookBase, default_argument_parser
+from detectron2.engine import default_setup, launch
+from detectron2.utils import comm
+
+from engine.hooks import Model  # the project's own package
+
+
+class Fault(HookBase):
+    def before_step(self):
+        fault, is_first = os.environ.get("FAULT"), self.trainer.start_iter == 0
+        if fault and is_first and self.trainer.iter == 9 and not comm.is_main_process():
+            time.sleep(999) if fault == "hang" else os._exit(3)
+
+
+class Trainer(DefaultTrainer):
+    @classmethod
+    def build_model(cls, cfg):
+        return Model()
+
+    @classmethod
+    def build_train_loader(cls, cfg):
+        samples = [{"x": n / 9, "width": 1, "height": 1} for n in range(9)]
+        return build_detection_train_loader(samples, mapper=dict, total_batch_size=6)
+
+
+def main(args):
+    cfg = get_cfg()
+    cfg.merge_from_list(["SOLVER.MAX_ITER", 12, "SOLVER.CHECKPOINT_PERIOD", 2, *args.opts])
+    default_setup(cfg, args)
+    if comm.get_world_size() > 1:
+        assert torch.distributed.get_world_size(comm._LOCAL_PROCESS_GROUP) == args.num_gpus
+        assert comm.get_local_rank() == comm.get_rank()
+    trainer = Trainer(cfg)
+    trainer.register_hooks([Fault()])
+    trainer.resume_or_load(args.resume)
+    trainer.train()
+
+
+if __name__ == "__main__":
+    args = default_argument_parser().parse_args()
+    launch(main, args.num_gpus, args=(args,))
+"""
+
+MODEL = """
+import torch
+
+
+class Model(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(torch.nn.Linear(1, 64), torch.nn.Dropout(), torch.nn.Linear(64, 1))
+
+    def forward(self, batch):
+        inputs = torch.tensor([[sample["x"]] for sample in batch])
+        return {"loss": (super().forward(inputs) - inputs).pow(2).mean()}
+"""
+
+
+@pytest.fixture
+def run_project(tmp_path):
+    (tmp_path / "engine").mkdir()
+    (tmp_path / "engine/__init__.py").write_text("")
+    (tmp_path / "engine/hooks.py").write_text(MODEL)
+    (tmp_path / "train.py").write_text(SCRIPT)
+
+    def run(*words, runner=(), expect=0, **variables):
+        done = subprocess.run(
+            [sys.executable, RUNNER, *runner, "train.py", *map(str, words), "MODEL.DEVICE", "cpu"],
+            env=os.environ | {"PYTHONPATH": PYTHONPATH} | variables,
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert done.returncode == expect, done.stdout[-6000:]
+        return done.stdout
+
+    return run
+
+
+@pytest.mark.detectron2
+def test_three_ranks_restart_after_a_crash_and_keep_the_earlier_run(run_project, tmp_path):
+    run_project("--num-gpus", 3, "PARALLEL.DDP.BUCKET_CAP_MB", 0.0001)
+    earlier = (tmp_path / "output/log.txt").read_text()
+    seed = yaml.safe_load((tmp_path / "output/config.yaml").read_text())["SEED"]
+    words = ["--max-restarts", 1, "SEED", seed, "PARALLEL.DDP.BUCKET_CAP_MB", 0.0001]
+    run_project("--num-gpus", 3, *words, FAULT="crash")
+    first, second = tmp_path / "output/earlier_run_1", tmp_path / "output"
+    assert (first / "log.txt").read_text() == earlier
+    launches = (second / "launches.json").read_text().splitlines()
+    assert [json.loads(line)["iteration"] for line in launches] == [0, 8]
+    weights = [torch.load(folder / "model_final.pth")["model"] for folder in (first, second)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.detectron2
+def test_a_hang_is_reported_with_the_projects_line(run_project):
+    runner = ["--set", "WATCHDOG.TIMEOUT", "2"]
+    output = run_project("--num-gpus", 2, runner=runner, expect=1, FAULT="hang")
+    assert "The job hangs" in output and "time.sleep(999)" in output
+
+
+@pytest.mark.detectron2
+def test_a_key_without_effect_stops_the_first_step(run_project, tmp_path):
+    output = run_project("SOLVER.AMP.DTYPE", "float16", expect=2)
+    assert "SOLVER.AMP.DTYPE has no effect" in output
+    assert not list((tmp_path / "output").glob("model_*"))
+
+
+def test_a_missing_script_or_detectron2_is_named(tmp_path, monkeypatch):
+    from engine.compat import run_script
+    from engine.utils import InputError
+
+    with pytest.raises(InputError, match=r"no script .*typo\.py"):
+        run_script(str(tmp_path / "typo.py"), [], False, {})
+    monkeypatch.setitem(sys.modules, "detectron2", None)
+    with pytest.raises(InputError, match="has no Detectron2"):
+        run_script(__file__, [], False, {})
