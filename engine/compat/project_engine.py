@@ -33,7 +33,9 @@ class _Importer:
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
         top, dot, rest = name.partition(".")
-        if top == "engine" and not level and _means_its_own((globals or {}).get("__file__")):
+        is_statement = not isinstance(fromlist, list)  # pickle passes a list, and needs Hookline
+        importer = (globals or {}).get("__file__")
+        if top == "engine" and not level and is_statement and _means_its_own(importer):
             name = _ALIAS + dot + rest
         return self._original(name, globals, locals, fromlist, level)
 
