@@ -77,7 +77,7 @@ class TrainerBase:
     epoch: int = _view("epoch")
     finished_epochs: int = _view("finished_epochs")
     unfinished_hook: str = _view("unfinished_hook")
-    _inner: "SimpleTrainer | None" = None  # see `_trainer`
+    _inner_trainer: "SimpleTrainer | None" = None  # see `_trainer`
 
     def __init__(self) -> None:
         self.start_iter = self.max_iter = 0
@@ -97,10 +97,10 @@ class TrainerBase:
             self._train_state, self._dispatcher, self._stopping
         )
         self._own_loop = OwnLoop(weakref.proxy(self))
-        self._outer = weakref.ref(self)
-        self._steps = StepContext()
-        if self._inner:
-            self._inner._connect()
+        self._outer_trainer = weakref.ref(self)
+        self._step_context = StepContext()
+        if self._inner_trainer:
+            self._inner_trainer._connect_to_loop()
 
     @functools.cached_property
     def _train_state(self) -> TrainState:
@@ -119,8 +119,8 @@ class TrainerBase:
             if "_hooks" not in vars(self):
                 TrainerBase.__init__(self)
             share_attributes(self, inner, of_the_loop=vars(TrainerBase()))
-            self._inner = inner
-            inner._connect()
+            self._inner_trainer = inner
+            inner._connect_to_loop()
 
     def _default_inner(self) -> "SimpleTrainer":
         raise AttributeError("_trainer")
@@ -145,9 +145,9 @@ class TrainerBase:
                 self._begin(self.before_train, max_iter)
                 while self.finished_iter < self._stopping.last_iter:
                     self._open_step(self.finished_iter + 1, self.before_step)
-                    result = self._steps.run(self.run_step)
+                    result = self._step_context.run(self.run_step)
                     self._close_step(result, self.after_step)
-                self._end()
+                self._leave_loop()
             except BaseException as error:
                 self.on_exception(error)
                 raise
@@ -164,7 +164,7 @@ class TrainerBase:
         self._go_to_iteration(self.start_iter)
         set_timeouts(usual=self.watchdog_timeout)
         signals = self._stopping.catching_signals()
-        with self.storage, signals, watched_as(Phase.STEPS), self._steps.training():
+        with self.storage, signals, watched_as(Phase.STEPS), self._step_context.training():
             yield
 
     def _begin(self, before_train: Event, max_iter: int) -> None:
@@ -180,7 +180,7 @@ class TrainerBase:
         self._saved_state.correct_shared_hooks(_model_of(self))
         self._saved_state.restore_metrics(self.storage)
         before_train()
-        self._steps.prepare()
+        self._step_context.prepare()
         self._saved_state.restore_random_state()
         self._stopping.start(max_iter)
         if self.unfinished_hook:
@@ -201,10 +201,10 @@ class TrainerBase:
 
     def _open_step(self, iteration: int, before_step: Event) -> None:
         self._go_to_iteration(iteration)
-        self._steps.open(before_step)
+        self._step_context.open(before_step)
 
     def _close_step(self, result: StepResult | None, after_step: Event) -> None:
-        self._steps.close()
+        self._step_context.close()
         self._train_state.step_finished = True
         report_progress()
         # `SimpleTrainer.run_step` has recorded its own result. One from an override replaces it.
@@ -218,7 +218,7 @@ class TrainerBase:
         after_step()
         self._stopping.end_step()
 
-    def _end(self) -> None:
+    def _leave_loop(self) -> None:
         self._go_to_iteration(self.finished_iter + 1)
         self._stopping.pending = None  # it must not stop a run that resumes from here
 
@@ -324,9 +324,18 @@ class TrainerBase:
 
         A run that resumes from it starts with that `after_step`.
         """
-        with self._dispatcher.marking_unfinished(self._train_state):
+        with self._marking_unfinished():
             self._dispatcher.dispatch("secure_progress")
         comm.synchronize()
+
+    @contextmanager
+    def _marking_unfinished(self) -> Iterator[None]:
+        """A resume from a save in the block starts with the running hook's `after_step`."""
+        self.unfinished_hook = self._dispatcher.running
+        try:
+            yield
+        finally:
+            self._dispatcher.running, self.unfinished_hook = self.unfinished_hook, ""
 
     # Saving and loading
 
@@ -334,25 +343,30 @@ class TrainerBase:
         """Return this rank's state. A subclass may add entries, which are saved for each rank."""
         if self._is_inner():  # the outer trainer saves all that the two share
             return {"iteration": self.finished_iter}
-        state = self._saved_state.build(self._steps.components(), self.storage, _model_of(self))
-        return state | ({"_trainer": self._inner.state_dict()} if self._inner else {})
+        state = self._saved_state.build(
+            self._step_context.components(), self.storage, _model_of(self)
+        )
+        return state | (
+            {"_trainer": self._inner_trainer.state_dict()} if self._inner_trainer else {}
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state, even Detectron2's. Continue with `train(trainer.iter + 1, max_iter)`."""
         if self._is_inner() and self.resumed and "ranks" not in state_dict:
-            return
+            return  # the outer trainer has loaded it
         steps = getattr(self, "accumulate_steps", 1)
-        self._saved_state.load(state_dict, self._steps.components(), _model_of(self), steps)
+        self._saved_state.load(state_dict, self._step_context.components(), _model_of(self), steps)
         self.resumed = True
         self._saved_state.restore_hooks(_model_of(self))
-        if self._inner and not self._is_inner() and "_trainer" in state_dict:
-            self._inner.load_state_dict(state_dict["_trainer"])
+        if self._inner_trainer and not self._is_inner() and "_trainer" in state_dict:
+            self._inner_trainer.load_state_dict(state_dict["_trainer"])
 
     def gather_state_dict(self) -> dict[str, Any]:
         """Return `state_dict()`, on rank 0 with the state of all ranks. All must call this."""
         self.storage.losses.share()
-        shared = TrainerBase.state_dict(self._outer() or self) if self._is_inner() else {}
-        state = shared | self.state_dict() if shared else self.state_dict()
+        state = self.state_dict()
+        if self._is_inner():  # the checkpointer was given this one in place of the outer trainer
+            state = TrainerBase.state_dict(self._outer_trainer() or self) | state
         return saved_state.gather_ranks(state, _model_of(self))
 
     def scatter_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -360,7 +374,7 @@ class TrainerBase:
         return saved_state.scatter_ranks(state_dict, _model_of(self))
 
     def _is_inner(self) -> bool:
-        return self._outer() not in (self, None)
+        return self._outer_trainer() not in (self, None)
 
 
 class SimpleTrainer(TrainerBase):
@@ -384,7 +398,7 @@ class SimpleTrainer(TrainerBase):
     """
 
     moves_batches = True
-    _steps: ModelStepContext
+    _step_context: ModelStepContext
 
     def __init__(
         self,
@@ -418,20 +432,20 @@ class SimpleTrainer(TrainerBase):
         self.precision = precision or Precision()
         self.accumulate_steps = accumulate_steps
         self.gather_metric_period = gather_metric_period
-        self._feed = self._make_feed(data_loader)
+        self._data_feed = self._make_feed(data_loader)
         self._optimizers = OptimizerState(self.objectives, self.strategy, model)
         self._loss_names = LossNames()
         self._gradient_check = GradientCheck(model)
         initial_shapes(unwrap_model(model))  # a checkpointer may be built after training
-        self._connect()
+        self._connect_to_loop()
 
-    def _connect(self) -> None:
+    def _connect_to_loop(self) -> None:
         """Build the parts that refer to the loop, which is the outer trainer's if there is one."""
-        self._steps = ModelStepContext(weakref.proxy(self._outer()))
-        self._feed.guard = self._steps.loading
+        self._step_context = ModelStepContext(weakref.proxy(self._outer_trainer()))
+        self._data_feed.guard = self._step_context.loading
 
     def run_step(self) -> StepResult | None:
-        self._steps.freezing.update()  # an override may have changed flags
+        self._step_context.freezing.update()  # an override may have changed flags
         started = time.perf_counter()
         micro_batches = self.next_batches(self.accumulate_steps)
         data_time = time.perf_counter() - started
@@ -456,7 +470,7 @@ class SimpleTrainer(TrainerBase):
 
         If one fails to load on any rank, the run is saved as it was after the previous step.
         """
-        return self._steps.loading.load_together(self._feed, count)
+        return self._step_context.loading.load_together(self._data_feed, count)
 
     def _compute_gradients(self, micro_batches: list[Any]) -> Losses:
         objective = self.objective
@@ -489,25 +503,25 @@ class SimpleTrainer(TrainerBase):
 
     @property
     def data_loader(self) -> Any:
-        return self._feed.loader
+        return self._data_feed.loader
 
     @data_loader.setter
     def data_loader(self, data_loader: Iterable[Any]) -> None:
-        self._feed = self._make_feed(data_loader)
-        self._feed.guard = self._steps.loading
+        self._data_feed = self._make_feed(data_loader)
+        self._data_feed.guard = self._step_context.loading
 
     @property
     def _data_loader_iter(self) -> Iterator[Any]:
         """The batches, for a subclass's `run_step`."""
-        return self._feed
+        return self._data_feed
 
     @_data_loader_iter.setter
     def _data_loader_iter(self, batches: Iterator[Any]) -> None:
         variables = inspect.getgeneratorlocals(batches) if inspect.isgenerator(batches) else {}
         # `iter(self.data_loader)` would hide the loader's position, so it stands for the loader.
-        is_of_loader = variables.get("self") is self._feed.loader
-        if batches is not self._feed:
-            self.data_loader = self._feed.loader if is_of_loader else batches
+        is_of_loader = variables.get("self") is self._data_feed.loader
+        if batches is not self._data_feed:
+            self.data_loader = self._data_feed.loader if is_of_loader else batches
 
     def _make_feed(self, data_loader: Iterable[Any]) -> Feed:
         device = device_of(self.model) if self.moves_batches else None

@@ -6,7 +6,8 @@ from typing import Any
 from detectron2.checkpoint import DetectionCheckpointer as TheirCheckpointer
 from detectron2.utils.file_io import PathManager
 
-from engine import TrainerBase, checkpoint
+from engine import TrainerBase
+from engine import checkpoint as ours
 from engine.hooks import before_eval_only
 
 from .hooks import configured_hooks
@@ -15,7 +16,7 @@ from .job import job
 _TRAINER, _STREAMS = "hookline_trainer", "hookline_loaders"
 
 
-class DetectionCheckpointer(checkpoint.DetectionCheckpointer, TheirCheckpointer):
+class DetectionCheckpointer(ours.DetectionCheckpointer, TheirCheckpointer):
     """Also saves the script's trainer and loaders, which an exact resume needs."""
 
     def __init__(self, model: Any, save_dir: Any = "", **options: Any) -> None:
@@ -63,7 +64,7 @@ class DetectionCheckpointer(checkpoint.DetectionCheckpointer, TheirCheckpointer)
         return TheirCheckpointer._load_model(self, checkpoint)
 
 
-class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer):
+class PeriodicCheckpointer(ours.PeriodicCheckpointer):
     """Applies `SOLVER.MAX_TO_KEEP`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

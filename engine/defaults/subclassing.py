@@ -17,7 +17,7 @@ class OuterTrainer(SimpleTrainer):
         (SimpleTrainer if args or kwargs else TrainerBase).__init__(self, *args, **kwargs)
 
     def run_step(self) -> StepResult | None:
-        return self._inner.run_step() if self._inner else super().run_step()
+        return self._inner_trainer.run_step() if self._inner_trainer else super().run_step()
 
     def _default_inner(self) -> SimpleTrainer:
         return view_as(SimpleTrainer if self.precision.dtype == torch.float32 else AMPTrainer, self)

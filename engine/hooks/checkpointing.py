@@ -65,9 +65,7 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
         if not (is_due or trainer.is_last_step):
             return
         later = self._later_hooks()
-        with (
-            trainer._dispatcher.marking_unfinished(trainer._train_state) if later else nullcontext()
-        ):
+        with trainer._marking_unfinished() if later else nullcontext():
             if is_due:
                 self.save_numbered(trainer.iter, self._options(background=True))
                 self._saved_at = trainer.iter
@@ -88,7 +86,7 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
         ]
 
     def secure_progress(self) -> None:
-        if self._saved_at == self.trainer.iter and self._later_hooks():
+        if self._saved_at == self.trainer.iter and (self._gathers or self._later_hooks()):
             self._wait()  # this step's periodic checkpoint serves, and must be kept
         else:
             self.save_numbered(self.trainer.iter, self._options(), keep=False)
@@ -117,10 +115,8 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
 
     def _save(self, name: str, options: SaveOptions, **extras: Any) -> None:
         if self._gathers and options.together:
-            state, options = (
-                self.trainer.gather_state_dict(),
-                dataclasses.replace(options, together=False),
-            )
+            state = self.trainer.gather_state_dict()
+            options = dataclasses.replace(options, together=False)
             if self.checkpointer is None:  # this is a stand-in
                 return
             owners = self.checkpointer.checkpointables

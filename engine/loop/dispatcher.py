@@ -2,8 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -15,7 +14,6 @@ from engine.utils.notes import add_note
 
 from .hook_base import EVENTS, HookBase, overrides
 from .hook_matching import describe_settings, match_hooks
-from .state import TrainState
 
 logger = logging.getLogger(__name__)
 
@@ -102,15 +100,6 @@ class HookDispatcher:
         self.set_hooks(hooks)
         keys = {id(hook): key for key, hook in self.hooks.items()}
         self.keys_on_rank_0 = {keys[id(hook)]: key for key, hook in shared.items()}
-
-    @contextmanager
-    def marking_unfinished(self, state: TrainState) -> Iterator[None]:
-        """A run that resumes from a save in the block starts with the running hook's event."""
-        state.unfinished_hook = running = self.running
-        try:
-            yield
-        finally:
-            self.running, state.unfinished_hook = running, ""
 
     def on_all_ranks(self, hook: HookBase) -> bool:
         shared = (self.hooks.get(key) for key in self.keys_on_rank_0)

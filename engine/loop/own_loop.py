@@ -112,7 +112,7 @@ class OwnLoop:
         with context or ExitStack():
             try:
                 if error is None:
-                    self._trainer._end()
+                    self._trainer._leave_loop()
                 else:
                     self._trainer.on_exception(error)
             finally:

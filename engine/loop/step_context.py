@@ -58,7 +58,7 @@ class ModelStepContext(StepContext):
             yield
 
     def prepare(self) -> None:
-        trainer, feed = self._trainer, self._trainer._feed
+        trainer, feed = self._trainer, self._trainer._data_feed
         self.freezing.undo_repeated_changes()
         copy_sparse_gradients(trainer.model)
         trainer.strategy.warm_up(trainer.model)
@@ -70,18 +70,18 @@ class ModelStepContext(StepContext):
     def open(self, before_step: Callable[[], None]) -> None:
         trainer = self._trainer
         if self._state.iter == self._compares_at:
-            trainer._feed.compare_ranks(trainer.strategy.mesh)
+            trainer._data_feed.compare_ranks(trainer.strategy.mesh)
         self._start.record()
         before_step()
         self.freezing.update()
         trainer._modes.keep_eval_parts()
-        trainer._feed.mark()
+        trainer._data_feed.mark()
 
     def run(self, run_step: Callable[[], Any]) -> Any:
         return self.loading.run(run_step)
 
     def close(self) -> None:
-        self._state.finished_epochs = self._trainer._feed.epoch
+        self._state.finished_epochs = self._trainer._data_feed.epoch
 
     def components(self) -> dict[str, Stateful]:
         trainer = self._trainer
@@ -91,6 +91,6 @@ class ModelStepContext(StepContext):
             "precision": trainer.precision,
             "loss_names": trainer._loss_names,
             "modes": trainer._modes,
-            "data": trainer._feed,
+            "data": trainer._data_feed,
             "non_persistent": self.non_persistent,
         }

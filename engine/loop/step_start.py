@@ -42,7 +42,11 @@ class StepStart:
     def training(self) -> Iterator[None]:
         """Enter this for all steps. A subclass's step may change the model before it loads data."""
         trainer = self._trainer
-        methods = trainer.run_step, trainer.before_step, (trainer._inner or trainer).run_step
+        methods = (
+            trainer.run_step,
+            trainer.before_step,
+            (trainer._inner_trainer or trainer).run_step,
+        )
         self._has_own_step = not all(map(is_built_in, methods))
         if not self._has_own_step:
             yield
@@ -57,7 +61,7 @@ class StepStart:
             self._find_hooks()
         self._epoch, self._restore_generators = self._state.epoch, None
         runs_users_code = self._has_own_step or self._users_hooks
-        if runs_users_code or self._trainer._feed.needs_generators:
+        if runs_users_code or self._trainer._data_feed.needs_generators:
             self._restore_generators = snapshot_generators(())
         if runs_users_code:
             optimizers = [objective.optimizer for objective in self._trainer.objectives]
@@ -76,7 +80,7 @@ class StepStart:
         self._state.epoch = self._epoch
         if trainer.iter > trainer.start_iter:
             trainer.iter = trainer.storage.iter = trainer.finished_iter
-        trainer._feed.rewind()
+        trainer._data_feed.rewind()
         for group, settings in self._groups:
             group.update(settings)
         for key, each in self._copies.items():

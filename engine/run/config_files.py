@@ -24,8 +24,8 @@ def config_files(cfg: CfgNode, own_config: OwnConfig | None) -> dict[str, str]:
     """Return the text of each file by name. See `default_setup` for `own_config`."""
     if own_config is None:
         return {"config.yaml": redacted_dump(cfg)}
-    changed = _changes(*(yaml.safe_load(redacted_dump(each)) for each in (cfg, get_cfg())))
-    return {BESIDE_OWN_CONFIG: dump_yaml(changed), "config.yaml": redact_urls(own_config(cfg))}
+    changed = redacted_dump(CfgNode(_changes(cfg, get_cfg())))
+    return {BESIDE_OWN_CONFIG: changed, "config.yaml": redact_urls(own_config(cfg))}
 
 
 def _changes(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

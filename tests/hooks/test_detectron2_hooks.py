@@ -7,8 +7,10 @@ from fvcore.common.checkpoint import Checkpointer
 from fvcore.common.param_scheduler import LinearParamScheduler
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
-from engine import SimpleTrainer, hooks
+from engine import SimpleTrainer, comm, hooks
+from engine.checkpoint import DetectionCheckpointer
 from engine.utils import InputError
 from tests.trainers import toy, toy_trainer
 
@@ -108,3 +110,26 @@ def test_an_edited_rate_takes_effect_under_a_param_scheduler():
     second.train(2, 4)
     rates = [rate for rate, _ in second.storage.history("lr").values()]
     assert rates == pytest.approx([0.1, 0.05, 0.005, 0.0025])
+
+
+def train_with_a_checkpoint_hook_on_rank_0(folder, resume_from=None):
+    model, data, optimizer = toy()
+    model[1].p = 0.5
+    torch.manual_seed(comm.get_rank())
+    trainer = SimpleTrainer(model, DataLoader(data, 4, shuffle=True), optimizer, loss_fn=F.mse_loss)
+    checkpointer = DetectionCheckpointer(model, folder, trainer=trainer)
+    saving = hooks.PeriodicCheckpointer(checkpointer, 3, gather=True)
+    scoring = hooks.EvalHook(2, lambda: {"ranks": len(comm.all_gather(None))})
+    trainer.register_hooks([saving if comm.is_main_process() else None, scoring])
+    if resume_from:
+        checkpointer.load(resume_from)
+    trainer.train(trainer.iter + 1 if resume_from else 0, 7)
+    return model.state_dict()
+
+
+def test_a_checkpoint_hook_on_rank_0_may_gather_the_state_of_all_ranks(run_ranks, tmp_path):
+    unbroken = run_ranks(train_with_a_checkpoint_hook_on_rank_0, 3, tmp_path / "unbroken")
+    saved = str(tmp_path / "unbroken/model_0000002.pth")
+    resumed = run_ranks(train_with_a_checkpoint_hook_on_rank_0, 3, tmp_path / "resumed", saved)
+    assert torch.load(saved)["trainer"]["exact"]
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)

@@ -81,7 +81,7 @@ class DryRunTrainer(DefaultTrainer):
         with self.storage:
             self._dispatcher.start(self._hooks, self)
             self.before_train()
-            self._steps.prepare()
+            self._step_context.prepare()
 
     def step(self) -> None:
         with self.storage, self._explain_synthetic_failure():

@@ -54,7 +54,7 @@ class TrainedState:
             {name: parameter.requires_grad for name, parameter in parameters.items()},
             {name: module.training for name, module in _named_modules(model)},
             trainer.checkpointer.resized_buffers(),
-            merged(comm.all_gather(trainer._steps.non_persistent.state_dict())),
+            merged(comm.all_gather(trainer._step_context.non_persistent.state_dict())),
         )
         if given.is_copy or strategy.sharded:
             state.groups = groups_by_name(optimizer, model)

@@ -175,7 +175,7 @@ class FitTrainer(DefaultTrainer):
     def build_hooks(self) -> list[HookBase]:
         built = super().build_hooks()
         steps, epochs = self._training_data.steps_per_epoch, self.cfg.TEST.EVAL_EPOCHS
-        if not self._feed.ends_epochs_together() and steps and epochs:
+        if not self._data_feed.ends_epochs_together() and steps and epochs:
             for hook in built:
                 if type(hook) is EvalHook:
                     hook.period = Period(math.ceil(steps * epochs))
