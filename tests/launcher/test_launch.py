@@ -145,6 +145,16 @@ def test_a_rank_ends_as_a_program_does(run_ranks, tmp_path):
     assert not list(tmp_path.glob("scratch*"))
 
 
+def test_a_rank_does_not_run_the_finalizers_that_it_inherits(run_ranks):
+    def torchs_finalizers():
+        import weakref
+
+        entries = weakref.finalize._registry.values()
+        return {entry.atexit for entry in entries if entry.func.__module__ == "torch.library"}
+
+    assert run_ranks(torchs_finalizers, 2) == [{False}, {False}]
+
+
 def test_one_rank_runs_in_this_process_and_its_exception_passes_through():
     pids = []
     launch(lambda: pids.append(os.getpid()), 1, device="cpu")
