@@ -77,7 +77,7 @@ def update_error(before, after, wanted):
     return errors.norm() / torch.cat([update.flatten() for update in wanted.values()]).norm()
 
 
-@checks.each("ddp", "zero", "fsdp", "fsdp+lora", "zero+lora", "fsdp+recomputed")
+@checks.each("ddp", "fsdp+lora", "zero+lora", "fsdp+recomputed", slow=["zero", "fsdp"])
 def llama_makes_the_whole_batchs_update(folder, case):
     strategy, _, variant = case.partition("+")
     model = small(lora=variant == "lora")

@@ -111,8 +111,21 @@ def train_each(folder, strategy, cases):
             assert_as_plain_loop(folder / str(index), kind, features)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_two_ranks(strategy, run_ranks, tmp_path):
+# zero averages its gradients with DDP, so in a quick run the two take the kinds in turn.
+PARTS = {"all": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "part"),
+    [
+        *((strategy, "all") for strategy in ("dp", "fsdp", "pipeline")),
+        ("ddp", "even"),
+        ("zero", "odd"),
+        pytest.param("ddp", "odd", marks=pytest.mark.slow),
+        pytest.param("zero", "even", marks=pytest.mark.slow),
+    ],
+)
+def test_two_ranks(strategy, part, run_ranks, tmp_path):
     """Low precision and clipping each tensor would hide an error in the average."""
     rng = random.Random(strategy)
     always = ["weight decay", "clipping by full_model", "EMA", "gradient norms"]
@@ -125,7 +138,7 @@ def test_two_ranks(strategy, run_ranks, tmp_path):
         or any(True for _ in Net(kind).buffers())
         or kind in ("Complex", "Sliced")
     ]
-    run_ranks(train_each, 2, tmp_path, strategy, cases)
+    run_ranks(train_each, 2, tmp_path, strategy, cases[PARTS[part]])
 
 
 def test_refusals_on_two_ranks(run_ranks, tmp_path):

@@ -81,23 +81,25 @@ class Summing(QuietTrainer):
         return [*super().build_hooks(), Sums(self.model)]
 
 
-@on_two
-def a_run_resumes_under_any_other_strategy_with_its_hooks(folder):
+@on_two.each(1, slow=[2, 3])
+def a_run_resumes_under_any_other_strategy_with_its_hooks(folder, distance):
+    """Each case has each strategy write once and read once."""
+
     def state(run):
         saved = final(run)
         optimizer = saved["trainer"]["optimizers"]["optimizer"]["state"]["state"]
         return dict(saved["model"]), optimizer, saved["trainer"]["hooks"]["Sums"]
 
-    for first in STRATEGIES:
+    for index, first in enumerate(STRATEGIES):
+        then = STRATEGIES[index - distance]
         train(folder / first, ADAM | under(first), trainer=Summing)
-        for then in [other for other in STRATEGIES if other != first]:
-            train(folder / first / then, ADAM | under(then), folder / first / FIRST, Summing)
-            torch.testing.assert_close(
-                state(folder / first / then), state(folder / "ddp"), atol=1e-4, rtol=0
-            )
+        train(folder / first / then, ADAM | under(then), folder / first / FIRST, Summing)
+        torch.testing.assert_close(
+            state(folder / first / then), state(folder / "ddp"), atol=1e-4, rtol=0
+        )
 
 
-@on_two.each(*STRATEGIES)
+@on_two.each("ddp", "fsdp", slow=["zero", "pipeline"])
 def a_folder_serves_as_starting_weights(folder, strategy):
     train(folder, FSDP)
     wanted = final(folder)["model"]

@@ -70,7 +70,7 @@ def an_optimizer_that_clips_its_own_part_is_still_clipped_as_a_whole(folder, str
     torch.testing.assert_close(whole_weights(model, folder), by_hand(perceptron, BATCHES, CLIPPED))
 
 
-@on_two.each("zero-Adagrad", "zero-Muon", "fsdp-Adagrad", "fsdp-Muon", "pipeline-Adafactor")
+@on_two.each("zero-Adagrad", "fsdp-Muon", "pipeline-Adafactor", slow=["zero-Muon", "fsdp-Adagrad"])
 def other_optimizers_train_and_resume(folder, case):
     strategy, optimizer = case.split("-")
     settings = under(strategy) | {"SOLVER.OPTIMIZER": optimizer, "SOLVER.BASE_LR": 0.01}
@@ -290,7 +290,7 @@ def ranks_infer_unequal_numbers_of_batches(folder, strategy):
             torch.testing.assert_close(outputs, [reference.layers(batch[0]) for batch in own])
 
 
-@on_two.each(*SHARDED)
+@on_two.each("fsdp", "pipeline", slow=["zero"])
 def dropout_and_recomputing_resume_to_the_same_bits(folder, strategy):
     extra = {"MODEL.ARGS.DROPOUT": 0.2, "DATASETS.TEST": []}
     settings = GPT | under(strategy) | extra
@@ -350,7 +350,7 @@ def what_cannot_work_is_refused_with_its_cure(folder):
     assert "inference_on_dataset" in refusal(model, BATCHES[0])
 
 
-@on_two.each("zero", "fsdp")
+@on_two.each("fsdp", slow=["zero"])
 def a_compiled_model_trains_as_one_process(folder, strategy):
     settings = GPT | {"DATASETS.TEST": [], "SOLVER.MAX_ITER": 2, "SOLVER.OPTIMIZER": "SGD"}
     compiled = {"MODEL.COMPILE.ENABLED": True, "MODEL.COMPILE.BACKEND": "eager"}

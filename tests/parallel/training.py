@@ -127,31 +127,38 @@ class Checks:
     """Functions that every rank runs, all in one launch, and that pytest reports one by one.
 
     `@checks.each(*cases)` runs a function as `function(folder, case)`, and `@checks` without one.
+    The cases in `each`'s argument `slow` are marked so. Only the selected checks are run.
     """
 
     def __init__(self, ranks):
-        self.ranks, self.calls = ranks, {}
+        self.ranks, self.calls, self.slow = ranks, {}, set()
 
     def __call__(self, function):
         self.calls[function.__name__] = function, ()
         return function
 
-    def each(self, *cases):
+    def each(self, *cases, slow=()):
         def add(function):
-            self.calls |= {f"{function.__name__}-{case}": (function, (case,)) for case in cases}
+            for case in (*cases, *slow):
+                self.calls[f"{function.__name__}-{case}"] = function, (case,)
+            self.slow |= {f"{function.__name__}-{case}" for case in slow}
             return function
 
         return add
 
     def as_test(self):
         outcomes = []
+        names = [pytest.param(n, marks=[pytest.mark.slow] * (n in self.slow)) for n in self.calls]
 
-        @pytest.mark.parametrize("name", self.calls)
-        def test(name, run_ranks, tmp_path_factory):
+        @pytest.mark.parametrize("name", names)
+        def test(name, request, run_ranks, tmp_path_factory):
             if not outcomes:
-                outcomes.append(dict.fromkeys(self.calls, "the launch failed"))
+                items = [item for item in request.session.items if item.function is test]
+                selected = {item.callspec.params["name"] for item in items}
+                calls = {name: call for name, call in self.calls.items() if name in selected}
+                outcomes.append(dict.fromkeys(calls, "the launch failed"))
                 root, patience = tmp_path_factory.mktemp("checks"), timedelta(seconds=90)
-                outcomes[:] = run_ranks(_run_checks, self.ranks, self.calls, root, timeout=patience)
+                outcomes[:] = run_ranks(_run_checks, self.ranks, calls, root, timeout=patience)
             failures = [own[name] for own in outcomes if own[name]]
             assert not failures, failures[0]
 
