@@ -168,15 +168,16 @@ def stages_pass_tuples_and_may_need_real_values(folder, schedule):
 
 
 @pytest.mark.skipif(STAGES_TAKE_INTEGERS, reason="this torch passes integers between stages")
-def test_an_older_torch_is_named_when_a_stage_receives_integers(run_ranks, capfd):
+def test_an_older_torch_is_named_when_a_stage_receives_integers(run_ranks, tmp_path):
     def attempt():
         settings = under("pipeline") | {"PARALLEL.PIPELINE.BALANCE": [2, 1]}
         trainer = simple_trainer(lambda: Layers(Split(5, 5), Fork(), Both(5, 3)), BATCHES, settings)
-        trainer.train(0, 1)
+        (tmp_path / "message").write_text(refusal(trainer.train, 0, 1))
+        raise SystemExit(2)  # the first stage still waits for this one
 
     with pytest.raises(SystemExit):
         run_ranks(attempt, 2)
-    assert "Stage 1 receives integers or booleans" in capfd.readouterr().err
+    assert "Stage 1 receives integers or booleans" in (tmp_path / "message").read_text()
 
 
 @on_two
@@ -372,7 +373,11 @@ def batch_norm_is_synchronized_over_the_replicas(folder, strategy):
     whole = {"STAGES": 2, "CHUNKS": 1, "SCHEDULE": "gpipe", "BALANCE": [2, 5]}
     settings = {f"PARALLEL.PIPELINE.{key}": value for key, value in whole.items()}
     settings |= under(strategy) | {"MODEL.SYNC_BN": True}
-    assert_trains_as_one(folder, convnet, random_batches(2, 6, 6), settings)
+    arguments = folder, convnet, random_batches(2, 6, 6), settings
+    if strategy == "pipeline" and torch.__version__ < "2.11":
+        assert "needs torch 2.11" in refusal(assert_trains_as_one, *arguments)
+    else:
+        assert_trains_as_one(*arguments)
 
 
 test_on_two_ranks = on_two.as_test()

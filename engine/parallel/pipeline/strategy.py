@@ -25,7 +25,7 @@ from ..recomputing import RecomputedInRuns
 from ..shards import all_reduce_norms, as_shard
 from ..strategy import StepPrecision, Strategy
 from ..unused import average_gradient, used_on_any_rank
-from ..weighting import WeightedLosses, Weighting, equal_mean
+from ..weighting import WeightedLosses, Weighting
 from ..wrappers import unwrap_model
 from .balance import Trace, balance, trace, weight_bytes
 from .groups import PipelineGroups, tensor_specs
@@ -76,6 +76,11 @@ class PipelineStrategy(Strategy):
             raise InputError(
                 f"PARALLEL.PIPELINE.CHUNKS is {self._chunks}, and 1f1b needs one for each of the "
                 f"{self.stages} stages. Use {self.stages} or more."
+            )
+        if self._chunks < self.stages and torch.__version__ < "2.11":
+            raise InputError(
+                f"PARALLEL.PIPELINE.CHUNKS is {self._chunks}. With fewer chunks than stages, gpipe "
+                f"needs torch 2.11, and this is {torch.__version__}. Use {self.stages} or more."
             )
 
     # Setting up
@@ -177,7 +182,7 @@ class PipelineStrategy(Strategy):
         if precision.scaler:
             self._sync_overflow(precision)
         if not weighting:
-            return groups.broadcast_losses(equal_mean(parts))
+            return groups.broadcast_losses(_mean_of_chunks(parts, factors, self._chunks))
         # The other stages have a weight of 0, so that the pipeline counts once in the logged mean.
         means = weighting.mean(parts if groups.is_last else [{}] * count)
         return WeightedLosses(groups.broadcast_losses(means), means.weight)
@@ -308,6 +313,15 @@ class PipelineStrategy(Strategy):
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         import_state(optimizer, state)
+
+
+def _mean_of_chunks(parts: Sequence[Losses], factors: torch.Tensor, chunks: int) -> Losses:
+    """Sum each micro-batch's chunks first. Another order would change version 0.1's logged bits."""
+    means, absent = {}, factors.new_zeros(())
+    for name in dict.fromkeys(itertools.chain(*parts)):
+        terms = torch.stack([part.get(name, absent) for part in parts]) * factors
+        means[name] = torch.stack([own.sum() for own in terms.split(chunks)]).sum()
+    return means
 
 
 def _input_and_target(batch: Any) -> tuple[Any, Any]:
