@@ -193,6 +193,8 @@ def _unshardable(parameters: Iterable[nn.Parameter]) -> set[nn.Parameter]:
     """Return the scalar, empty, complex and sparse parameters, and trained ones of a rarer type."""
     own = [parameter for parameter in parameters if not is_dtensor(parameter)]
     found = {p for p in own if not (p.ndim and p.numel()) or p.is_complex() or not is_strided(p)}
+    if torch.__version__ < "2.13":  # its FSDP fails on integers
+        found |= {p for p in own if not p.is_floating_point()}
     trained = [p for p in own if p.requires_grad and p not in found]
     sizes = Counter[torch.dtype]()
     for parameter in trained:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from engine import comm
+from engine.utils.tensors import tensors_in
 
 from .materialize import direct_tensors
 from .shards import is_dtensor
@@ -29,8 +30,11 @@ class GradientTracker:
 
     def add_unit(self, unit: Any) -> None:
         """Call this once `unit` is sharded, which is after the units inside it."""
-        if hasattr(unit, "set_reduce_scatter_unused_params"):  # older versions of torch lack it
+        gathered: list[torch.Tensor] = []
+        if hasattr(unit, "set_reduce_scatter_unused_params"):  # from torch 2.13
             unit.set_reduce_scatter_unused_params(True, recurse=False)
+        else:
+            _start_gradients_at_zero(unit, gathered)
         places = {
             tensor: (module, name)
             for module in unit.modules()
@@ -45,6 +49,7 @@ class GradientTracker:
             for parameter, place in list(places.items()):
                 if (whole := getattr(*place)).requires_grad:
                     self._watch(parameter, whole)
+                    gathered.extend([whole] if is_dtensor(parameter) else [])
                     del places[parameter]
 
         unit.register_forward_pre_hook(add_hooks)
@@ -73,3 +78,20 @@ class GradientTracker:
                 parameter.grad = None
             elif not is_dtensor(parameter):
                 average_gradient(parameter, comm.get_world_size()).wait()
+
+
+def _start_gradients_at_zero(unit: nn.Module, parameters: list[torch.Tensor]) -> None:
+    """Give each of `parameters` a gradient when the backward pass reaches `unit`."""
+
+    def fill(_: torch.Tensor) -> None:
+        for parameter in parameters:
+            if parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    @torch.compiler.disable
+    def add_hooks(_: nn.Module, inputs: Any, outputs: Any) -> None:
+        for output in tensors_in(outputs):
+            if output.grad_fn:
+                output.register_hook(fill)
+
+    unit.register_forward_hook(add_hooks)
