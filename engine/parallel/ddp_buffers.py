@@ -32,6 +32,11 @@ def unsendable_tensors_ignored(model: nn.Module, options: dict[str, Any]) -> Ite
     ignored = {*getattr(model, _IGNORED, ())}
     if options.get("init_sync", True):
         _copy_from_rank_0(model, {k: v for k, v in unsendable.items() if k not in ignored})
+        # With this older form of the option, DDP would leave each rank its own initial buffers.
+        if not options.get("broadcast_buffers", True):
+            for name, buffer in buffers_of(model).items():
+                if name not in ignored and name not in unsendable:
+                    broadcast_from_rank_0(buffer, buffer.device)
     vars(model)[_IGNORED] = [*ignored, *unsendable]
     try:
         yield
