@@ -42,6 +42,12 @@ def fits_fused_kernel(parameter: torch.Tensor, *others: torch.Tensor) -> bool:
     return all(map(is_dense, tensors)) and len(set(map(strides_of, tensors))) == 1
 
 
+def _kernel_is_faulty(optimizer: optim.Optimizer, parameter: torch.Tensor) -> bool:
+    """Before torch 2.14, fused SGD on the CPU skips most elements of a half-precision parameter."""
+    is_half_on_cpu = parameter.is_cpu and parameter.dtype in (torch.float16, torch.bfloat16)
+    return is_half_on_cpu and isinstance(optimizer, optim.SGD) and torch.__version__ < "2.14"
+
+
 class GradientCheck:
     """Checks each parameter's first gradient, since only that shows whether it is sparse."""
 
@@ -73,7 +79,8 @@ class GradientCheck:
             raise InputError(f"{name_of(parameter, self._model)} {problem}")
         if any(each.get("fused") for each in optimizer.param_groups):
             state = [v for v in optimizer.state.get(parameter, {}).values() if torch.is_tensor(v)]
-            if not fits_fused_kernel(parameter, parameter.grad, *state):
+            fits = fits_fused_kernel(parameter, parameter.grad, *state)
+            if not fits or _kernel_is_faulty(local, parameter):
                 unfuse(optimizer)
                 logger.info(
                     "The optimizer is not fused, because of %s.", name_of(parameter, self._model)
