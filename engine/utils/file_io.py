@@ -22,6 +22,8 @@ PARTIAL_SUFFIX = ".partial"
 # Global because it is public: users register their own handlers on it.
 PathManager = file_io.PathManager()
 PathManager.set_logging(False)
+# iopath 0.1.9's telemetry logs a traceback, and `get_cache_dir` goes through this manager.
+file_io.g_pathmgr.set_logging(False)
 PathManager.register_handler(URLHandler())
 PathManager.register_handler(S3Handler())
 share_with_ranks("path handler", PathManager, lambda: PathManager._path_handlers)

@@ -75,6 +75,8 @@ def test_nccls_key_has_the_name_that_the_launcher_deletes():
     header = (
         Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
     )
+    if not header.exists():
+        pytest.skip("this build of torch keeps no NCCL header in its package")
     assert 'kStoreDumpKey = "exception_dump"' in header.read_text()
 
 

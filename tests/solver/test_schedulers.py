@@ -372,6 +372,7 @@ def a_plateau_is_the_same_on_all_ranks_and_through_a_resume(folder, strategy):
     settings |= {"SOLVER.PLATEAU_METRIC": "score", "SOLVER.CHECKPOINT_PERIOD": 0}
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("ignore", "TypedStorage")  # torch 2.10's own, in a sharded save
         whole = train(folder / "whole", settings, trainer=PlateauTrainer)
     with pytest.raises(ZeroDivisionError):
         train(folder / "stopped", settings, trainer=FailingTrainer)
