@@ -9,6 +9,10 @@ REPORT ?= output/gpu-report.md
 # Detectron2's compiled part needs conda-forge's torch, so it has an environment of its own.
 CONDA ?= micromamba
 DETECTRON2 ?= .venv-detectron2
+ON_OLDER_TORCH = tests/test_private_torch_names.py tests/test_train_loop.py \
+	'tests/test_tensor_pairs.py::test_one_process[Half]' \
+	'tests/test_tensor_pairs.py::test_two_ranks[ddp]' \
+	tests/parallel/test_sharding.py::test_on_four_ranks
 
 .PHONY: train test test-cpu test-cuda test-detectron2 check-gpu test-slow lint bench
 
@@ -24,7 +28,8 @@ test-cuda: $(VENV)/.test  ## Run the CUDA tests on two simulated GPUs
 	PYTHONPATH='$(CURDIR)/tests/simulated_cuda/site' $(BIN)/pytest -n 2 -m 'cuda and not slow'
 
 test-detectron2: $(DETECTRON2)/.test  ## Run the tests that need Detectron2, on its older torch
-	CUDA_VISIBLE_DEVICES= $(DETECTRON2)/bin/python -m pytest -n 2 $(PYTEST_FLAGS) tests/compat
+	CUDA_VISIBLE_DEVICES= $(DETECTRON2)/bin/python -m pytest -n 2 $(PYTEST_FLAGS) \
+		tests/compat $(ON_OLDER_TORCH)
 
 check-gpu:  ## Run the CUDA tests and the peer benchmark on real GPUs, and write a report
 	$(CHECK_PYTHON) tests/check_gpu.py --report '$(REPORT)'

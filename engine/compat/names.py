@@ -15,6 +15,7 @@ import detectron2.evaluation as their_evaluation
 import detectron2.utils.comm as their_comm
 import detectron2.utils.events as their_events
 import detectron2.utils.logger as their_logger
+from detectron2.utils.file_io import PathManager
 
 import engine
 from engine import comm, events
@@ -52,6 +53,7 @@ def replace_names(launch: Callable[..., None]) -> None:
         if name.partition(".")[0] == "detectron2":
             _replace_in(module, replacements)
     environment.intercept_overrides()
+    PathManager.set_logging(False)  # iopath 0.1.9's telemetry fails, with a traceback
 
 
 def _replace_in(module: Any, replacements: dict[int, Any]) -> None:
