@@ -11,7 +11,7 @@ CONDA ?= micromamba
 DETECTRON2 ?= .venv-detectron2
 ON_OLDER_TORCH = tests/test_private_torch_names.py tests/test_train_loop.py \
 	'tests/test_tensor_pairs.py::test_one_process[Half]' \
-	'tests/test_tensor_pairs.py::test_two_ranks[ddp]' \
+	'tests/test_tensor_pairs.py::test_two_ranks[ddp-even]' \
 	tests/parallel/test_sharding.py::test_on_four_ranks
 
 .PHONY: train test test-cpu test-cuda test-detectron2 check-gpu test-slow lint bench

@@ -70,6 +70,7 @@ class TrainerBase:
         results: what the latest evaluation returned.
         error: the exception that ended training, if any.
         watchdog_timeout: the seconds without progress after which `launch` reports a hang.
+        shares_inner_trainer: a `SimpleTrainer` in `_trainer` shares this one's state and hooks.
     """
 
     iter: int = _view("iter").setter(lambda trainer, value: trainer._train_state.set_iter(value))
@@ -77,6 +78,7 @@ class TrainerBase:
     epoch: int = _view("epoch")
     finished_epochs: int = _view("finished_epochs")
     unfinished_hook: str = _view("unfinished_hook")
+    shares_inner_trainer = False
     _inner_trainer: "SimpleTrainer | None" = None  # see `_trainer`
 
     def __init__(self) -> None:
@@ -115,7 +117,7 @@ class TrainerBase:
     @_trainer.setter
     def _trainer(self, inner: Any) -> None:
         vars(self)["_trainer"] = inner
-        if isinstance(inner, SimpleTrainer):
+        if self.shares_inner_trainer and isinstance(inner, SimpleTrainer):
             if "_hooks" not in vars(self):
                 TrainerBase.__init__(self)
             share_attributes(self, inner, of_the_loop=vars(TrainerBase()))
@@ -171,6 +173,11 @@ class TrainerBase:
         ensure_logger(comm.get_rank())
         logger.info("Training from iteration %d to %d.", self.start_iter, self.max_iter)
         self._dispatcher.start(self._hooks, weakref.proxy(self))
+        if len(set(starts := comm.all_gather((self.start_iter, self.unfinished_hook)))) > 1:
+            raise InputError(
+                f"The ranks start at different points: {starts}. Load the trainer's state on every "
+                "rank, with the same checkpointer."
+            )
         # A writer on rank 0 alone, such as that of LOG_PERIOD, needs all ranks to share losses.
         by_rank = comm.all_gather({hook.loss_period for hook in self._hooks if hook.loss_period})
         self._loss_periods = {_LONGEST_LOSS_PERIOD}.union(*by_rank)

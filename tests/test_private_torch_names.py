@@ -67,7 +67,8 @@ LISTED_ATTRIBUTES = {name for names in ATTRIBUTES.values() for name in names.spl
 
 # Other libraries' attributes, which the search cannot tell from torch's.
 NOT_TORCH = {"_asdict", "_fields", "_replace"}  # named tuples
-NOT_TORCH |= {"_actions", "_immutable", "_path_handlers"}
+NOT_TORCH |= {"_actions", "_immutable", "_log_incompatible_keys", "_path_handlers"}
+NOT_TORCH |= {"_frac_part", "_indexes_subset", "_int_part", "_map_func", "_val_metric"}
 NOT_TORCH |= {"_exit", "_hookline_iteration"}  # looked up by name
 
 

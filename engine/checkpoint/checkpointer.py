@@ -78,6 +78,7 @@ class DetectionCheckpointer(Checkpointer):
 
     Attributes:
         resumed: whether the last `resume_or_load` resumed.
+        saved_by_name: the names of this launch's checkpoints that are not periodic ones.
     """
 
     def __init__(
@@ -96,6 +97,7 @@ class DetectionCheckpointer(Checkpointer):
         self.path_manager = PathManager
         self.logger = logger
         self.resumed = False
+        self.saved_by_name: set[str] = set()
         self._strategy = strategy_of(model)
         self._writer = CheckpointWriter(self.model)
         self._options = SaveOptions()
@@ -126,6 +128,7 @@ class DetectionCheckpointer(Checkpointer):
             )
         path = os.path.join(self.save_dir, f"{name}.pth")
         writes = bool(self.save_dir and self.save_to_disk)
+        self.saved_by_name.update(() if options.periodic else [name])
         announce_write(path)  # in a script with no trainer, this may start the run
         content = {}
         if writes or options.together:  # a rank that does not write still joins the collectives
@@ -242,24 +245,28 @@ class DetectionCheckpointer(Checkpointer):
         """
         self._writer.wait()
         self.resumed = resumed = comm.broadcast(resume and self.has_checkpoint())
-        # Resuming from a file of weights alone would silently restart the run at iteration 0.
-        needed = "trainer" if "trainer" in self.checkpointables else "model"
-        folder = self.save_dir if resume else ""
-        found = find_checkpoint(folder, path, self.path_manager, needed, self._read)
-        if resume and not resumed and self.save_dir:
+        if comm.broadcast(resume and bool(self.save_dir)) and not resumed:
+            find_checkpoint(self.save_dir, "")  # it raises if another machine's disk has one
             logger.warning("There is no checkpoint in %s to resume: starting anew.", self.save_dir)
-        extras = {}
-        if found:
-            source, content = replace(found[0], exact=resumed), found[1]
-            if resumed:
-                self.load_left_out(content, path)
-            extras = self.restore(source, content, None if resumed else [], strict=resumed)
+        extras = self.load_for_run(path, resumed)
         if not resumed and not self._save_frozen:
             self._frozen.record_initial()
         comm.synchronize()  # other ranks may still be reading shards, which a new run will move
         if self.save_dir and (run := run_in(self.save_dir)):
             run.on_load(resume, extras.get("iteration", -1) + 1 if resumed else None)
         return extras
+
+    def load_for_run(self, path: str, resumes: bool) -> dict[str, Any]:
+        """Do the loading of `resume_or_load`, once all ranks know whether the run `resumes`."""
+        # Resuming from a file of weights alone would silently restart the run at iteration 0.
+        needed = "trainer" if "trainer" in self.checkpointables else "model"
+        folder = self.save_dir if resumes else ""
+        if not (found := find_checkpoint(folder, path, self.path_manager, needed, self._read)):
+            return {}
+        source, content = replace(found[0], exact=resumes), found[1]
+        if resumes:
+            self.load_left_out(content, path)
+        return self.restore(source, content, None if resumes else [], strict=resumes)
 
     def load_left_out(self, content: dict[str, Any], path: str) -> None:
         """Load the weights at `path`, if the run that saved `content` needs frozen ones from there.

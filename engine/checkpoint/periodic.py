@@ -71,7 +71,9 @@ class PeriodicCheckpointer:
         self._save_and_prune(f"{self.file_prefix}_final", options, iteration=iteration, **extras)
 
     def _save_and_prune(self, name: str, options: SaveOptions, **extras: Any) -> None:
+        # A script may have saved a file of its own under an iteration's number.
         outdated = set(self._superseded) - {name, *self._kept}
+        outdated -= getattr(self.checkpointer, "saved_by_name", set())
 
         def prune() -> None:
             for each in outdated:

@@ -6,7 +6,7 @@ from typing import Any
 from detectron2.checkpoint import DetectionCheckpointer as TheirCheckpointer
 from detectron2.utils.file_io import PathManager
 
-from engine import TrainerBase
+from engine import TrainerBase, comm
 from engine import checkpoint as ours
 from engine.hooks import before_eval_only
 
@@ -40,14 +40,28 @@ class DetectionCheckpointer(ours.DetectionCheckpointer, TheirCheckpointer):
 
     def resume_or_load(self, path: str, *, resume: bool = True) -> dict[str, Any]:
         self._add_progress()
-        if not self.save_dir:  # one rank may do this alone
+        if not (self.save_dir and (resume or self.checkpointables)):  # one rank may do this alone
             return self.load(path, checkpointables=[])
         return super().resume_or_load(path, resume=resume)
 
+    def load_for_run(self, path: str, resumes: bool) -> dict[str, Any]:
+        kind, base = type(self), DetectionCheckpointer
+        if (kind.load, kind.get_checkpoint_file) == (base.load, base.get_checkpoint_file):
+            return super().load_for_run(path, resumes)
+        if resumes:
+            return self.load(self.get_checkpoint_file())
+        return self.load(path, checkpointables=[])
+
     def restore(self, source: Any, content: dict[str, Any], names: Any, **options: Any) -> Any:
+        owners = self.checkpointables
+        if names is None and "trainer" in owners and not comm.is_main_process():
+            # A script may give rank 0 alone a checkpointer with the optimizer, and no trainer.
+            content = content | ({"trainer": content[_TRAINER]} if _TRAINER in content else {})
+            if "optimizer" in content and hasattr(owners["trainer"], "optimizer"):
+                owners.setdefault("optimizer", owners["trainer"].optimizer)
         extras = super().restore(source, content, names, **options)
-        if names is None and _STREAMS in self.checkpointables and _STREAMS not in content:
-            job.streams.pass_over(content.get("iteration", -1) + 1)
+        if names is None and _STREAMS in owners:
+            job.streams.resume_at(content.get("iteration", -1) + 1)
         if job.evaluates_only:
             state = content.get("trainer", content.get(_TRAINER))
             before_eval_only(configured_hooks(self.model, self), self.model, state, source.trusted)

@@ -20,6 +20,7 @@ _SHARED_KEYS = {
     "OUTPUT_DIR": ("OUTPUT_DIR", "output_dir", "train.output_dir"),
     "SEED": ("SEED", "train.seed"),
     "CUDNN_BENCHMARK": ("CUDNN_BENCHMARK", "train.cudnn_benchmark"),
+    "FLOAT32_PRECISION": ("FLOAT32_PRECISION", "train.float32_precision"),
     "MODEL.DEVICE": ("MODEL.DEVICE", "train.device"),
     "MODEL.WEIGHTS": ("MODEL.WEIGHTS", "train.init_checkpoint"),
 }

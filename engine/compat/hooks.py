@@ -22,7 +22,26 @@ def configured_hooks(model: Any, checkpointer: Any) -> list[HookBase]:
     return [hooks.HOOK_REGISTRY.build(entry, **offered) for entry in cfg.HOOKS]
 
 
-class PeriodicWriter(hooks.PeriodicWriter):
+class _InOrder:
+    """All of a script's hooks have one priority, so they run in the order of their registration."""
+
+    priority: Any = hooks.Priority.USER
+
+
+class IterationTimer(_InOrder, hooks.IterationTimer):
+    pass
+
+
+class LRScheduler(_InOrder, hooks.LRScheduler):
+    """Has the private members that a subclass's own `after_step` uses."""
+
+    def before_train(self) -> None:
+        super().before_train()
+        self._optimizer = self.optimizer
+        self._best_param_group_id = self.get_best_param_group_id(self.optimizer)
+
+
+class PeriodicWriter(_InOrder, hooks.PeriodicWriter):
     """Applies `WRITERS` and `LOG_PERIOD`, the first time that a script builds one."""
 
     def __init__(self, writers: Iterable[Any], period: int = 20) -> None:
@@ -36,7 +55,7 @@ class PeriodicWriter(hooks.PeriodicWriter):
         super().__init__([*extra, *writers], period)
 
 
-class PeriodicCheckpointer(hooks.PeriodicCheckpointer):
+class PeriodicCheckpointer(_InOrder, hooks.PeriodicCheckpointer):
     """Saves the state of all ranks, though scripts register it on rank 0 alone."""
 
     def __init__(
@@ -61,8 +80,10 @@ class PeriodicCheckpointer(hooks.PeriodicCheckpointer):
             super().after_step()
 
 
-class EvalHook(hooks.EvalHook):
+class EvalHook(_InOrder, hooks.EvalHook):
     """With `--keep-loader`, an evaluation advances the random state, as in Detectron2."""
+
+    preserves_modes = False
 
     def __init__(self, eval_period: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(eval_period, *args, **kwargs)
@@ -103,7 +124,7 @@ class BestCheckpointer(HookBase, TheirBestCheckpointer):
             _, self.best_metric, self.best_iter = state_dict["best"]
 
 
-class PreciseBN(hooks.PreciseBN):
+class PreciseBN(_InOrder, hooks.PreciseBN):
     """Hookline's or, with `--keep-loader`, Detectron2's, which reads on where it last stopped."""
 
     def __init__(self, period: int, model: Any, data_loader: Any, num_iter: int) -> None:

@@ -1,61 +1,13 @@
 """What the replacements of Detectron2's classes and functions share within one process."""
 
 import weakref
-from collections import Counter
 from typing import Any
 
+from engine import comm
+from engine.utils import report_progress
+
 from .settings import Settings
-
-
-class Streams:
-    """The positions of all training loaders, also of those that a script iterates over itself.
-
-    A loader is recognized in the next launch by its seed and its size.
-    """
-
-    def __init__(self) -> None:
-        self._loaders: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-        self._counts: Counter[str] = Counter()
-        self._saved: dict[str, int] = {}
-        self._saved_batches = 0
-        self._has_trainer = False
-
-    def add(self, loader: Any) -> None:
-        name = f"{loader.sampler.seed}/{loader.epoch_size}"
-        self._counts[name] += 1
-        self._loaders[f"{name}/{self._counts[name]}"] = loader
-        loader.seeds_generators = not self._has_trainer
-        self._move_without_trainer()
-
-    def expect_trainer(self) -> None:
-        """A trainer saves the random state, and calls `move` once it has started its own loader."""
-        self._has_trainer = True
-        for loader in self._loaders.values():
-            loader.seeds_generators = False
-
-    def move(self) -> None:
-        """Give the loaders their loaded positions, unless the trainer has already got there."""
-        for name in self._saved.keys() & self._loaders.keys():
-            loader, position = self._loaders[name], self._saved.pop(name)
-            loader.position = loader.position or position
-
-    def pass_over(self, batches: int) -> None:
-        """Resume from a checkpoint of Detectron2's, which tells only the number of iterations."""
-        self._saved_batches = batches
-        self._move_without_trainer()
-
-    def _move_without_trainer(self) -> None:
-        if not self._has_trainer:
-            self.move()
-            for loader in self._loaders.values():
-                loader.position = loader.position or self._saved_batches * loader.stride
-
-    def state_dict(self) -> dict[str, int]:
-        return {name: loader.position for name, loader in self._loaders.items()} | self._saved
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self._saved = dict(state)
-        self._move_without_trainer()
+from .streams import Streams
 
 
 class Job:
@@ -80,6 +32,13 @@ class Job:
         self.streams = Streams()
         self.trainers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.checkpointers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def on_update(self, *_: object) -> None:
+        """Each optimizer calls this before its step."""
+        report_progress()  # a loop without a trainer reports none
+        self.streams.on_update()
+        if comm.is_main_process():  # the other ranks may have no writers
+            self.settings.require_applied()
 
     def add_trainer(self, trainer: Any) -> None:
         self.trainers.add(trainer)

@@ -45,7 +45,8 @@ def build_batch_data_loader(
     known = {*_IRRELEVANT, "aspect_ratio_grouping", "num_workers", "collate_fn", "prefetch_factor"}
     stream = None if job.keep_loader or options.keys() - known else _as_stream(sampler)
     if stream is None:
-        logger.info("Detectron2's own loader is used. A resume loads its earlier batches again.")
+        logger.info("Detectron2's own loader is used, which has no position to resume from.")
+        job.streams.add_other()
         return their_builder(dataset, sampler, total_batch_size // steps, **options)
 
     mapper = None

@@ -29,8 +29,8 @@ def replace_names(launch: Callable[..., None]) -> None:
         their_engine: [
             *(launch, engine.default_argument_parser, environment.default_setup),
             *(trainers.TrainerBase, trainers.SimpleTrainer, trainers.AMPTrainer),
-            *(trainers.create_ddp_model, engine.HookBase, engine.hooks.IterationTimer),
-            *(engine.hooks.LRScheduler, hooks.PreciseBN, hooks.EvalHook, hooks.BestCheckpointer),
+            *(trainers.create_ddp_model, engine.HookBase, hooks.IterationTimer),
+            *(hooks.LRScheduler, hooks.PreciseBN, hooks.EvalHook, hooks.BestCheckpointer),
             *(hooks.PeriodicCheckpointer, hooks.PeriodicWriter),
         ],
         their_checkpoint: [checkpoint.DetectionCheckpointer, checkpoint.PeriodicCheckpointer],

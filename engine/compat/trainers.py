@@ -1,7 +1,8 @@
 """Hookline's trainers, with Detectron2's behaviour where the two differ by design."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -12,17 +13,22 @@ from engine.events import get_event_storage
 from engine.hooks import PeriodicWriter, Priority
 from engine.modeling import compile_model
 from engine.parallel import build_strategy, unwrap_model
+from engine.utils import InputError
 
+from .attributes import NAMES, SeparateAttribute, set_for_project
 from .hooks import configured_hooks
 from .job import job
 
+_STORED_OPTIONS = {"zero_grad_before_forward", "log_grad_scaler"}
 _MODEL_KEYS = ("MODEL.ACTIVATION_CHECKPOINTING", "MODEL.BLOCKS", "MODEL.COMPILE", "PARALLEL.DDP")
 
 
 class TrainerBase(engine.TrainerBase):
     """Runs the script's hooks in the order of their registration, and adds those of `HOOKS`."""
 
+    shares_inner_trainer = True
     _has_configured_hooks = False
+    _registered: Sequence[Any] = ()
 
     def __init__(self) -> None:
         engine.TrainerBase.__init__(self)
@@ -38,8 +44,11 @@ class TrainerBase(engine.TrainerBase):
             model = getattr(self, "model", None)
             hooks[place:place] = configured_hooks(model, job.checkpointer_of(self))
         super().register_hooks(hooks)
+        self._registered = list(self._hooks)
 
     def before_step(self) -> None:
+        if self._hooks != self._registered:  # the script has edited the list
+            self.register_hooks([])
         job.streams.move()
         super().before_step()
 
@@ -48,27 +57,55 @@ class TrainerBase(engine.TrainerBase):
         super().after_step()
 
 
+for _name in NAMES:
+    setattr(TrainerBase, _name, SeparateAttribute(_name))
+
+
 class SimpleTrainer(engine.SimpleTrainer, TrainerBase):
     """Trains all of the model on the sum of all its losses, and leaves batches on the CPU."""
 
     moves_batches = False
+    # A `run_step` that was copied from Detectron2's later source reads these.
+    zero_grad_before_forward = async_write_metrics = log_grad_scaler = False
+    _data_loader_iter_obj = None
+    concurrent_executor = functools.cached_property(lambda _: ThreadPoolExecutor(1))
 
     def __init__(
         self, model: nn.Module, data_loader: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
         model.train()
+        if optimizer is None or isinstance(optimizer, list | tuple | dict):
+            self._optimizers_of_project = optimizer  # its own `run_step` uses them
+            optimizer = torch.optim.SGD([{"params": []}])
         super().__init__(model, data_loader, optimizer, *args, **kwargs)
+        vars(self).update({name: kwargs[name] for name in _STORED_OPTIONS & kwargs.keys()})
         self.accumulate_steps = job.micro_batches
         self.objective.loss = functools.partial(_without_total, self.objective.loss)
         self.objective.loss_weight = None
 
+    @property
+    def optimizer(self) -> Any:
+        return vars(self).get("_optimizers_of_project", self.objectives[0].optimizer)
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        vars(self).pop("_optimizers_of_project", None)
+        self.objectives[0].optimizer = optimizer
+
     def run_step(self) -> Any:
+        if "_optimizers_of_project" in vars(self):
+            raise InputError("run_step needs one optimizer. For several, or none, override it.")
         if self.accumulate_steps == job.settings.cfg.SOLVER.ACCUMULATE_STEPS:
             job.settings.apply("SOLVER.ACCUMULATE_STEPS")
         result: Any = super().run_step()
         if type(self)._write_metrics is not SimpleTrainer._write_metrics:
             self.storage.losses.discard(self.iter)
             self._write_metrics(result.losses, result.data_time)
+
+    def _write_metrics(
+        self, loss_dict: Any, data_time: float, prefix: str = "", iter: int | None = None
+    ) -> None:
+        super()._write_metrics(loss_dict, data_time, prefix)
 
     @staticmethod
     def write_metrics(loss_dict: Any, data_time: float, *args: Any, **kwargs: Any) -> None:
@@ -90,6 +127,7 @@ class AMPTrainer(SimpleTrainer, engine.AMPTrainer):
             kwargs["precision"] = getattr(torch, name)
         super().__init__(model, data_loader, optimizer, *args, **kwargs)
         self.grad_scaler = self.grad_scaler or torch.amp.GradScaler(enabled=False)
+        set_for_project(self, "precision", self.precision.dtype)
 
     def run_step(self) -> Any:
         job.settings.apply("SOLVER.AMP.DTYPE")

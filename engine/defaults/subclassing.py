@@ -12,6 +12,8 @@ from engine.train_loop import AMPTrainer, SimpleTrainer, TrainerBase
 class OuterTrainer(SimpleTrainer):
     """A `SimpleTrainer` that may instead leave its steps to one that is assigned to `_trainer`."""
 
+    shares_inner_trainer = True
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # A subclass that builds `_trainer` calls `super(DefaultTrainer, self).__init__()`.
         (SimpleTrainer if args or kwargs else TrainerBase).__init__(self, *args, **kwargs)

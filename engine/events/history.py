@@ -46,6 +46,8 @@ class History:
         """Return the (value, iteration) pairs, oldest first."""
         return list(self._entries)
 
+    _data = property(values)  # its name in fvcore
+
     def latest(self) -> float:
         return self._entries[-1][0]
 

@@ -56,13 +56,17 @@ class EventStorage:
         losses: the steps' losses, which stay on the device until they are read or shared.
     """
 
-    # Writers made for Detectron2 use these names.
+    # Hooks and writers made for Detectron2 use these names.
+    _iter = property(lambda self: self.iter, lambda self, value: setattr(self, "iter", value))
+    _history = property(lambda self: self.histories())
+    _latest_scalars = property(lambda self: self.latest())
+    _smoothing_hints = property(lambda self: self.smoothing_hints())
     _vis_data = _as_list("images")
     _histograms = _as_list("histograms")
 
     def __init__(self, start_iter: int = 0) -> None:
         self.iter = start_iter
-        self.losses = StepLosses(self._history)
+        self.losses = StepLosses(self._history_of)
         self.write_requested_at = -1
         self.images: deque[tuple[str, Any, int]] = deque(maxlen=_MAX_IMAGES)
         self.histograms: deque[dict[str, Any]] = deque(maxlen=_MAX_HISTOGRAMS)
@@ -70,7 +74,7 @@ class EventStorage:
         self._deferred: deque[_Deferred] = deque()
         self._prefix = ""
 
-    def _history(self, name: str) -> History:
+    def _history_of(self, name: str) -> History:
         if name not in self._histories:
             self._histories[name] = History()
         return self._histories[name]
@@ -81,7 +85,7 @@ class EventStorage:
         """Record a number. With `smoothing_hint`, writers show its recent median."""
         if type(value) is not float:
             value = float(value.detach() if isinstance(value, torch.Tensor) else value)
-        history = self._history(self._prefix + name)
+        history = self._history_of(self._prefix + name)
         history.smoothing_hint = smoothing_hint
         history.update(value, self.iter if cur_iter is None else cur_iter)
 
@@ -105,7 +109,7 @@ class EventStorage:
     def _read_deferred(self, wait: bool) -> None:
         while self._deferred and (wait or self._deferred[0].is_ready()):
             name, iteration, read, _ = self._deferred.popleft()
-            self._history(name).update(read(), iteration)
+            self._history_of(name).update(read(), iteration)
 
     def _read_device(self) -> None:
         self.losses.show()
@@ -181,8 +185,8 @@ class EventStorage:
 
     def restore_history(self, name: str, state: dict[str, Any], start_iter: int) -> None:
         """Restore the part of a saved history that is before `start_iter`."""
-        self._history(name).load_state_dict(state)
-        self._history(name).forget_from(start_iter)
+        self._history_of(name).load_state_dict(state)
+        self._history_of(name).forget_from(start_iter)
 
     def step(self) -> None:
         """Advance to the next iteration. Only a loop without a trainer needs to call this."""

@@ -33,6 +33,7 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
 
     priority = Priority.CHECKPOINT
     same_on_all_ranks = True
+    _saved_at = -1
 
     def __init__(
         self,
@@ -68,12 +69,19 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
         with trainer._marking_unfinished() if later else nullcontext():
             if is_due:
                 self.save_numbered(trainer.iter, self._options(background=True))
-                self._saved_at = trainer.iter
             if trainer.is_last_step:
                 self.save_final(trainer.iter, self._options())
-        has_users_hook = not all(is_built_in(type(hook)) for hook in later)
-        self._final_is_current = trainer.is_last_step and not has_users_hook
-        self._wait(block=has_users_hook)  # it may read the file
+        self._wait(block=not all(is_built_in(type(hook)) for hook in later))  # it may read the file
+
+    def save_numbered(
+        self, iteration: int, options: SaveOptions, *, keep: bool = True, **extras: Any
+    ) -> None:
+        super().save_numbered(iteration, options, keep=keep, **extras)
+        self._saved_at = iteration if keep else self._saved_at
+
+    def save_final(self, iteration: int, options: SaveOptions, **extras: Any) -> None:
+        super().save_final(iteration, options, **extras)
+        self._final_is_current = True
 
     def _later_hooks(self) -> list[HookBase]:
         """Return those that run after this one, though they may change what a checkpoint holds."""
@@ -85,8 +93,12 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
             and not isinstance(hook, PeriodicWriter | PeriodicCheckpointer)
         ]
 
+    def _saves_early(self) -> bool:
+        """Return whether this may run before an evaluation. All ranks get the same answer."""
+        return self._gathers or bool(self._later_hooks())
+
     def secure_progress(self) -> None:
-        if self._saved_at == self.trainer.iter and (self._gathers or self._later_hooks()):
+        if self._saved_at == self.trainer.iter and self._saves_early():
             self._wait()  # this step's periodic checkpoint serves, and must be kept
         else:
             self.save_numbered(self.trainer.iter, self._options(), keep=False)
@@ -106,7 +118,7 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
     def _final_is_outdated(self) -> bool:
         """The final evaluation may change a hook's state, and stopping clears the request."""
         trainer = self.trainer
-        has_evaluated = trainer.results is not None and not self._later_hooks()
+        has_evaluated = trainer.results is not None and not self._saves_early()
         outdated = has_evaluated or trainer.stop_reason is not None or not self._final_is_current
         return any(comm.all_gather(outdated)) if trainer.on_all_ranks(self) else outdated
 

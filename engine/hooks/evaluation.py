@@ -34,10 +34,13 @@ class EvalHook(HookBase):
 
     Attributes:
         preserves_random_state: with False, what an evaluation draws changes the training after it.
+        preserves_modes: with False, an evaluation ends with `model.train()`.
     """
 
     priority = Priority.EVALUATION
-    preserves_random_state = True
+    preserves_random_state = preserves_modes = True
+    _eval_after_train = True
+    _evaluated_at: int | None = None
 
     def __init__(
         self,
@@ -48,7 +51,6 @@ class EvalHook(HookBase):
         self.period = Period.of(eval_period)
         self._func = eval_function
         self._eval_after_train = eval_after_train
-        self._evaluated_at: int | None = None
 
     def before_train(self) -> None:
         require_whole_model(self)
@@ -81,6 +83,8 @@ class EvalHook(HookBase):
         trainer = self.trainer
         with evaluation_context(self, self.preserves_random_state):
             results = self._func()
+        if not self.preserves_modes and (model := getattr(trainer, "model", None)) is not None:
+            model.train(model.training)
         if trainer.on_all_ranks(self):
             results = comm.broadcast(results)
         trainer.results = results or {}

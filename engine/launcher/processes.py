@@ -18,6 +18,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
@@ -36,7 +37,8 @@ _BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 def start_fork_server() -> None:
     """Start the process that imports torch once for all ranks."""
     multiprocessing.set_forkserver_preload(_PRELOADED)
-    # The server does not inherit sys.path, and would put the working directory first.
+    # A script's folder, or the working directory, may have another package named `engine`.
+    path, sys.path = sys.path, [folder for folder in sys.path if not _has_other_engine(folder)]
     variables = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
@@ -48,9 +50,15 @@ def start_fork_server() -> None:
         with stop_signals_blocked():
             multiprocessing.forkserver.ensure_running()
     finally:
+        sys.path = path
         for name in variables:
             del os.environ[name]
         os.environ.update(before)
+
+
+def _has_other_engine(folder: str) -> bool:
+    is_hookline = os.path.exists(os.path.join(folder, "engine", "launcher", "gc_freeze.py"))
+    return not is_hookline and PathFinder.find_spec("engine", [folder]) is not None
 
 
 @dataclass(frozen=True)

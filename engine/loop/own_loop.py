@@ -1,6 +1,6 @@
 """Doing the work of `TrainerBase.train` for a subclass that has a loop of its own.
 
-Such a loop sets `iter` and calls the events itself::
+Such a loop sets `max_iter` and `iter`, and calls the events itself::
 
     self.before_train()
     for self.iter in range(self.start_iter, self.max_iter):
@@ -63,12 +63,17 @@ class OwnLoop:
         if self._context:  # an earlier loop had no `after_train`
             self._context.close()
         self._has_exited, self._earlier_error = False, sys.exc_info()[1]
+        if not (trainer.max_iter or trainer.resumed):  # the events may be called just to try hooks
+            self._context = None
+            return event()
+        given = trainer.start_iter, trainer.iter  # the loop may start from either
         trainer.start_iter = max(trainer.start_iter, trainer.finished_iter + 1)
         self._context = ExitStack()
         self._context.enter_context(trainer._training_context())
         with self._ending_on_exit():
             trainer._begin(event, trainer.max_iter or sys.maxsize)
         trainer._go_to_iteration(trainer.start_iter)
+        trainer.start_iter, trainer.iter = given
 
     def before_step(self, event: Event) -> None:
         trainer = self._trainer

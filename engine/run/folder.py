@@ -175,7 +175,8 @@ class Run:
 
     def on_write(self, path: str) -> None:
         """Prepare for a write to `path`, which is in the folder."""
-        if self.starts_on_write:
+        # A script that is not written for Hookline may only be scoring the earlier run.
+        if self.starts_on_write and (self.own_config is None or path.endswith(".pth")):
             self.start(None)
         elif os.path.basename(path) == POINTER:
             self._secure_records()

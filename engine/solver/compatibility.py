@@ -111,7 +111,7 @@ def name_of(parameter: torch.Tensor, model: nn.Module | None) -> str:
 
 def _problem(optimizer: optim.Optimizer, group: dict[str, Any], parameter: Any) -> str:
     kind = type(optimizer)
-    if not kind.step.__module__.startswith(("torch.optim.", "engine.")):
+    if not getattr(kind, "step", kind).__module__.startswith(("torch.optim.", "engine.")):
         return ""  # what another library's optimizer takes is unknown
     name = kind.__name__
     if "member" in group:  # Muon's groups have no betas, and those of the AdamW beside it do

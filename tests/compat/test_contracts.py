@@ -23,6 +23,7 @@ from tests.compat.toy import (
     load,
     train,
 )
+from tests.trainers import toy_trainer
 
 # A loop of the subclass's own
 
@@ -85,7 +86,29 @@ def test_an_own_loop_ends_on_a_hooks_request(d2):
     assert load(SimpleNamespace(cfg=cfg))["iteration"] == 5
 
 
+def test_an_own_loop_starts_where_its_subclass_says(d2):
+    train(d2.Trainer, d2.cfg())
+    trainer, seen = with_own_loop(d2)(d2.cfg()), []
+    trainer.register_hooks([d2.engine.CallbackHook(before_step=lambda t: seen.append(t.iter))])
+    trainer.resume_or_load()
+    trainer.start_iter, trainer.max_iter = 0, 2
+    trainer.scheduler.last_epoch = 0
+    trainer.train()
+    assert seen == [0, 1]
+
+
 # The inner trainer
+
+
+def test_another_kind_of_trainer_may_hold_an_independent_one():
+    class Outer(engine.TrainerBase):
+        def run_step(self):
+            self._trainer.train(0, 3)
+
+    outer = Outer()
+    outer._trainer = toy_trainer()
+    outer.train(0, 2)
+    assert (outer.iter, outer._trainer.iter) == (2, 3)
 
 
 def with_scaled_steps(d2):
@@ -341,6 +364,9 @@ def test_a_writer_reads_the_images_and_histograms(d2):
         storage = d2.events.get_event_storage()
         storage.put_image("input", torch.ones(3, 2, 2))
         storage.put_histogram("weights", torch.arange(4.0))
+        storage.put_scalar("score", 2)
+    assert storage._latest_scalars == {"score": (2, storage._iter)}
+    assert storage._history["score"]._data == [(2, 3)]
     assert [(name, at) for name, _, at in storage._vis_data] == [("input", 3)]
     assert [(each["tag"], each["max"]) for each in storage._histograms] == [("weights", 3)]
 

@@ -76,15 +76,12 @@ def test_a_hook_after_the_checkpointer_finds_its_file_and_resumes_exactly(d2):
     with pytest.raises(RuntimeError, match="planted"):
         train(d2.Trainer, d2.cfg(), Average(), Crash(6))
     resumed = train(d2.Trainer, d2.cfg(), Average(), resume=True)
-    states = [load(each)["trainer"]["ranks"][0]["hooks/Average"] for each in (resumed, expected)]
-    assert states[0] == states[1] == {"value": expected.hooks[-2].value}
+    assert resumed.hooks[-1].value == expected.hooks[-2].value
 
 
 def test_an_evaluation_keeps_the_periodic_checkpoint_of_its_step(d2):
     cfg = d2.cfg("run", "TEST.EVAL_PERIOD", 2)
-    train(d2.Trainer, cfg)
-    saved = sorted(name for name in os.listdir(cfg.OUTPUT_DIR) if name.startswith("model_"))
-    assert saved == ["model_0000003.pth", "model_0000007.pth", "model_final.pth"]
+    assert checkpoints_of(train(d2.Trainer, cfg)) == ["0000003", "0000007", "final"]
 
 
 def test_a_hook_with_a_loader_of_its_own_resumes_exactly(d2):
@@ -144,7 +141,119 @@ def test_a_printer_subclass_has_detectron2s_members(d2):
     assert lines[0] == "0:00:00"
 
 
+def checkpoints_of(trainer):
+    return sorted(name[6:-4] for name in os.listdir(trainer.cfg.OUTPUT_DIR) if ".pth" in name)
+
+
+def test_files_that_a_project_saves_at_an_evaluation_are_kept(d2):
+    class Noting(d2.engine.PeriodicCheckpointer):
+        def step(self, iteration):
+            super().step(iteration, note="mine")
+
+    class Replacing(d2.Trainer):
+        def build_hooks(self):
+            timer, schedule, _, *rest = filter(None, super().build_hooks())
+            return [timer, schedule, Noting(self.checkpointer, 4), *rest]
+
+    def save(trainer):
+        if trainer.iter == 5:
+            trainer.checkpointer.save("model_0000005")
+
+    cfg = d2.cfg("run", "TEST.EVAL_PERIOD", 2)
+    trainer = train(Replacing, cfg, d2.engine.CallbackHook(after_step=save))
+    assert checkpoints_of(trainer) == ["0000003", "0000005", "0000007", "final"]
+    assert load(trainer, "model_0000007.pth")["note"] == load(trainer)["note"] == "mine"
+
+
+def test_the_final_file_has_the_weights_from_before_the_later_hooks(d2):
+    def swap(trainer):
+        if trainer.iter == STEPS - 1:
+            trainer.model.layers[0].bias.data.zero_()
+
+    cfg = d2.cfg("run", "TEST.EVAL_PERIOD", 2)
+    trainer = train(d2.Trainer, cfg, d2.engine.CallbackHook(after_step=swap))
+    assert load(trainer)["model"]["layers.0.bias"].all()
+
+
+def test_a_hook_that_is_taken_from_the_list_is_no_longer_called(d2):
+    class Once(engine.HookBase):
+        calls = 0
+
+        def after_step(self):
+            self.calls += 1
+            self.trainer._hooks.remove(self)
+
+    train(d2.Trainer, d2.cfg(), hook := Once())
+    assert hook.calls == 1
+
+
+def test_a_scheduler_subclass_has_detectron2s_members(d2):
+    rates = []
+
+    class Reading(d2.engine.LRScheduler):
+        def after_step(self):
+            rates.append(self._optimizer.param_groups[self._best_param_group_id]["lr"])
+
+    trainer = train(d2.Trainer, d2.cfg(), Reading())
+    assert rates[:-1] == [rate for rate, _ in trainer.storage.history("lr").values()[1:]]
+
+
 # The step
+
+
+def test_a_projects_attributes_stay_apart_from_hooklines(d2):
+    class Naming(d2.Trainer):
+        def __init__(self, cfg):
+            super().__init__(cfg)
+            self.epoch, self.results, self.hooks, self.strategy = 0, [], "mine", "entropy"
+
+        def run_step(self):
+            self.epoch += 1
+            self.results.append(self.iter)
+            self.error = self.accumulate_steps = 3
+            super().run_step()
+
+    trainer = train(Naming, d2.cfg("run", "TEST.EVAL_PERIOD", 4))
+    assert (trainer.epoch, trainer.results, trainer.hooks) == (STEPS, [*range(STEPS)], "mine")
+    assert load(trainer)["trainer"]["finished_epochs"] == 4 * STEPS // len(SAMPLES)
+    assert_same_weights(trainer, train(d2.Trainer, d2.cfg("expected")))
+
+
+def test_a_step_for_detectron2s_later_source_finds_its_members(d2):
+    class Later(d2.engine.AMPTrainer):
+        def run_step(self):
+            assert not (self.zero_grad_before_forward or self.async_write_metrics)
+            with torch.autocast("cpu", self.precision):
+                losses = self.model(next(self._data_loader_iter))
+            self.optimizer.zero_grad()
+            self.grad_scaler.scale(losses["loss"]).backward()
+            self._write_metrics(losses, 0.0, iter=self.iter)
+            self.grad_scaler.step(self.optimizer)
+
+    expected = train(d2.Trainer, d2.cfg("expected", "SOLVER.AMP.ENABLED", True))
+    assert_same_weights(train(building_its_parts(d2, Later), d2.cfg()), expected)
+
+
+def test_a_trainer_with_its_own_step_may_have_several_optimizers(d2):
+    class Alternating(d2.engine.SimpleTrainer):
+        def run_step(self):
+            self.model.zero_grad()
+            self.model(next(self._data_loader_iter))["loss"].backward()
+            self.optimizer[self.iter].step()
+
+    loader, model = d2.Trainer.build_train_loader(d2.cfg()), Model()
+    before = [layer.bias.clone() for layer in model.layers[::2]]
+    optimizers = [torch.optim.SGD(layer.parameters(), 0.1) for layer in model.layers[::2]]
+    Alternating(model, loader, optimizers).train(0, 1)
+    changed = [not torch.equal(a, b.bias) for a, b in zip(before, model.layers[::2], strict=True)]
+    assert changed == [True, False]
+    with pytest.raises(InputError, match="needs one optimizer"):
+        d2.engine.SimpleTrainer(model, loader, optimizers).train(0, 1)
+
+
+def test_an_evaluation_puts_all_modules_back_into_training_mode(d2):
+    hook = d2.engine.CallbackHook(after_step=lambda t: t.iter == 1 and t.model.layers[1].eval())
+    assert train(d2.Trainer, d2.cfg(), hook).model.layers[1].training
 
 
 def by_hand(d2, cfg, model):
@@ -339,7 +448,47 @@ def test_a_loop_without_a_trainer_goes_on_in_the_data_of_detectron2s_run(d2):
     assert build_loader(mapper=augment).position == 10
 
 
+def test_a_loader_is_recognized_in_a_launch_with_another_seed(d2):
+    def launch(seed):
+        cfg, model = d2.cfg(), Model()
+        np.random.seed(seed)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        saver = d2.checkpoint.DetectionCheckpointer(model, cfg.OUTPUT_DIR, optimizer=optimizer)
+        saver.resume_or_load("")
+        return saver, build_loader()
+
+    saver, loader = launch(1)
+    first_epoch(loader)
+    saver.save("model_0000000", iteration=0)
+    assert first_epoch(launch(2)[1]) == first_epoch(loader)
+
+
+def test_a_resume_warns_of_a_loader_that_starts_again(d2, caplog):
+    engine.utils.setup_logger(enable_propagation=True)
+    train(d2.Trainer, d2.cfg())
+    for loaders in (0, 1):
+        cfg, job.keep_loader = d2.cfg(), True
+        d2.Trainer(cfg).resume_or_load()
+        for _ in range(loaders):
+            build_loader()
+        job.on_update()
+        assert ("may not be exact" in caplog.text) == bool(loaders)
+
+
 # Weights
+
+
+def test_overrides_of_load_and_of_the_latest_file_are_used_to_resume(d2):
+    class Earlier(d2.checkpoint.DetectionCheckpointer):
+        def get_checkpoint_file(self):
+            return os.path.join(self.save_dir, "model_0000003.pth")
+
+        def load(self, path, **options):
+            return super().load(path, **options) | {"seen": True}
+
+    folder = train(d2.Trainer, d2.cfg()).cfg.OUTPUT_DIR
+    extras = Earlier(Model(), folder).resume_or_load("")
+    assert extras["iteration"] == 3 and extras["seen"]
 
 
 def test_caffe2_weights_load_from_the_model_zoos_cache(d2, tmp_path, monkeypatch):

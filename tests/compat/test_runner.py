@@ -16,11 +16,14 @@ SCRIPT = """
 import os
 import time
 
+os.environ["DETECTRON2_DATASETS"] = "set_by_the_script"
+
 import torch
+from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import get_cfg
-from detectron2.data import build_detection_train_loader
+from detectron2.data import MetadataCatalog, build_detection_train_loader
 from detectron2.engine import DefaultTrainer, HookBase, default_argument_parser
-from detectron2.engine import default_setup, launch
+from detectron2.engine import default_setup, hooks, launch
 from detectron2.utils import comm
 
 from engine.hooks import Model  # the project's own package
@@ -43,8 +46,17 @@ class Trainer(DefaultTrainer):
         samples = [{"x": n / 9, "width": 1, "height": 1} for n in range(9)]
         return build_detection_train_loader(samples, mapper=dict, total_batch_size=6)
 
+    def build_hooks(self):
+        built = super().build_hooks()
+        if comm.is_main_process():  # some projects give rank 0 alone another checkpointer
+            saved = {"optimizer": self.optimizer, "scheduler": self.scheduler}
+            self.checkpointer = DetectionCheckpointer(self.model, self.cfg.OUTPUT_DIR, **saved)
+            built[3] = hooks.PeriodicCheckpointer(self.checkpointer, 2)
+        return built
+
 
 def main(args):
+    assert MetadataCatalog.get("coco_2017_val").image_root.startswith("set_by_the_script")
     cfg = get_cfg()
     cfg.merge_from_list(["SOLVER.MAX_ITER", 12, "SOLVER.CHECKPOINT_PERIOD", 2, *args.opts])
     default_setup(cfg, args)
@@ -127,12 +139,47 @@ def test_a_key_without_effect_stops_the_first_step(run_project, tmp_path):
     assert not list((tmp_path / "output").glob("model_*"))
 
 
-def test_a_missing_script_or_detectron2_is_named(tmp_path, monkeypatch):
+SCORING = """
+import torch
+from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.config import get_cfg
+from detectron2.engine import TrainerBase, default_setup
+from detectron2.utils.events import EventStorage, JSONWriter
+
+
+def report(rank):
+    print("The child has", TrainerBase.__module__)
+
+
+if __name__ == "__main__":
+    cfg, model = get_cfg(), torch.nn.Linear(1, 1)
+    cfg.MODEL.DEVICE = "cpu"
+    default_setup(cfg, None)
+    optimizer = torch.optim.SGD(model.parameters())
+    checkpointer = DetectionCheckpointer(model, cfg.OUTPUT_DIR, optimizer=optimizer)
+    checkpointer.resume_or_load("output/model_final.pth", resume=False)
+    with EventStorage():
+        JSONWriter("output/scores.json").write()
+    torch.multiprocessing.spawn(report)
+"""
+
+
+@pytest.mark.detectron2
+def test_a_scoring_script_moves_no_file_and_its_own_processes_have_the_names(run_project, tmp_path):
+    (tmp_path / "train.py").write_text(SCORING)
+    (tmp_path / "output").mkdir()
+    torch.save(torch.nn.Linear(1, 1).state_dict(), tmp_path / "output/model_final.pth")
+    assert "The child has engine.compat" in run_project()
+    assert (tmp_path / "output/model_final.pth").exists()
+
+
+def test_a_missing_script_or_detectron2_is_named(tmp_path):
     from engine.compat import run_script
     from engine.utils import InputError
 
     with pytest.raises(InputError, match=r"no script .*typo\.py"):
         run_script(str(tmp_path / "typo.py"), [], False, {})
-    monkeypatch.setitem(sys.modules, "detectron2", None)
-    with pytest.raises(InputError, match="has no Detectron2"):
-        run_script(__file__, [], False, {})
+    (tmp_path / "train.py").write_text("import sys; sys.path.clear(); import detectron2")
+    command, env = [sys.executable, RUNNER, tmp_path / "train.py"], {"PYTHONPATH": PYTHONPATH}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 2 and "has no Detectron2" in done.stderr

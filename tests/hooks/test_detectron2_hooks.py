@@ -112,6 +112,14 @@ def test_an_edited_rate_takes_effect_under_a_param_scheduler():
     assert rates == pytest.approx([0.1, 0.05, 0.005, 0.0025])
 
 
+def test_ranks_that_start_at_different_iterations_are_refused(run_ranks):
+    def train():
+        with pytest.raises(InputError, match="start at different points"):
+            toy_trainer().train(comm.get_rank(), 3)
+
+    run_ranks(train, 2)
+
+
 def train_with_a_checkpoint_hook_on_rank_0(folder, resume_from=None):
     model, data, optimizer = toy()
     model[1].p = 0.5
