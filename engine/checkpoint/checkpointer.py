@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from engine import comm
 from engine.parallel import strategy_of, unwrap_model
 from engine.parallel.lazy import lazy_names
+from engine.parallel.optimizer_state import saved_groups
 from engine.protocols import GathersState, HasMetadata, ReviewsState, ScattersState, implements
 from engine.utils import InputError, PathManager
 from engine.utils.current_run import announce_write, run_in
@@ -436,7 +437,7 @@ def save_with(checkpointer: Checkpointer, name: str, options: SaveOptions, **ext
 
 def _can_load_first(owner: object, state: Any) -> bool:
     """An optimizer that got more groups in training has to wait for the trainer to add them."""
-    return isinstance(owner, Optimizer) and len(owner.param_groups) == len(state["param_groups"])
+    return isinstance(owner, Optimizer) and len(owner.param_groups) == len(saved_groups(state))
 
 
 def _without_weights(owner: object, state: Any) -> Any:

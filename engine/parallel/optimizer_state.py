@@ -25,6 +25,11 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def saved_groups(state: Any) -> list[dict[str, Any]]:
+    """Return the groups in a state dict, or none if the optimizer has a layout of its own."""
+    return state.get("param_groups", []) if isinstance(state, dict) else []
+
+
 def unfuse(optimizer: Optimizer) -> None:
     """Make `optimizer` use torch's default implementation in place of its fused kernel."""
     for each in (optimizer, local_optimizer(optimizer)):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from engine.parallel.optimizer_state import local_optimizer, parameters_of
+from engine.parallel.optimizer_state import local_optimizer, parameters_of, saved_groups
 from engine.utils import InputError
 from engine.utils.errors import first_few
 
@@ -208,14 +208,12 @@ class GroupHistory:
         others = [p for p in parameters_of(self._optimizer) if p not in known]
         return {**named, **{f"(tensor {n} outside the model)": p for n, p in enumerate(others)}}
 
-    def has_loaded(self, saved: dict[str, Any]) -> bool:
+    def has_loaded(self, saved: Any) -> bool:
         """Return whether other code has already loaded this state dict into the optimizer."""
-        groups = self._optimizer.param_groups
-        is_replaced = local_optimizer(self._optimizer).param_groups is not self._own_groups
-        rates = [
-            [float(g.get("lr") or 0) for g in each] for each in (groups, saved["param_groups"])
-        ]
-        return is_replaced and rates[0] == rates[1]
+        if local_optimizer(self._optimizer).param_groups is self._own_groups:
+            return False
+        now, then = self._optimizer.param_groups, saved_groups(saved)
+        return [group.get("lr") for group in now] == [group.get("lr") for group in then]
 
     def ignore_edits(self, state: dict[str, Any]) -> None:
         """Keep the loaded settings, as if this launch had been built like the one that saved."""
