@@ -2,8 +2,8 @@
 
     python -m benchmarks.detectron2_runner --rounds 5 train_net.py --config-file mask_rcnn.yaml
 
-The steps are timed by the log's progress lines, from the first to the last, so they include hooks
-and saves. The whole command also includes its start and its final evaluation.
+The steps are timed by the log's progress lines, from the first to the last but one, so they include
+hooks and periodic saves. The whole command also includes its start, its final save and evaluation.
 """
 
 import argparse
@@ -33,11 +33,9 @@ def time_command(prefix: list[str], words: list[str]) -> tuple[float, float]:
                 if progress := re.search(r" iter: (\d+) ", line):
                     seen.setdefault(int(progress[1]), time.perf_counter())
         total = time.perf_counter() - began
-    if process.returncode or len(seen) < 2:
-        raise SystemExit(
-            f"{' '.join(command)} failed, or logged its progress fewer than two times."
-        )
-    first, last = min(seen), max(seen)
+    if process.returncode or len(seen) < 3:
+        raise SystemExit(f"{' '.join(command)} failed, or logged its progress fewer than 3 times.")
+    first, last = min(seen), sorted(seen)[-2]
     return (seen[last] - seen[first]) / (last - first), total
 
 
