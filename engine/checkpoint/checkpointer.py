@@ -133,7 +133,7 @@ class DetectionCheckpointer(Checkpointer):
         announce_write(path)  # in a script with no trainer, this may start the run
         content = {}
         if writes or options.together:  # a rank that does not write still joins the collectives
-            content = self._collect(options.together) | extras
+            content = self._collect(options.together, extras)
             if options.periodic and not self._save_frozen:
                 self._frozen.leave_out(content)
         on_written = functools.partial(self._update_pointer_and_notify, path, options)
@@ -154,7 +154,7 @@ class DetectionCheckpointer(Checkpointer):
             if options.together:
                 comm.synchronize()
 
-    def _collect(self, together: bool) -> dict[str, Any]:
+    def _collect(self, together: bool, extras: dict[str, Any]) -> dict[str, Any]:
         """With `together`, this starts collectives, and raises if a recent loss is not finite."""
         model = self.model
         content = {"format_version": FORMAT_VERSION, "model": self._strategy.model_state(model)}
@@ -168,7 +168,7 @@ class DetectionCheckpointer(Checkpointer):
             elif together and implements(each, GathersState):  # a trainer
                 state = each.gather_state_dict()
             else:
-                state = each.state_dict()
+                state = extras[key] if key in extras else each.state_dict()
             content[key] = state
             if isinstance(state, dict) and "iteration" in state:
                 content["iteration"] = state["iteration"]
@@ -176,7 +176,7 @@ class DetectionCheckpointer(Checkpointer):
         states = {key: _without_weights(each, content[key]) for key, each in owners.items()}
         if devices := record_devices(states, device_of(self.model)):
             content[DEVICES_KEY] = devices
-        return content
+        return content | extras
 
     def _update_pointer_and_notify(self, path: str, options: SaveOptions) -> None:
         """The writer's thread calls this once the checkpoint is on disk."""

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from engine import comm
 from engine.parallel import Strategy
-from engine.parallel.buffers import is_persistent
+from engine.parallel.buffers import non_persistent_names
 from engine.parallel.shards import StoredTensor
 from engine.parallel.wrappers import plain_name
 
@@ -30,10 +30,11 @@ def initial_shapes(model: nn.Module) -> Shapes:
 
 
 def _shapes(model: nn.Module) -> Shapes:
+    unsaved = non_persistent_names(model)
     return {
         plain_name(model, name): None if is_lazy(buffer) else buffer.shape
         for name, buffer in model.named_buffers()
-        if is_persistent(model, name) and not buffer.is_meta
+        if name not in unsaved and not buffer.is_meta
     }
 
 

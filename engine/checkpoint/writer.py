@@ -1,6 +1,7 @@
 """Writing a checkpoint's content to disk, in a thread, as one file or as a folder of shards."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -147,8 +148,8 @@ def _require_finite(model: nn.Module, weights: Mapping[str, Any], path: str) -> 
         value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
         if not value.is_floating_point() or not value.numel():
             continue
-        extremes = torch.stack(torch.aminmax(value.float() if value.element_size() == 1 else value))
-        if (~extremes.isfinite() if name in trained else extremes.isnan()).any():
+        extremes = map(float, torch.aminmax(value.float() if value.element_size() == 1 else value))
+        if any(math.isnan(x) or (math.isinf(x) and name in trained) for x in extremes):
             raise NonFiniteError(
                 f"{name} is no longer finite, so {path} was not written. Earlier checkpoints "
                 "are intact. Lower the learning rate or clip gradients."

@@ -7,7 +7,13 @@ import torch
 from torch import nn
 
 from engine.parallel import unwrap_model
-from engine.parallel.buffers import buffers_of, is_persistent, owner_of, set_buffer, settings_of
+from engine.parallel.buffers import (
+    buffers_of,
+    non_persistent_names,
+    owner_of,
+    set_buffer,
+    settings_of,
+)
 from engine.utils.tensors import digest
 
 State = dict[str, dict[str, Any] | None]
@@ -27,11 +33,8 @@ class NonPersistentBuffers:
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         """A subclass, such as a fake tensor in a memory prediction, may have no values."""
-        return {
-            name: buffer
-            for name, buffer in buffers_of(self._model).items()
-            if type(buffer) is torch.Tensor and not is_persistent(self._model, name)
-        }
+        names, buffers = non_persistent_names(self._model), buffers_of(self._model)
+        return {name: b for name, b in buffers.items() if name in names and type(b) is torch.Tensor}
 
     def state_dict(self) -> State:
         state: State = {}

@@ -32,7 +32,7 @@ from engine.checkpoint.serialization import (
 )
 from engine.events import EventStorage
 from engine.parallel import unwrap_model
-from engine.parallel.buffers import buffers_of, is_persistent, set_buffer
+from engine.parallel.buffers import buffers_of, non_persistent_names, set_buffer
 from engine.parallel.shards import contains_shards
 from engine.protocols import Stateful
 from engine.utils import InputError, map_tensors
@@ -239,4 +239,5 @@ def _buffer_parts(model: object) -> Parts:
     if not isinstance(model, nn.Module) or comm.get_world_size() == 1:
         return {}
     bare = unwrap_model(model)
-    return {f"buffers/{k}": v for k, v in buffers_of(bare).items() if is_persistent(bare, k)}
+    unsaved = non_persistent_names(bare)
+    return {f"buffers/{k}": v for k, v in buffers_of(bare).items() if k not in unsaved}

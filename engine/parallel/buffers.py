@@ -26,10 +26,13 @@ def owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     return model.get_submodule(path), attribute
 
 
-def is_persistent(model: nn.Module, name: str) -> bool:
-    """Return whether the buffer `name` is part of the state dict."""
-    module, attribute = owner_of(model, name)
-    return attribute not in module._non_persistent_buffers_set
+def non_persistent_names(model: nn.Module) -> set[str]:
+    """Return the names of the buffers that are not part of the state dict."""
+    return {
+        f"{path}.{attribute}" if path else attribute
+        for path, module in model.named_modules(remove_duplicate=False)
+        for attribute in module._non_persistent_buffers_set
+    }
 
 
 def settings_of(module: nn.Module) -> dict[str, Any]:
@@ -55,7 +58,7 @@ def set_buffer(model: nn.Module, name: str, value: torch.Tensor) -> None:
     module, attribute = owner_of(model, name)
     old = getattr(module, attribute, None)
     if old is None:
-        module.register_buffer(attribute, value.clone(), is_persistent(model, name))
+        module.register_buffer(attribute, value.clone(), name not in non_persistent_names(model))
     elif can_overwrite(old) and (old.shape, old.dtype) == (value.shape, value.dtype):
         old.copy_(value)
     else:
@@ -125,7 +128,8 @@ def shared_buffers(
             stack.callback(_restore, buffer, buffer.clone())
             if comm.get_world_size() > 1:
                 broadcast_in_place(buffer.detach(), source, group)
-        others = [name for name in buffers if name not in alike and is_persistent(model, name)]
+        skipped = alike.keys() | non_persistent_names(model)
+        others = [name for name in buffers if name not in skipped]
         sent = {name: buffers[name].detach() for name in others if comm.get_rank() == source}
         for name, value in _of_group(sent, group)[0].items():
             module, attribute = owner_of(model, name)

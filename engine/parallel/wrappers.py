@@ -23,6 +23,8 @@ def unwrap_model(model: nn.Module) -> nn.Module:
 
 def plain_name(model: nn.Module, name: str) -> str:
     """Return a dotted `name` in `model` without the parts that wrappers add."""
+    if "module" not in name and "_orig_mod" not in name:  # a save asks for every tensor's name
+        return name
     kept = []
     module: nn.Module | None = model
     for part in name.split("."):
