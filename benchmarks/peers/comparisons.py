@@ -24,7 +24,6 @@ _CHANNELS_LAST = "MODEL.CHANNELS_LAST True"
 _AUTOTUNER = "CUDNN_BENCHMARK True"
 _CUDA_GRAPHS = "MODEL.COMPILE.ENABLED True MODEL.COMPILE.MODE reduce-overhead"
 _EXPANDABLE_SEGMENTS = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "2000000000"}
 _UPDATE_TOLERANCE = 0.02  # the relative difference in weight change that rounding can cause
 
 
@@ -158,6 +157,7 @@ def compare_switches(work: Workload, settings: Settings) -> list[Row]:
         ("bfloat16", "SOLVER.AMP.ENABLED True SOLVER.AMP.DTYPE bfloat16", float32),
         ("TF32", "FLOAT32_PRECISION high", cuda and float32),
         ("torch.compile", "MODEL.COMPILE.ENABLED True", True),
+        ("malloc keeps freed memory", "KEEP_FREED_MEMORY True", not cuda),
         ("CUDA graphs", _CUDA_GRAPHS, cuda and not convolutions),
         ("all switches", f"{_CHANNELS_LAST} {_AUTOTUNER} {_CUDA_GRAPHS}", cuda and convolutions),
     ]:
@@ -165,8 +165,6 @@ def compare_switches(work: Workload, settings: Settings) -> list[Row]:
     if cuda:
         specs.append(work.hookline("expandable segments", environment=_EXPANDABLE_SEGMENTS))
         specs.append(work.peer(f"{HAND_WRITTEN}, all switches", "all_switches"))
-    else:
-        specs.append(work.hookline("malloc keeps freed memory", environment=_KEEP_FREED_MEMORY))
     timings = time_interleaved(specs, settings.rounds, settings.turn_seconds)
     return speed_rows(specs, {name: timing.seconds for name, timing in timings.items()})
 

@@ -50,12 +50,16 @@ def setup_logger(output: Any = None, distributed_rank: int = 0, **options: Any) 
 def default_setup(cfg: Any, args: Any) -> None:
     """Run Hookline's `default_setup`, and save `cfg` in the form that Detectron2 reads."""
     job.evaluates_only = getattr(args, "eval_only", False)
-    ours = job.settings.apply("IMPORTS", "DETERMINISTIC", "FLOAT32_PRECISION", "WATCHDOG")
+    ours = job.settings.apply(
+        "IMPORTS", "DETERMINISTIC", "FLOAT32_PRECISION", "KEEP_FREED_MEMORY", "WATCHDOG"
+    )
     ours.OUTPUT_DIR = ""
     for key, names in _SHARED_KEYS.items():
         found = [value for name in names if (value := _select(cfg, name)) is not None]
         ours.merge_from_list([key, found[0]] if found and found[0] != "" else [])
     ours.CUDNN_BENCHMARK &= not job.evaluates_only  # timing the algorithms would not pay
+    if "KEEP_FREED_MEMORY" not in job.settings.given:
+        ours.KEEP_FREED_MEMORY = ours.MODEL.DEVICE == "cpu"
     # It is saved when training starts, by which time a script may have put its model into `cfg`.
     engine.default_setup(ours, args, own_config=functools.partial(_dump, _copy(cfg)))
     folder, rank = ours.OUTPUT_DIR, comm.get_rank()

@@ -19,6 +19,7 @@ SUPPORTED = {
     "IMPORTS": _SETUP,
     "DETERMINISTIC": _SETUP,
     "FLOAT32_PRECISION": _SETUP,
+    "KEEP_FREED_MEMORY": _SETUP,
     "WATCHDOG": _SETUP,
     "SOLVER.MAX_TO_KEEP": "a PeriodicCheckpointer",
     "SOLVER.SAVE_FROZEN": "a DetectionCheckpointer",

@@ -11,6 +11,7 @@ from engine import comm
 from engine.checkpoint.sources import has_checkpoint
 from engine.config import CfgNode, import_user_modules
 from engine.launcher.watchdog import set_timeouts
+from engine.memory.malloc import keep_freed_memory
 from engine.run import Run
 from engine.run.config_files import OwnConfig
 from engine.utils import InputError, seed_all_rng, setup_logger
@@ -57,6 +58,8 @@ def set_up(cfg: CfgNode, args: Any, default_seed: int, own_config: OwnConfig | N
 
     seed_all_rng((cfg.SEED + rank) % 2**63)
     apply_torch_switches(cfg)
+    if cfg.KEEP_FREED_MEMORY:
+        keep_freed_memory()
     logger.info(
         "Rank %d of %d on %s; Python %s, torch %s; seed %d; run folder %s",
         *(rank, comm.get_world_size(), _describe_device(cfg)),

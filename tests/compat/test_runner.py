@@ -183,3 +183,11 @@ def test_a_missing_script_or_detectron2_is_named(tmp_path):
     command, env = [sys.executable, RUNNER, tmp_path / "train.py"], {"PYTHONPATH": PYTHONPATH}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 2 and "has no Detectron2" in done.stderr
+
+
+@pytest.mark.detectron2
+@pytest.mark.parametrize(("words", "kept"), [([], True), (["KEEP_FREED_MEMORY", False], False)])
+def test_freed_memory_is_kept_on_the_cpu_unless_refused(run_project, tmp_path, words, kept):
+    run_project(*words)
+    recorded = yaml.safe_load((tmp_path / "output/hookline.yaml").read_text())
+    assert recorded.get("KEEP_FREED_MEMORY", False) == kept
