@@ -18,7 +18,12 @@ from pathlib import Path
 from tabulate import tabulate
 
 RUNNER = str(Path(__file__).parents[1] / "tools" / "run_detectron2.py")
-ENGINES = {"Detectron2": [], "runner": [RUNNER], "runner, --keep-loader": [RUNNER, "--keep-loader"]}
+ENGINES = {
+    "Detectron2": [],
+    "runner": [RUNNER],
+    "runner, --keep-loader": [RUNNER, "--keep-loader"],
+    "runner, KEEP_FREED_MEMORY False": [RUNNER, "--set", "KEEP_FREED_MEMORY", "False"],
+}
 
 
 def time_command(prefix: list[str], words: list[str]) -> tuple[float, float]:
