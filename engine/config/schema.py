@@ -156,6 +156,18 @@ key("PARALLEL.PIPELINE.SCHEDULE", "1f1b", "The order of forward and backward pas
 key("PARALLEL.PIPELINE.BALANCE", (), "The number of layers in each stage; empty balances them by "
     "measured memory.", items=int)
 
+key("RECOVERY.NON_FINITE", "stop", "What to do about a step whose loss or gradient is not finite.",
+    choices=("stop", "skip"))
+key("RECOVERY.SPIKE_SIGMAS", 0.0, "Skip a step whose loss or gradient norm is this many deviations "
+    "above the recent ones; 0 never does.", minimum=0)
+key("RECOVERY.MAX_SKIPS", 20, "Skips in a row, after which the run rolls back or stops.", minimum=1)
+key("RECOVERY.ROLLBACKS", 0, "How often the run may return to a checkpoint from before those "
+    "skips, and pass over the data that led there.", minimum=0)
+key("RECOVERY.BAD_SAMPLES", 0, "How many distinct training samples that fail to load may be "
+    "replaced by others.", minimum=0)
+key("RECOVERY.OUT_OF_MEMORY", "stop", "`split` makes a step that runs out of memory again, in "
+    "smaller micro-batches.", choices=("stop", "split"))
+
 key("WATCHDOG.TIMEOUT", 1800.0, "Seconds without progress before a hang is reported; 0 turns the "
     "watchdog off.", minimum=0, per_machine=True)
 key("WATCHDOG.SCORING_TIMEOUT", 0.0, "The same for an evaluator's `evaluate`, which may be long "

@@ -40,6 +40,7 @@ from engine.protocols import (
     HasObjectives,
     implements,
 )
+from engine.recovery import build_recovery
 from engine.run import Run, check_output_dir
 from engine.solver.build import complete_optimizer, parts_of, steps_per_epoch
 from engine.train_loop import HookBase
@@ -101,6 +102,7 @@ class DefaultTrainer(OuterTrainer):
             self._build_objectives(model),
             accumulate_steps=cfg.SOLVER.ACCUMULATE_STEPS,
             precision=solver.build_precision(cfg),
+            recovery=build_recovery(cfg),
         )
         self.max_iter = cfg.SOLVER.MAX_ITER
         self.watchdog_timeout = cfg.WATCHDOG.TIMEOUT

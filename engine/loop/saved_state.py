@@ -5,6 +5,7 @@
     iteration, epoch, finished_epochs, pending    the TrainState
     optimizers, precision, loss_names, modes      what is the same on all ranks
     requires_grad                                 the flags that training has changed
+    recovery                                      the incidents, and the state of their policies
     hooks                                         the hooks whose state is the same on all ranks
     ranks                                         rank 0's parts, then each other rank's that differ
     exact                                         whether a resume gives the unbroken run's bits
@@ -56,6 +57,7 @@ _BASE_KEYS = {
     *("optimizers", "precision", "loss_names", "modes", "hooks", "ranks", "exact", "devices"),
     "inexact_data",
     "requires_grad",
+    "recovery",
 }
 
 

@@ -76,6 +76,7 @@ class ModelStepContext(StepContext):
         self.freezing.update()
         trainer._modes.keep_eval_parts()
         trainer._data_feed.mark()
+        trainer._recovery.before_step()
 
     def run(self, run_step: Callable[[], Any]) -> Any:
         return self.loading.run(run_step)
@@ -93,4 +94,5 @@ class ModelStepContext(StepContext):
             "modes": trainer._modes,
             "data": trainer._data_feed,
             "non_persistent": self.non_persistent,
+            "recovery": trainer._recovery,
         }

@@ -58,7 +58,8 @@ logger = logging.getLogger(__name__)
 _LAUNCHES = "launches.json"
 _EARLIER_RUNS_SHOWN = 3
 _RUN_FILE = re.compile(
-    r"(config|hookline)\.yaml|log\.txt(\.rank\d+)?|(metrics|results|launches|trackers)\.json"
+    r"(config|hookline)\.yaml|log\.txt(\.rank\d+)?"
+    r"|(metrics|results|launches|trackers|incidents|explain_\d+)\.json"
     rf"|inference|wandb|events\.out\.tfevents\..*|model_(\d{{7,}}|final|best)\.pth|{POINTER}"
 )
 

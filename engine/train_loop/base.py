@@ -22,6 +22,7 @@ from engine.loop.inner_trainer import share_attributes
 from engine.loop.own_loop import Event, OwnLoop, loop_event
 from engine.loop.state import StepResult, TrainState
 from engine.loop.step_context import StepContext
+from engine.loop.step_recovery import StepRecovery
 from engine.loop.stop import StopController, is_agreed
 from engine.parallel import Strategy, strategy_of
 from engine.parallel.objective import TOTAL, Losses
@@ -67,6 +68,7 @@ class TrainerBase:
     shares_inner_trainer = False
     _inner_trainer: Any = None  # see `_trainer`
     _can_be_inner = False
+    _recovery = StepRecovery()
 
     def __init__(self) -> None:
         self.start_iter = self.max_iter = 0
@@ -177,6 +179,7 @@ class TrainerBase:
         self._step_context.prepare()
         self._saved_state.restore_random_state()
         self._stopping.start(max_iter)
+        self._recovery.start(weakref.proxy(self))
         if self.unfinished_hook:
             self._complete_after_step()
 
@@ -209,7 +212,8 @@ class TrainerBase:
             self.storage.losses.add(self.iter, losses, result.data_time, result.weight)
         self._stopping.poll()
         self._share_losses_if_due()
-        after_step()
+        if self._recovery.end_step():
+            after_step()
         self._stopping.end_step()
 
     def _leave_loop(self) -> None:
@@ -251,6 +255,7 @@ class TrainerBase:
     def on_exception(self, error: BaseException) -> None:
         self.error = error
         set_iteration(error, self.iter)
+        self._recovery.on_exception(error)
         calls = self._dispatcher.calls["on_exception"]
         if is_agreed(error):
             # An error in one hook must not keep the checkpoint hook from saving.

@@ -15,6 +15,7 @@ from engine.data.feed import Feed, make_feed
 from engine.events import get_event_storage
 from engine.loop.state import StepResult
 from engine.loop.step_context import ModelStepContext
+from engine.loop.step_recovery import StepRecovery
 from engine.modeling.modes import TrainingModes
 from engine.parallel import Objective, strategy_of, unwrap_model
 from engine.parallel.calling import LossWeight, own_loss_weight
@@ -46,6 +47,7 @@ class SimpleTrainer(TrainerBase):
         precision: float32 by default.
         loss_weight: returns how many terms the mean loss has on a batch, such as its tokens. By
             default it is the model's method of that name.
+        recovery: an `engine.recovery.Recovery`. Without one, a bad step ends the run.
 
     Attributes:
         moves_batches: a subclass whose model moves its input to the device may set this to False.
@@ -68,6 +70,7 @@ class SimpleTrainer(TrainerBase):
         accumulate_steps: int = 1,
         precision: Precision | None = None,
         loss_weight: LossWeight | None = None,
+        recovery: StepRecovery | None = None,
     ) -> None:
         super().__init__()
         if accumulate_steps < 1 or gather_metric_period < 1:
@@ -85,6 +88,7 @@ class SimpleTrainer(TrainerBase):
         self.objective = self.objectives[0]  # the one whose gradients `after_backward` sees
         self.loss_fn = loss_fn
         self.precision = precision or Precision()
+        self._recovery = recovery or StepRecovery()
         self.accumulate_steps = accumulate_steps
         self.gather_metric_period = gather_metric_period
         self._data_feed = self._make_feed(data_loader)
@@ -125,7 +129,9 @@ class SimpleTrainer(TrainerBase):
 
         If one fails to load on any rank, the run is saved as it was after the previous step.
         """
-        return self._step_context.loading.load_together(self._data_feed, count)
+        batches = self._step_context.loading.load_together(self._data_feed, count)
+        self._recovery.after_load()
+        return batches
 
     def _compute_gradients(self, micro_batches: list[Any]) -> Losses:
         objective = self.objective
