@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from engine import comm
 from engine.utils import InputError
-from engine.utils.errors import EXIT_BAD_INPUT, EXIT_FAILED, RunError
+from engine.utils.errors import EXIT_BAD_INPUT, EXIT_FAILED, RestartNeeded, RunError
 from engine.utils.notes import note_exhausted_resource, notes_of
 from engine.utils.signals import STOP_SIGNALS, Interrupted
 
@@ -26,11 +26,13 @@ class JobFailure(NamedTuple):
 
     Attributes:
         fingerprint: equal for the same exception at the same iteration; empty for other failures.
+        needs_restart: the job restarts whatever `--max-restarts` is, and that is not counted.
     """
 
     code: int
     message: str
     fingerprint: str = ""
+    needs_restart: bool = False
 
     @classmethod
     def from_exception(cls, error: BaseException, rank: int) -> "JobFailure":
@@ -43,7 +45,8 @@ class JobFailure(NamedTuple):
         if isinstance(error, InputError):
             return cls(EXIT_BAD_INPUT, f"error: {error}{notes}")
         if isinstance(error, RunError):
-            return cls(EXIT_FAILED, f"error: {error}{notes}", _fingerprint(error))
+            needs_restart = isinstance(error, RestartNeeded)
+            return cls(EXIT_FAILED, f"error: {error}{notes}", _fingerprint(error), needs_restart)
         if isinstance(error, SystemExit) and isinstance(error.code, int):
             return cls(error.code, f"Rank {rank} exited with code {error.code}.")
         text = "".join(traceback.format_exception(error)).rstrip()
@@ -80,6 +83,8 @@ def set_iteration(error: BaseException, iteration: int) -> None:
 
 def _fingerprint(error: BaseException) -> str:
     iteration = vars(error).get("_hookline_iteration")
+    if isinstance(error, RestartNeeded):
+        return ascii((iteration, comm.get_world_size(), error.change))
     if iteration is None or _is_peer_failure(error):
         return ""
     place = traceback.format_tb(error.__traceback__)[-1:]

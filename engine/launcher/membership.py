@@ -8,6 +8,7 @@ import json
 import sys
 import time
 import uuid
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -25,11 +26,23 @@ _SECONDS_WITHOUT_HEARTBEAT = 10
 
 
 class JobHistory(NamedTuple):
-    """What a launcher that rejoins the job learns from the others."""
+    """What a launcher that rejoins the job learns from the others.
 
-    restarts: int
+    Attributes:
+        counted: how many of the `restarts` count against `--max-restarts`.
+        fingerprints: those of the last failure that counted, and of the failures since.
+    """
+
     job_id: str
-    last_fingerprint: str = ""
+    restarts: int = 0
+    counted: int = 0
+    fingerprints: Sequence[str] = ()
+
+    def after(self, failure: JobFailure) -> "JobHistory":
+        """Return the history of the restart that follows `failure`."""
+        counts = not failure.needs_restart
+        fingerprints = [*(() if counts else self.fingerprints), failure.fingerprint]
+        return JobHistory(self.job_id, self.restarts + 1, self.counted + counts, fingerprints)
 
 
 def round_store(root: dist.Store, number: int) -> dist.Store:
@@ -51,7 +64,7 @@ class Rendezvous(StaticTCPRendezvous):
     def __init__(self, placement: Placement, timeout: float, may_restart: bool) -> None:
         super().__init__("", 0, placement.launcher, placement.launchers, "hookline", 0)
         self.address = StoreAddress.parse(placement.url)
-        self.history = JobHistory(0, uuid.uuid4().hex if may_restart else "")
+        self.history = JobHistory(uuid.uuid4().hex)
         self.round = -1
         self.store: Any = None
         self._store_timeout = timeout

@@ -21,7 +21,7 @@ from engine.utils.signals import Interrupted, handle_stop_signals
 from . import slurm
 from .calls import remote_call
 from .failure import JobFailure, report_failure, reported_failure
-from .membership import JobHistory, Rendezvous, round_store
+from .membership import Rendezvous, round_store
 from .output import caller_outputs
 from .placement import Placement
 from .processes import RankStarter, start_fork_server
@@ -93,14 +93,14 @@ class _Supervisor(elastic.SimpleElasticAgent):
         self._max_restarts = max_restarts
         self.rendezvous = Rendezvous(placement, job.hang_timeouts.of_store, max_restarts > 0)
         self._processes: dict[int, BaseProcess] = {}
-        self._signal = 0
+        self._signal = self._counted = 0
         self._finished = False
         spec = elastic.WorkerSpec(
             role="rank",
             local_world_size=placement.ranks,
             rdzv_handler=self.rendezvous,
             entrypoint=_rank_main,
-            max_restarts=max_restarts,
+            max_restarts=sys.maxsize,  # `_restart_or_exit` decides
             monitor_interval=0.05 if placement.launchers == 1 else 0.25,
         )
         super().__init__(spec)
@@ -115,8 +115,12 @@ class _Supervisor(elastic.SimpleElasticAgent):
 
     def _start_workers(self, worker_group: elastic.WorkerGroup) -> dict[int, Any]:
         rendezvous = self.rendezvous
-        if restarts := rendezvous.history.restarts:
-            print(f"Restarting ({restarts} of {self._max_restarts}).", file=sys.stderr, flush=True)
+        history, counted_before = rendezvous.history, self._counted
+        self._counted = history.counted
+        if history.restarts:
+            count = f" ({history.counted} of {self._max_restarts})"
+            count *= history.counted > counted_before
+            print(f"Restarting{count}.", file=sys.stderr, flush=True)
         self._finished = False
         for worker in worker_group.workers:
             rank, size, index = worker.global_rank, worker.world_size, worker.local_rank
@@ -128,8 +132,8 @@ class _Supervisor(elastic.SimpleElasticAgent):
                     "RANK": str(rank),
                     "WORLD_SIZE": str(size),
                     "LOCAL_RANK": str(index),
-                    "HOOKLINE_RESTART_COUNT": str(restarts),
-                    "HOOKLINE_JOB_ID": rendezvous.history.job_id,
+                    "HOOKLINE_RESTART_COUNT": str(history.restarts),
+                    "HOOKLINE_JOB_ID": history.job_id,
                 },
             )
         return dict(enumerate(process.pid for process in self._processes.values()))
@@ -166,9 +170,10 @@ class _Supervisor(elastic.SimpleElasticAgent):
 
     def _restart_or_exit(self, store: dist.Store, failure: JobFailure) -> None:
         """Let the ranks end. Then return if they are to be restarted, or raise `SystemExit`."""
-        count, job_id, last_fingerprint = self.rendezvous.history
-        restarts = failure.is_restartable and not self._signal and count < self._max_restarts
-        if restarts and failure.fingerprint and failure.fingerprint == last_fingerprint:
+        history = self.rendezvous.history
+        is_allowed = failure.needs_restart or history.counted < self._max_restarts
+        restarts = failure.is_restartable and is_allowed and not self._signal
+        if restarts and failure.fingerprint and failure.fingerprint in history.fingerprints:
             restarts = False
             message = (
                 "The same error at the same iteration came twice, so the job is not restarted."
@@ -183,7 +188,7 @@ class _Supervisor(elastic.SimpleElasticAgent):
         poll(lambda: not any(process.is_alive() for process in self._processes.values()), grace)
         if self._signal or not restarts:
             raise SystemExit(failure.code)
-        self.rendezvous.history = JobHistory(count + 1, job_id, failure.fingerprint)
+        self.rendezvous.history = history.after(failure)
 
     def _leave_together(self, store: dist.Store, failure: JobFailure) -> None:
         # With KillOnBadExit, SLURM kills all tasks when one exits, so none may before the requeue.

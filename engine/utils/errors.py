@@ -41,6 +41,21 @@ class RunError(RuntimeError):
     __str__ = _redacted_message
 
 
+class RestartNeeded(RunError):
+    """The run can only continue in new processes. One rank may raise this alone.
+
+    Hookline's launcher restarts the job without counting it against `--max-restarts`, unless the
+    same `change` has been tried at this iteration. Without a launcher it is an ordinary `RunError`.
+
+    Args:
+        change: what the restart does differently, such as the number of parts of a step.
+    """
+
+    def __init__(self, message: str, change: int | str = "") -> None:
+        super().__init__(message)
+        self.change = change
+
+
 class OutageError(RunError, OSError):
     """Remote storage did not answer, even after retries. Whether the file exists is unknown."""
 

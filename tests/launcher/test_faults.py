@@ -1,9 +1,12 @@
 """Whatever goes wrong ends the job, once, with the right code and the rank's name."""
 
+import os
+
 import pytest
 import torch
 
 from engine import DefaultTrainer, HookBase, comm, default_setup, load_config
+from engine.utils.errors import RestartNeeded
 from tests.runs import assert_same_bits, fault, with_hooks
 from tests.trainers import trainer_with
 
@@ -69,6 +72,41 @@ def test_the_same_exception_at_the_same_iteration_is_restarted_only_once(run, tm
     assert "came twice, so the job is not restarted" in run.output
 
 
+def needing_restarts(args):
+    """In the first launches, the last rank asks for a restart while the others wait for it."""
+    changes = os.environ["CHANGES"].split()[int(os.environ.get("HOOKLINE_RESTART_COUNT", 0)) :]
+
+    class Asks(HookBase):
+        def before_step(self):
+            if changes and self.trainer.iter == 12 and comm.get_rank() == args.num_gpus - 1:
+                raise RestartNeeded(f"Trying {changes[0]} parts.", changes[0])
+
+    trainer_with(args, Asks()).train()
+
+
+def test_a_restart_that_a_rank_needs_takes_no_max_restarts(run, unbroken, monkeypatch):
+    monkeypatch.setenv("CHANGES", "2 4")
+    run.train(ranks=2, main=needing_restarts)
+    assert run.output.count("Trying 4 parts.") == 1 and run.output.count("Restarting.") == 2
+    assert run.starts() == [0, 10, 10]
+    assert_same_bits(run, unbroken(ranks=2))
+
+
+@pytest.mark.slow
+def test_a_needed_restart_is_not_counted_and_not_made_twice(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("CHANGES", "2 0 4 8 4")
+    crash = fault("raise", 11, once=str(tmp_path / "once"))
+    run.train("--max-restarts", 1, *crash, ranks=2, expect=1, main=needing_restarts)
+    assert run.output.count("Restarting (1 of 1).") == 1 and run.output.count("Restarting.") == 3
+    assert "came twice, so the job is not restarted" in run.output
+
+
+def test_without_a_launcher_a_needed_restart_is_an_error(run, monkeypatch):
+    monkeypatch.setenv("CHANGES", "2")
+    run.train(expect=1, main=needing_restarts)
+    assert "error: Trying 2 parts." in run.output and "Traceback" not in run.output
+
+
 def test_bad_input_is_said_once_and_not_retried(run):
     run.train("--max-restarts", 2, "SOLVER.IMS_PER_BATCH", 50, ranks=3, expect=2)
     message = "SOLVER.IMS_PER_BATCH is 50, which 3 ranks cannot share equally. Use 48 or 51."
@@ -77,8 +115,6 @@ def test_bad_input_is_said_once_and_not_retried(run):
 
 
 def crash_at_first_before_the_run_begins(args):
-    import os
-
     cfg = load_config(args)
     default_setup(cfg, args)
     assert os.environ["HOOKLINE_RESTART_COUNT"] != "0"
