@@ -305,6 +305,14 @@ class DetectionCheckpointer(Checkpointer):
         content = self._read(source, source.local_path(self.path_manager))
         return self.restore(source, content, checkpointables, strict=strict)
 
+    def load_together(self, path: str) -> None:
+        """Load a whole checkpoint of this run, as rank 0 sees it. All ranks must call this."""
+        self._writer.wait()
+        comm.synchronize()
+        if found := find_checkpoint("", path, self.path_manager, read=self._read):
+            self.restore(replace(found[0], exact=True), found[1], None, strict=True)
+        comm.synchronize()  # other ranks may still be reading shards, which a save would replace
+
     def restore(
         self, source: Source, content: dict[str, Any], names: list[str] | None, *, strict: bool
     ) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from fvcore.common.checkpoint import Checkpointer
@@ -21,6 +22,9 @@ class PeriodicCheckpointer:
     Args:
         period: 0 saves only at the end.
         max_to_keep: how many numbered files to keep, those saved on a signal included.
+
+    Attributes:
+        protected: the iterations whose files are kept even beyond `max_to_keep`.
     """
 
     def __init__(
@@ -38,6 +42,7 @@ class PeriodicCheckpointer:
         self.max_iter = max_iter
         self.max_to_keep = max_to_keep
         self.file_prefix = file_prefix
+        self.protected: Sequence[int] = ()
         self._kept: list[str] = []
         self._superseded: list[str] = []  # to remove once a newer file is on disk
 
@@ -58,13 +63,24 @@ class PeriodicCheckpointer:
         """Save under the iteration's number. Without `keep`, the next save removes the file."""
         # The lists are updated first, because the checkpoint stores them. A run that resumes from
         # it then removes any file that a kill has left behind.
-        name = f"{self.file_prefix}_{iteration:07d}"
+        name = self._name_of(iteration)
         self._kept = [each for each in self._kept if each != name]
         (self._kept if keep else self._superseded).append(name)
-        while self.max_to_keep and len(self._kept) > self.max_to_keep:
-            self._superseded.append(self._kept.pop(0))
+        protected = set(map(self._name_of, self.protected))
+        for old in self._kept[: -self.max_to_keep] if self.max_to_keep else ():
+            if old not in protected:
+                self._kept.remove(old)
+                self._superseded.append(old)
         options = dataclasses.replace(options, as_folder=True, periodic=True)
         self._save_and_prune(name, options, iteration=iteration, **extras)
+
+    def _name_of(self, iteration: int) -> str:
+        return f"{self.file_prefix}_{f'{iteration:07d}' if iteration >= 0 else 'initial'}"
+
+    def kept_iterations(self) -> list[int]:
+        """Return the iterations of the numbered files that are kept."""
+        numbers = (name.rpartition("_")[2] for name in self._kept)
+        return sorted(int(number) if number.isdigit() else -1 for number in numbers)
 
     def save_final(self, iteration: int, options: SaveOptions, **extras: Any) -> None:
         """Save the run's last checkpoint, which is always kept."""

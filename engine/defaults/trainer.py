@@ -359,4 +359,6 @@ class DefaultTrainer(OuterTrainer):
 def _needs_shapes(cfg: CfgNode) -> bool:
     """Return whether lazy modules cannot be left for the first step to initialize."""
     reads_shapes = cfg.SOLVER.OPTIMIZER.lower() in ("adagrad", "muon")
-    return comm.get_world_size() > 1 or cfg.MODEL.ACTIVATION_CHECKPOINTING or reads_shapes
+    saves_first = cfg.RECOVERY.ROLLBACKS > 0
+    wraps = comm.get_world_size() > 1 or cfg.MODEL.ACTIVATION_CHECKPOINTING
+    return wraps or reads_shapes or saves_first

@@ -75,6 +75,9 @@ class CommonMetricPrinter(EventWriter):
             self._bar.set_postfix_str("  ".join(losses), refresh=False)
         self.logger.info("  ".join(fields), extra={"file_only": bool(self._bar_period)})
 
+    def rewind(self, iteration: int) -> None:
+        self._previous = None
+
     def _eta(self, storage: EventStorage) -> list[str]:
         previous, self._previous = self._previous, (storage.iter, time.perf_counter())
         if self._max_iter is None:

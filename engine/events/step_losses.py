@@ -41,9 +41,13 @@ class StepLosses:
 
     `show` puts this rank's values into the histories. `share` replaces them with the means over
     all ranks.
+
+    Attributes:
+        requires_finite: False lets a NaN pass, since its step is skipped.
     """
 
     def __init__(self, history: Callable[[str], History]) -> None:
+        self.requires_finite = True
         self._history = history
         self._on_device: list[_StepOnDevice] = []
         self._unshared: list[_Step] = []
@@ -87,7 +91,9 @@ class StepLosses:
         by_rank = comm.all_gather(own)
         self._forget(own if shown else [])
         self._record(own if len(by_rank) == 1 else _averaged(by_rank))
-        _require_finite(by_rank)
+        _require_counts(by_rank)
+        if self.requires_finite:
+            _require_finite(by_rank)
 
     def _forget(self, steps: list[_Step]) -> None:
         for name in {name for step in steps for name in _entries(step)}:
@@ -151,15 +157,20 @@ def _averaged(by_rank: list[list[_Step]]) -> list[_Step]:
     return averaged
 
 
-def _require_finite(by_rank: list[list[_Step]]) -> None:
-    faults = []
+def _require_counts(by_rank: list[list[_Step]]) -> None:
     for rank, steps in enumerate(by_rank):
-        for iteration, _, losses, weight in steps:
+        for iteration, _, _, weight in steps:
             if not 0 <= weight < math.inf:
                 raise InputError(
                     f"loss_weight came to {weight} on rank {rank} at iteration {iteration}. It "
                     "must be a count, such as that of the tokens in the batch."
                 )
+
+
+def _require_finite(by_rank: list[list[_Step]]) -> None:
+    faults = []
+    for rank, steps in enumerate(by_rank):
+        for iteration, _, losses, _ in steps:
             # Beside a finite `total_loss`, another entry may be a metric with no value.
             if not math.isfinite(losses.get("total_loss", math.nan)):
                 faults += [
@@ -171,5 +182,8 @@ def _require_finite(by_rank: list[list[_Step]]) -> None:
         iteration, rank, _, name, value = min(faults)
         raise NonFiniteError(
             f"The loss {name} became {value} on rank {rank} at iteration {iteration}. Nothing from "
-            "then on was saved. Check that rank's data, lower the learning rate or clip gradients."
+            "then on was saved. Check that rank's data, lower the learning rate or clip gradients.",
+            iteration,
+            loss=value,
+            rank=rank,
         )

@@ -1,6 +1,7 @@
 """The hook that saves checkpoints periodically."""
 
 import dataclasses
+import os
 from contextlib import nullcontext
 from typing import Any
 
@@ -59,10 +60,14 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
         self._saved_at = self.trainer.finished_iter  # a resumed run's state is already on disk
         self._final_is_current = False
 
+    def is_due(self) -> bool:
+        """Return whether a period ends with the current step."""
+        return self._period.is_due(self.trainer)
+
     def after_step(self) -> None:
         trainer = self.trainer
         self._wait(block=False)
-        is_due = self._period.is_due(trainer)
+        is_due = self.is_due()
         if not (is_due or trainer.is_last_step):
             return
         later = self._later_hooks()
@@ -114,6 +119,29 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
         if trainer.error is None and self._final_is_outdated():
             self.save_final(trainer.finished_iter, self._options())
         self._wait()
+
+    # For recovery. All ranks must call these.
+
+    def run_checkpointer(self) -> DetectionCheckpointer | None:
+        """Return the checkpointer, if a load from its folder restores the trainer."""
+        found = self.checkpointer or getattr(self.trainer, "checkpointer", None)  # in a stand-in
+        if not (isinstance(found, DetectionCheckpointer) and found.save_dir):
+            return None
+        return found if self.trainer in found.checkpointables.values() else None
+
+    def save_as_latest(self) -> None:
+        """Save between two steps, or before the first. The file stays only if it is `protected`."""
+        iteration = self.trainer.finished_iter
+        self.save_numbered(iteration, self._options(), keep=iteration in self.protected)
+
+    def return_to(self, iteration: int) -> None:
+        """Load the checkpoint of `iteration`. The next save removes the later ones."""
+        checkpointer: Any = self.run_checkpointer()
+        saved = {*self._kept, *self._superseded}
+        path = os.path.join(checkpointer.save_dir, f"{self._name_of(iteration)}.pth")
+        checkpointer.load_together(path)
+        self._kept = [name for name in self._kept if name in saved]
+        self._superseded = sorted(saved - {*self._kept})
 
     def _final_is_outdated(self) -> bool:
         """The final evaluation may change a hook's state, and stopping clears the request."""

@@ -44,7 +44,7 @@ class EMA(HookBase):
         self._decay = as_number(self, "decay", decay, lambda d: 0 <= d < 1, "0 <= decay < 1")
         self._warmup = warmup
         self._started = False
-        self._updates = 0
+        self._updates: int | torch.Tensor = 0
         self._locations: dict[str, tuple[nn.Module, str]] = {}
         self._averages: dict[str, torch.Tensor] = {}
 
@@ -79,14 +79,32 @@ class EMA(HookBase):
 
     @torch.no_grad()
     def after_step(self) -> None:
-        decay = self._decay
-        if self._warmup:
-            decay = min(decay, (1 + self._updates) / (10 + self._updates))
+        result = self.trainer.step_result
+        skipped = False if result is None else result.skipped
+        if skipped is True:
+            return
         averages = [local_part(average) for average in self._averages.values()]
         pairs = zip(self._weights.values(), averages, strict=True)
-        if current := [local_part(tensor).to(average.dtype) for tensor, average in pairs]:
+        current = [local_part(tensor).to(average.dtype) for tensor, average in pairs]
+        if isinstance(skipped, torch.Tensor):
+            return self._update_on_device(averages, current, ~skipped)
+        decay, updates = self._decay, int(self._updates)
+        if self._warmup:
+            decay = min(decay, (1 + updates) / (10 + updates))
+        if current:
             get_ema_multi_avg_fn(decay)(averages, current, None)
-        self._updates += 1
+        self._updates = updates + 1
+
+    def _update_on_device(
+        self, averages: list[torch.Tensor], current: list[torch.Tensor], applies: torch.Tensor
+    ) -> None:
+        """A step that was skipped has a weight of 0, so the host need not know of it."""
+        updates = torch.zeros_like(applies, dtype=torch.int64) + self._updates
+        weight = torch.full_like(applies, 1 - self._decay, dtype=torch.float32)
+        weight = (weight.maximum(9 / (10 + updates)) if self._warmup else weight) * applies
+        for average, values in zip(averages, current, strict=True):
+            average.lerp_(values, weight.to(average))
+        self._updates = updates + applies
 
     @contextmanager
     def around_evaluation(self) -> Iterator[None]:
@@ -113,7 +131,7 @@ class EMA(HookBase):
         named = named_parameters(unwrap_model(self.trainer.model)).items()
         tied = {name: by_tensor[id(p)] for name, p in named if id(p) in by_tensor}
         average = self.trainer.strategy.export(tied | self._averages)
-        return {"updates": self._updates, "average": average, WEIGHT_COPIES_KEY: "average"}
+        return {"updates": int(self._updates), "average": average, WEIGHT_COPIES_KEY: "average"}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._start()

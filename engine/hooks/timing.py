@@ -96,6 +96,9 @@ class RunStatistics(HookBase):
     def before_train(self) -> None:
         self._since = (self.trainer.start_iter, perf_counter())
 
+    def after_rollback(self) -> None:
+        self._since = (self.trainer.iter + 1, perf_counter())
+
     def after_step(self) -> None:
         trainer = self.trainer
         done = trainer.iter + 1

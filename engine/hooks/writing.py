@@ -33,10 +33,16 @@ class PeriodicWriter(HookBase):
                 writer.set_length(max_iter)
 
     def before_train(self) -> None:
-        trainer = self.trainer
-        for writer in self._writers if trainer.resumed else ():
-            _call(writer, "rewind", trainer.start_iter - bool(trainer.unfinished_hook))
+        if self.trainer.resumed:
+            self._rewind(self.trainer.start_iter)
         self._ready = True
+
+    def after_rollback(self) -> None:
+        self._rewind(self.trainer.iter + 1)
+
+    def _rewind(self, next_iter: int) -> None:
+        for writer in self._writers:
+            _call(writer, "rewind", next_iter - bool(self.trainer.unfinished_hook))
 
     def after_step(self) -> None:
         trainer = self.trainer

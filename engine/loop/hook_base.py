@@ -22,6 +22,7 @@ EVENTS = (
     "after_step",
     "after_epoch",
     "after_train",
+    "after_rollback",
     "on_exception",
 )
 
@@ -101,6 +102,9 @@ class HookBase:
 
     def after_train(self) -> None:
         """At the end, even after a failure. `trainer.error` is then the exception."""
+
+    def after_rollback(self) -> None:
+        """The run is back at the end of `trainer.iter`, with the hooks' states of that time."""
 
     def on_exception(self, error: BaseException) -> None:
         """Training has failed or was interrupted.

@@ -50,6 +50,10 @@ class OwnLoop:
         self._has_exited = False
         self._earlier_error: BaseException | None = None
 
+    @property
+    def is_running(self) -> bool:
+        return self._context is not None
+
     @contextmanager
     def suspended(self) -> Iterator[None]:
         before, self.is_suspended = self.is_suspended, True

@@ -161,6 +161,14 @@ class SavedState:
         for name, history in _under("history/", self._waiting).items():
             storage.restore_history(name, history, storage.iter)
 
+    def rewind(self, storage: EventStorage) -> None:
+        """After a load during training, restore the metrics, and let the random numbers go on."""
+        for history in storage.histories().values():
+            history.forget_from(storage.iter)
+        self.restore_metrics(storage)
+        self._waiting.pop("random", None)
+        self.restore_random_state()
+
     def restore_random_state(self) -> None:
         """Call this last, because starting the hooks and the loader may draw random numbers."""
         if "random" in self._waiting:

@@ -65,9 +65,11 @@ class StepResult:
             overflow, it is a tensor on the device, and testing it waits for the device.
         weight: the number of terms that the losses are means of, such as tokens. The ranks' logged
             losses are weighted by it; with None they count alike.
+        skipped: whether `RECOVERY` left out an update. On a GPU it may be a tensor too.
     """
 
     losses: Mapping[str, torch.Tensor]
     data_time: float | None = None
     applied: bool | torch.Tensor = True
     weight: torch.Tensor | float | None = None
+    skipped: bool | torch.Tensor = False

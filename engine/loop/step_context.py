@@ -16,6 +16,8 @@ from .step_start import StepStart
 class StepContext:
     """The context of a trainer with no known model, data or optimizer. It adds nothing."""
 
+    _keeps_data = False
+
     @contextmanager
     def training(self) -> Iterator[None]:
         """Enter this for all of training."""
@@ -34,6 +36,15 @@ class StepContext:
 
     def close(self) -> None:
         """End a step, before `after_step`."""
+
+    @contextmanager
+    def keeping_data(self) -> Iterator[None]:
+        """Leave the data out of the `components` in the block, so that a load does not move it."""
+        self._keeps_data = True
+        try:
+            yield
+        finally:
+            self._keeps_data = False
 
     def components(self) -> dict[str, Stateful]:
         """Return the objects whose state a checkpoint holds, by name."""
@@ -70,6 +81,7 @@ class ModelStepContext(StepContext):
     def open(self, before_step: Callable[[], None]) -> None:
         trainer = self._trainer
         if self._state.iter == self._compares_at:
+            self._compares_at = None  # a rollback may come to this iteration again
             trainer._data_feed.compare_ranks(trainer.strategy.mesh)
         self._start.record()
         before_step()
@@ -92,7 +104,7 @@ class ModelStepContext(StepContext):
             "precision": trainer.precision,
             "loss_names": trainer._loss_names,
             "modes": trainer._modes,
-            "data": trainer._data_feed,
+            **({} if self._keeps_data else {"data": trainer._data_feed}),
             "non_persistent": self.non_persistent,
             "recovery": trainer._recovery,
         }

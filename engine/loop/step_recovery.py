@@ -1,13 +1,10 @@
 """The points at which the loop and the step consult `engine.recovery`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from engine.parallel.objective import Losses, Objective
-
-ComputeGradients = Callable[[Objective, list[Any]], Losses]
 
 
 class StepRecovery:
@@ -22,18 +19,22 @@ class StepRecovery:
     def after_load(self) -> None:
         """Called once all ranks have the step's micro-batches."""
 
-    def compute_gradients(
-        self, compute: ComputeGradients, objective: Objective, micro_batches: list[Any]
-    ) -> Losses:
-        """Return `compute(objective, micro_batches)`, or an equivalent of it."""
-        return compute(objective, micro_batches)
+    def compute_gradients(self, trainer: Any, micro_batches: list[Any]) -> Losses:
+        """Run the forward and backward passes of `trainer.objective`, and return its losses."""
+        return trainer.strategy.forward_backward(
+            trainer.objective, micro_batches, trainer.precision
+        )
 
     def should_skip(self, objective: Objective, losses: Losses) -> bool | torch.Tensor:
         """Return whether to leave out the update. A tensor leaves that to a fused optimizer."""
         return False
 
-    def end_step(self) -> bool:
-        """Called before the hooks' `after_step`. Returns False if the run was rolled back."""
+    def end_step(self, reads_device: bool) -> bool:
+        """Called before the hooks' `after_step`. Returns False if the run was rolled back.
+
+        Args:
+            reads_device: this step has waited for the device anyway, to read the losses.
+        """
         return True
 
     def on_exception(self, error: BaseException) -> None:

@@ -22,6 +22,7 @@ from .ddp_buffers import unsendable_tensors_ignored, watch_broadcasts
 from .ddp_rebuild import ReducerUpdater
 from .ddp_warm_up import (
     WarmableDDP,
+    average_present_gradients,
     needs_real_batch,
     unfrozen,
     warm_up_with_dummy_pass,
@@ -132,6 +133,33 @@ class DDPStrategy(Strategy):
         if self._needing_real_batch:
             self._finish_warm_up(objective, micro_batches[0], precision)
         return self._checked_passes(objective, micro_batches, precision)
+
+    def has_local_passes(self) -> bool:
+        if comm.get_world_size() == 1:
+            return True
+        if self._has_objectives:  # their wrappers are built in the first step
+            return self._wrapper is DistributedDataParallel and not self._options.get(
+                "static_graph"
+            )
+        return bool(self._wrappers) and not self._needing_real_batch
+
+    def local_passes(
+        self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
+    ) -> Losses:
+        with ExitStack() as stack:
+            for ddp in self._wrappers_of(objective):
+                ddp.require_forward_param_sync = True  # after a failed pass the ranks differ in it
+                stack.enter_context(ddp.no_sync())
+            return self.forward_backward(objective, micro_batches, precision)
+
+    def average_gradients(self, objective: Objective) -> None:
+        for ddp in self._wrappers_of(objective):
+            average_present_gradients(ddp)
+            require_all_averaged(ddp)
+
+    def _wrappers_of(self, objective: Objective) -> list[DistributedDataParallel]:
+        modules = (self._with_own_ddp(objective) if self._has_objectives else objective).modules
+        return _wrappers_in(nn.ModuleList(modules)) if self._wrappers else []
 
     def _checked_passes(
         self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision

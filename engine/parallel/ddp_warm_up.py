@@ -1,7 +1,7 @@
-"""Making DDP rebuild its buckets before the first step.
+"""Passes through DDP that are no part of training: a warm-up, and one that only averages.
 
-DDP rebuilds them after its first backward pass, which changes the order in which gradients are
-summed. Without a warm-up, the first step after a resume would differ from the unbroken run's.
+DDP rebuilds its buckets after its first backward pass, which changes the order in which gradients
+are summed. Without a warm-up, the first step after a resume would differ from the unbroken run's.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -52,15 +52,26 @@ def warm_up_with_dummy_pass(ddp: DistributedDataParallel, reduced: Iterable[torc
     Args:
         reduced: the parameters that its reducer has, even if they are frozen for now.
     """
+    with unfrozen(reduced), _comm_hooks_disabled(ddp):
+        _pass_through(ddp, _SumOfParameters(ddp.module))
+    ddp.module.zero_grad()
+
+
+def average_present_gradients(ddp: DistributedDataParallel) -> None:
+    """Average the gradients that passes under `no_sync` have left, with a pass that adds none."""
+    _pass_through(ddp, _NoGradients(ddp.module))
+
+
+def _pass_through(ddp: DistributedDataParallel, stand_in: nn.Module) -> None:
+    """Run a synchronized forward and backward pass of `stand_in`, in the place of the model."""
     model, synchronizes = ddp.module, ddp.require_backward_grad_sync
-    ddp.module, ddp.require_backward_grad_sync = _SumOfParameters(model), True
+    ddp.module, ddp.require_backward_grad_sync = stand_in, True
     ddp.require_forward_param_sync = False  # it broadcasts no buffers; the pass sets this again
     try:
-        with unfrozen(reduced), _gradient_hooks_disabled(ddp):
+        with _gradient_hooks_disabled(ddp):
             ddp.forward(None).backward()  # calling `ddp` would run the hooks on the wrapper
     finally:
         ddp.module, ddp.require_backward_grad_sync = model, synchronizes
-    model.zero_grad()
 
 
 @contextmanager
@@ -76,7 +87,12 @@ def unfrozen(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
 
 def warm_up_with_real_batch(model: nn.Module, forward_backward: Callable[[], object]) -> None:
     """Run real passes, and restore the buffers and the random state afterwards."""
-    with preserved_buffers(model), preserved_random_state(), _gradient_hooks_disabled(model):
+    with (
+        preserved_buffers(model),
+        preserved_random_state(),
+        _gradient_hooks_disabled(model),
+        _comm_hooks_disabled(model),
+    ):
         for _ in range(2):  # a static graph is recorded in the first, and rebuilt in the second
             forward_backward()
             model.zero_grad()
@@ -92,9 +108,37 @@ class _SumOfParameters(nn.Module):
         return torch.stack(sums).sum()
 
 
+class _NoGradients(_SumOfParameters):
+    """Its backward pass reaches the parameters that have a gradient, and gives them nothing."""
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, *parameters: torch.Tensor) -> torch.Tensor:
+            return torch.zeros((), device="cpu")
+
+        @staticmethod
+        def backward(context: Any, *_: torch.Tensor) -> tuple[None, ...]:
+            return (None,) * len(context.needs_input_grad)
+
+    def forward(self, _: object) -> torch.Tensor:
+        return self.Function.apply(*(p for p in self.model.parameters() if p.grad is not None))
+
+
+@contextmanager
+def _comm_hooks_disabled(model: nn.Module) -> Iterator[None]:
+    hooks = [hook for m in model.modules() if (hook := vars(m).get("_wrapped_comm_hook"))]
+    for hook in hooks:
+        hook.enabled = False
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.enabled = True
+
+
 @contextmanager
 def _gradient_hooks_disabled(model: nn.Module) -> Iterator[None]:
-    """Keep the gradient hooks of parameters, modules and DDP from running in the block.
+    """Keep the gradient hooks of parameters and modules from running in the block.
 
     torch has no public way to list hooks, so this empties the dicts that hold them.
     """
@@ -105,15 +149,10 @@ def _gradient_hooks_disabled(model: nn.Module) -> Iterator[None]:
     ]
     tables += [t for m in model.modules() for t in (m._backward_hooks, m._backward_pre_hooks)]
     saved = [(table, dict(table)) for table in tables if table]
-    comm_hooks = [hook for m in model.modules() if (hook := vars(m).get("_wrapped_comm_hook"))]
     for table, _ in saved:
         table.clear()
-    for hook in comm_hooks:
-        hook.enabled = False
     try:
         yield
     finally:
         for table, hooks in saved:
             table.update(hooks)
-        for hook in comm_hooks:
-            hook.enabled = True

@@ -3,23 +3,21 @@
 import functools
 import itertools
 import logging
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils.rnn import PackedSequence
 
 from engine import comm
-from engine.utils import InputError, map_tensors, to_device
-from engine.utils.containers import attributes_of, rebuilt
+from engine.utils import InputError, to_device
 from engine.utils.devices import device_of
 
 from .calling import LossWeight, call_model
 from .ddp import DDPStrategy
 from .objective import Losses, Objective
+from .splitting import count_samples, sample_dimension, split_batch
 from .strategy import StepPrecision
 from .weighting import weighted_mean
 from .wrappers import Transparent
@@ -89,7 +87,7 @@ class DataParallelStrategy(DDPStrategy):
     ) -> None:
         super().__init__(**options)
         self._devices, self._devices_per_rank = list(devices), devices_per_rank
-        self._batch_dim = batch_dim
+        self.batch_dim = batch_dim
 
     def spread(self, model: nn.Module) -> nn.Module:
         if self.device.type != "cuda":
@@ -97,7 +95,7 @@ class DataParallelStrategy(DDPStrategy):
             return super().spread(model)
         devices = self._chosen_devices()
         model.to(torch.device("cuda", devices[0]))
-        return super().spread(DataParallel(model, devices, self._batch_dim))
+        return super().spread(DataParallel(model, devices, self.batch_dim))
 
     def _chosen_devices(self) -> list[int]:
         present, first = torch.cuda.device_count(), torch.cuda.current_device()
@@ -134,87 +132,6 @@ class DataParallelStrategy(DDPStrategy):
             yield batch, call_model(wrapper, batch)
 
 
-def _holds_samples(value: Any, outermost: bool) -> bool:
-    """Return whether `value` lists samples, and not fields as in `[inputs, labels]`."""
-    if not isinstance(value, list | tuple | deque) or hasattr(value, "_fields") or not value:
-        return False
-    if outermost or isinstance(value, tuple):
-        return not any(isinstance(item, torch.Tensor | list | tuple) for item in value)
-    return True
-
-
-def _map_fields(
-    function: Callable[[Any], Any], batch: Any, size: int = 0, outermost: bool = True
-) -> Any:
-    """Return a copy of `batch` with `function` applied to each tensor and list of samples."""
-    if isinstance(batch, PackedSequence):
-        raise InputError(
-            "dp cannot split a PackedSequence. Pad the sequences and pack them in the model, or "
-            "set PARALLEL.STRATEGY ddp."
-        )
-    if _holds_samples(batch, outermost) or (isinstance(batch, torch.Tensor) and batch.ndim):
-        return function(batch)
-    if type(batch) in (list, tuple):
-        return type(batch)(_map_fields(function, field, size, False) for field in batch)
-    if type(batch) is dict:
-        return {key: _map_fields(function, field, size, False) for key, field in batch.items()}
-
-    def is_field(value: Any) -> bool:
-        """Here a list may also be a setting, hold batched tensors, or be a `ChainMap`'s maps."""
-        if type(value) is not list or not value:
-            return isinstance(value, PackedSequence)
-        if all(isinstance(item, Mapping) and item.keys() == value[0].keys() for item in value):
-            return True
-        return len(value) == size and all(isinstance(item, str | int | float) for item in value)
-
-    def visit(value: Any) -> Any:
-        is_split = value.ndim if isinstance(value, torch.Tensor) else is_field(value)
-        return _map_fields(function, value, size, False) if is_split else value
-
-    return map_tensors(visit, batch, visit, is_opaque=is_field)
-
-
-def _dimension(tensor: torch.Tensor, batch_dim: int) -> int:
-    return min(batch_dim, tensor.ndim - 1)  # labels have no time dimension before their batch's
-
-
-def count_samples(batch: Any, batch_dim: int = 0) -> int:
-    """Return the number of samples in `batch`. Raise if its fields differ in size."""
-    sizes: set[int] = set()
-
-    def measure(field: Any) -> None:
-        is_tensor = isinstance(field, torch.Tensor)
-        sizes.add(field.shape[_dimension(field, batch_dim)] if is_tensor else len(field))
-
-    _map_fields(measure, batch)
-    if len(sizes) != 1:
-        raise InputError(
-            f"dp cannot split a batch whose parts have the sizes {sorted(sizes)}. Tensors must "
-            f"have the samples along PARALLEL.DP.BATCH_DIM ({batch_dim}), and lists as their items."
-        )
-    return sizes.pop()
-
-
-def split_batch(batch: Any, parts: int, batch_dim: int = 0) -> list[Any]:
-    """Split `batch` into at most `parts` batches, none of them empty."""
-    size = count_samples(batch, batch_dim)
-    parts = max(min(parts, size), 1)
-
-    def share(start: int, stop: int) -> Any:
-        return _map_fields(
-            lambda field: (
-                field.narrow(_dimension(field, batch_dim), start, stop - start)
-                if isinstance(field, torch.Tensor)
-                else rebuilt(field, dict(enumerate([*field][start:stop])), attributes_of(field))
-            ),
-            batch,
-            size,
-        )
-
-    bounds = [size * part // parts for part in range(parts + 1)]
-    return list(itertools.starmap(share, itertools.pairwise(bounds)))
-
-
 def join_outputs(
     outputs: Sequence[Any], sizes: Sequence[int], batch_dim: int = 0, weights: Sequence[Any] = ()
 ) -> Any:
@@ -229,7 +146,7 @@ def join_outputs(
     first = outputs[0]
     if isinstance(first, torch.Tensor):
         if first.ndim:
-            return torch.cat(list(outputs), _dimension(first, batch_dim))
+            return torch.cat(list(outputs), sample_dimension(first, batch_dim))
         return weighted_mean(outputs, weights or sizes)
     if isinstance(first, Mapping):
         return {key: join([output[key] for output in outputs]) for key in first}

@@ -47,6 +47,7 @@ class Strategy:
         sharded: no rank has the whole model or its whole state, so all ranks must make each call.
         runs_whole_model: calling the model on one rank runs all of its layers.
         serves_objectives: the model may have several networks and optimizers.
+        batch_dim: the dimension of a batch's tensors that holds the samples.
         mesh: which ranks get different samples.
         device: where `prepare` puts the model.
         changes: functions that `prepare` first applies to the model, in place.
@@ -57,6 +58,7 @@ class Strategy:
     sharded = False
     runs_whole_model = True
     serves_objectives = True
+    batch_dim = 0
 
     mesh = Mesh()
     device = torch.device("cpu")
@@ -170,6 +172,19 @@ class Strategy:
                 precision.scale(total).backward(inputs=only)
             by_batch.append({name: _kept(loss) for name, loss in losses.items()})
         return weighting.mean(by_batch) if weighting else equal_mean(by_batch)
+
+    def has_local_passes(self) -> bool:
+        """Return whether `local_passes` works, so that a rank can fail without harm to the rest."""
+        return comm.get_world_size() == 1 and not self.sharded
+
+    def local_passes(
+        self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
+    ) -> Losses:
+        """Like `forward_backward`, but leave the ranks' average to `average_gradients`."""
+        return self.forward_backward(objective, micro_batches, precision)
+
+    def average_gradients(self, objective: Objective) -> None:
+        """Average the gradients of `local_passes` over the ranks."""
 
     @contextmanager
     def _accumulating_safely(self, objective: Objective) -> Iterator[None]:

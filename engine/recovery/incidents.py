@@ -8,6 +8,8 @@ from typing import Any
 
 from engine import comm
 from engine.utils.current_run import announce_write
+from engine.utils.errors import tolerate_errors
+from engine.utils.file_io import write_text
 from engine.utils.output_file import OutputFile
 
 logger = logging.getLogger(__name__)
@@ -26,12 +28,12 @@ class Incidents:
         self._file = OutputFile.at(os.path.join(output_dir, INCIDENTS_FILE)) if writes else None
 
     def add(self, iteration: int, kind: str, action: str, message: str, **details: Any) -> None:
-        """Record an incident. `message` says in a sentence or two what happened."""
+        """Record an incident, and log `message` unless the run stops with an error of its own."""
         # JSON has no NaN or infinity, and `float` reads their names.
         details = {k: str(v) if _is_non_finite(v) else v for k, v in details.items()}
         record = {"iteration": iteration, "kind": kind, "action": action, **details}
         self.records.append(record | {"message": message})
-        if comm.is_main_process():
+        if comm.is_main_process() and action != "stop":
             logger.warning("Iteration %d: %s", iteration, message)
         if self._file:
             announce_write(self._file.path)
@@ -40,11 +42,18 @@ class Incidents:
     def of_kind(self, kind: str) -> list[Incident]:
         return [record for record in self.records if record["kind"] == kind]
 
-    def rewrite_file(self) -> None:
-        """Drop the lines that are newer than the checkpoint. Their steps will be made again."""
+    def rewrite_file(self, create: bool) -> None:
+        """Drop the lines that are newer than the checkpoint. Their steps will be made again.
+
+        Args:
+            create: leave a file even if it is empty.
+        """
         if self._file:
             text = _lines(self.records)
             self._file.edit(lambda _: text)
+            if create and not text:
+                with tolerate_errors(f"Cannot write {self._file.path}"):
+                    write_text(self._file.path, "")
 
     def state_dict(self) -> dict[str, Any]:
         return {"records": list(self.records)} if self.records else {}

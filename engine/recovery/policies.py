@@ -3,10 +3,20 @@
 import os
 from typing import Any
 
-from engine.loop.step_recovery import StepRecovery
-from engine.protocols import Stateful
+import torch
 
+from engine.loop.step_recovery import StepRecovery
+from engine.parallel.objective import Losses, Objective
+from engine.protocols import Stateful
+from engine.utils import InputError
+from engine.utils.errors import NonFiniteError, RunError
+from engine.utils.notes import add_note
+
+from .explain.command import explain_command
 from .incidents import Incidents
+from .out_of_memory import Splitting
+from .rollback import Rollback
+from .skipping import Skipping, Streak
 
 
 class Recovery(StepRecovery):
@@ -14,6 +24,9 @@ class Recovery(StepRecovery):
 
     Args:
         output_dir: where `incidents.json` is written; nowhere if it is empty.
+
+    Attributes:
+        incidents: its `records` are the lines of that file.
     """
 
     def __init__(
@@ -27,18 +40,118 @@ class Recovery(StepRecovery):
         bad_samples: int = 0,
         out_of_memory: str = "stop",
     ) -> None:
-        self.incidents = Incidents(os.fspath(output_dir))
+        if non_finite not in ("stop", "skip") or out_of_memory not in ("stop", "split"):
+            raise InputError("non_finite must be stop or skip, and out_of_memory stop or split.")
+        skips = non_finite == "skip" or spike_sigmas > 0
+        if rollbacks and not skips:
+            raise InputError(
+                "RECOVERY.ROLLBACKS acts after skipped steps, and none would be skipped. Set "
+                "RECOVERY.NON_FINITE skip or RECOVERY.SPIKE_SIGMAS too."
+            )
+        self.incidents = incidents = Incidents(os.fspath(output_dir))
+        self._skipping = self._rollback = self._splitting = None
+        if skips:
+            self._skipping = Skipping(incidents, non_finite == "skip", spike_sigmas, max_skips)
+        if rollbacks:
+            self._rollback = Rollback(incidents, rollbacks, margin=max_skips)
+        if out_of_memory == "split":
+            self._splitting = Splitting(incidents)
+        self._trainer: Any = None
+        self._is_bypassed = False
 
     def start(self, trainer: Any) -> None:
-        self.incidents.rewrite_file()
+        self._trainer = trainer
+        policies = [each for each in (self._skipping, self._rollback, self._splitting) if each]
+        self._is_bypassed = bool(policies)
+        self.incidents.rewrite_file(create=bool(policies))
+        for policy in policies:
+            policy.start(trainer)
+
+    def before_step(self) -> None:
+        if self._skipping:
+            self._skipping.before_step()
+
+    def compute_gradients(self, trainer: Any, micro_batches: list[Any]) -> Losses:
+        self._is_bypassed = False
+        if self._splitting and self._trainer:
+            return self._splitting.compute_gradients(trainer.objective, micro_batches)
+        return super().compute_gradients(trainer, micro_batches)
+
+    def should_skip(self, objective: Objective, losses: Losses) -> bool | torch.Tensor:
+        if self._skipping and self._trainer:
+            return self._skipping.should_skip(objective, losses)
+        return False
+
+    def end_step(self, reads_device: bool) -> bool:
+        if self._is_bypassed:
+            self._refuse_own_step()
+        skipping, rollback = self._skipping, self._rollback
+        if not skipping:
+            return True
+        skipping.end_step()
+        may_save = rollback is not None and rollback.is_left and rollback.may_save()
+        # A save reads the decisions too, but acting on them then would depend on signals.
+        if reads_device or may_save or skipping.is_on_host:
+            skipping.read()
+            if skipping.failed:
+                return self._give_up_skipping(skipping.failed)
+        if rollback and may_save and not rollback.has_finite_weights():  # they cannot be saved
+            rollback.roll_back(skipping.first_in_doubt(), "The weights are not finite")
+            return False
+        if rollback:
+            rollback.update_candidates(skipping.first_in_doubt())
+        return True
+
+    def _give_up_skipping(self, streak: Streak) -> bool:
+        cause = f"{streak.length} steps in a row were skipped, from iteration {streak.first} on"
+        if self._rollback and self._rollback.is_left:
+            self._rollback.roll_back(streak.first, cause)
+            return False
+        self.incidents.add(self._trainer.iter, streak.kind, "stop", f"{cause}, so the run stops.")
+        done = len(self.incidents.of_kind("rollback"))
+        error = RunError(f"{cause}.")
+        _advise(error, streak.first, f"RECOVERY.ROLLBACKS {done + 1} would return to a checkpoint")
+        raise error
+
+    def _refuse_own_step(self) -> None:
+        if any((self._trainer.iter + 1) % each.period == 0 for each in self._trainer.objectives):
+            raise InputError(
+                "The RECOVERY keys NON_FINITE, SPIKE_SIGMAS and OUT_OF_MEMORY act inside "
+                "SimpleTrainer.run_step, which this trainer's own run_step does not call. Call "
+                "super().run_step(), or leave them at their defaults."
+            )
+
+    def on_exception(self, error: BaseException) -> None:
+        if not (isinstance(error, NonFiniteError) and self._trainer):
+            return
+        iteration = self._trainer.finished_iter if error.iteration is None else error.iteration
+        self.incidents.add(iteration, "non_finite", "stop", str(error), **error.details)
+        if self._skipping and not error.details:  # it is about the weights
+            _advise(error, iteration, "RECOVERY.ROLLBACKS 1 would return to a checkpoint")
+        else:
+            _advise(error, iteration, "RECOVERY.NON_FINITE skip would leave out such a step")
 
     def _parts(self) -> dict[str, Stateful]:
-        return {"incidents": self.incidents}
+        """The incidents come last, since saving another part may add to them."""
+        parts = {
+            "skipping": self._skipping,
+            "rollback": self._rollback,
+            "incidents": self.incidents,
+        }
+        return {name: part for name, part in parts.items() if part}
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: part.state_dict() for name, part in self._parts().items()}
         return {name: state for name, state in states.items() if state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._skipping and self._rollback and self._rollback.is_loading:
+            return self._skipping.load_state_dict(state.get("skipping", {}) | {"streaks": {}})
         for name, part in self._parts().items():
             part.load_state_dict(state.get(name, {}))
+
+
+def _advise(error: BaseException, iteration: int, remedy: str) -> None:
+    add_note(error, f"{remedy}, and carry on.")
+    if command := explain_command(iteration):
+        add_note(error, f"To find the samples and the layer at fault, run:\n    {command}")

@@ -59,8 +59,8 @@ _LAUNCHES = "launches.json"
 _EARLIER_RUNS_SHOWN = 3
 _RUN_FILE = re.compile(
     r"(config|hookline)\.yaml|log\.txt(\.rank\d+)?"
-    r"|(metrics|results|launches|trackers|incidents|explain_\d+)\.json"
-    rf"|inference|wandb|events\.out\.tfevents\..*|model_(\d{{7,}}|final|best)\.pth|{POINTER}"
+    r"|(metrics|results|launches|trackers|incidents|out_of_memory|explain_\d+)\.json"
+    rf"|inference|wandb|events\.out\.tfevents\..*|model_(\d{{7,}}|initial|final|best)\.pth|{POINTER}"
 )
 
 

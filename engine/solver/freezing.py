@@ -30,6 +30,7 @@ class Freezing:
     ) -> None:
         self._model, self._optimizers, self._announce = unwrap_model(model), optimizers, announce
         self._changed: set[str] = set()
+        self._original: dict[str, bool] = {}  # of those that were changed, for a rollback
         self._was_frozen: set[nn.Parameter] = set()
         self._has_started = False
         self._resumed_flags: dict[str, bool] = {}
@@ -76,6 +77,7 @@ class Freezing:
             if new := [n for n in changes if changes[n] == is_trained and n not in self._changed]:
                 logger.info("%s: %s.", verb, first_few(new))
         self._changed |= changes.keys()
+        self._original = {name: self._flags[name] for name in changes} | self._original
         self._flags |= changes
         for name, is_trained in changes.items():
             parameter = self._named[name]
@@ -112,8 +114,10 @@ class Freezing:
     def load_state_dict(self, state: dict[str, bool]) -> None:
         self._list_parameters()
         flags = {name: flag for name, flag in state.items() if name in self._named}
+        self._changed, self._is_resumed = set(flags), True
+        self._original = {name: self._flags[name] for name in flags} | self._original
+        flags = self._original | flags
         if different := [name for name, flag in flags.items() if flag != self._flags[name]]:
             logger.info("Restored requires_grad of %s.", first_few(different))
         self._set(flags)
         self._flags |= flags
-        self._changed, self._is_resumed = set(flags), True

@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 
 from engine.events import get_event_storage
 
+from .device_skip import can_skip_on_device, skipping_on_device
+
 _NO_AUTOCAST = nullcontext()
 
 
@@ -65,10 +67,34 @@ class Precision:
         if not self.scaler:
             self.step(optimizer)
             return True
-        one = torch.ones((), device=self.device_type)
-        before = self.scaler.scale(one)
+        before = self._loss_scale()
         self.step(optimizer)
-        return self.scaler.scale(one) >= before  # a scaler lowers its scale when it skips a step
+        return self._loss_scale() >= before  # a scaler lowers its scale when it skips a step
+
+    def step_unless(self, skip: bool | torch.Tensor, optimizer: Optimizer) -> bool | torch.Tensor:
+        """Like `step_and_check`, but with `skip` the optimizer and the scale stay as they are.
+
+        A tensor is read only if the optimizer cannot follow it on the device.
+        """
+        if skip is False:
+            return self.step_and_check(optimizer)
+        before: Any = self._loss_scale() if self.scaler else None
+        if isinstance(skip, torch.Tensor) and can_skip_on_device(optimizer):
+            with skipping_on_device(optimizer, skip):
+                applied = ~skip & self.step_and_check(optimizer)
+            if self.scaler:
+                self.scaler.update(torch.where(skip, before, self._loss_scale()))
+            return applied
+        if not skip:
+            return self.step_and_check(optimizer)
+        if self.scaler:
+            self.scaler.update(before)
+        vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it is stepped first
+        return False
+
+    def _loss_scale(self) -> torch.Tensor:
+        """`get_scale` would wait for the device."""
+        return self.scale(torch.ones((), device=self.device_type))
 
     def state_dict(self) -> dict[str, Any]:
         return self.scaler.state_dict() if self.scaler else {}

@@ -4,7 +4,7 @@ import functools
 import logging
 import operator
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -211,20 +211,34 @@ class TrainerBase:
             losses = copied_losses(result.losses)
             self.storage.losses.add(self.iter, losses, result.data_time, result.weight)
         self._stopping.poll()
-        self._share_losses_if_due()
-        if self._recovery.end_step():
+        if self._recovery.end_step(self._share_losses_if_due()):
             after_step()
+        elif self.unfinished_hook:
+            return self._complete_after_step()
         self._stopping.end_step()
+
+    def _rewind(self, load: Callable[[], object]) -> None:
+        """Continue from the earlier checkpoint that `load` loads, but with the next data."""
+        self.storage.losses.share()
+        with self._step_context.keeping_data():
+            load()
+        self.start_iter = min(self.start_iter, self.iter + 1)
+        self.storage.iter, self.step_result = self.iter + 1, None
+        self._saved_state.rewind(self.storage)
+        self.storage.iter = self.iter
+        self._dispatcher.dispatch("after_rollback")
 
     def _leave_loop(self) -> None:
         self._go_to_iteration(self.finished_iter + 1)
         self._stopping.pending = None  # it must not stop a run that resumes from here
 
-    def _share_losses_if_due(self) -> None:
+    def _share_losses_if_due(self) -> bool:
         done, is_last = self.iter + 1, self.is_last_step
         for period in self._loss_periods:
             if is_last or done % period == 0:
-                return self.storage.losses.share()
+                self.storage.losses.share()
+                return True
+        return False
 
     # The events
 

@@ -110,15 +110,17 @@ class SimpleTrainer(TrainerBase):
         data_time = time.perf_counter() - started
         losses: dict[str, Losses] = {}
         applied: Any = True
+        skip: bool | torch.Tensor = False
         for objective in self.objectives:
             if (self.iter + 1) % objective.period == 0:
                 self.objective = objective
-                losses[objective.name] = self._compute_gradients(micro_batches)
+                own = losses[objective.name] = self._compute_gradients(micro_batches)
                 self.after_backward()
-                applied &= self._step_optimizer(losses[objective.name], micro_batches)
+                skip = self._recovery.should_skip(objective, own)
+                applied &= self._step_optimizer(own, micro_batches, skip)
         merged = self._loss_names.merge(losses)
         weight = weight_of(losses.get(self.objective.name))
-        result = self.step_result = StepResult(merged, data_time, applied, weight)
+        result = self.step_result = StepResult(merged, data_time, applied, weight, skip)
         # The losses are recorded here, since an override may call this and return None.
         if (self.iter + 1) % self.gather_metric_period == 0:
             self.storage.losses.add(self.iter, merged, data_time, weight)
@@ -136,7 +138,7 @@ class SimpleTrainer(TrainerBase):
     def _compute_gradients(self, micro_batches: list[Any]) -> Losses:
         objective = self.objective
         objective.optimizer.zero_grad()
-        losses = self.strategy.forward_backward(objective, micro_batches, self.precision)
+        losses = self._recovery.compute_gradients(self, micro_batches)
         try:
             self.precision.unscale(objective.optimizer)
         except (RuntimeError, ValueError):
@@ -144,14 +146,16 @@ class SimpleTrainer(TrainerBase):
             raise
         return losses
 
-    def _step_optimizer(self, losses: Losses, micro_batches: list[Any]) -> bool | torch.Tensor:
+    def _step_optimizer(
+        self, losses: Losses, micro_batches: list[Any], skip: bool | torch.Tensor
+    ) -> bool | torch.Tensor:
         """Clipping is a hook on the optimizer, so it happens within this."""
         optimizer = self.objective.optimizer
         self._gradient_check.before_update(optimizer)
-        if isinstance(optimizer, LBFGS):
+        if isinstance(optimizer, LBFGS) and not skip:
             step_with_closure(optimizer, losses, lambda: self._compute_gradients(micro_batches))
             return True
-        return self.precision.step_and_check(optimizer)
+        return self.precision.step_unless(skip, optimizer)
 
     @property
     def optimizer(self) -> Optimizer:

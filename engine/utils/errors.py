@@ -61,7 +61,16 @@ class OutageError(RunError, OSError):
 
 
 class NonFiniteError(RunError, FloatingPointError):
-    """A loss or a weight is NaN or infinite."""
+    """A loss, a gradient or a weight is NaN or infinite.
+
+    Attributes:
+        iteration: the step that had it, if that is known.
+        details: what its incident records, such as the rank.
+    """
+
+    def __init__(self, message: str, iteration: int | None = None, **details: Any) -> None:
+        super().__init__(message)
+        self.iteration, self.details = iteration, details
 
 
 def first_few(names: Iterable[str], count: int = 4) -> str:

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from engine.parallel import build_strategy, unwrap_model
-from engine.parallel.dp import DataParallel, count_samples, join_outputs, split_batch
+from engine.parallel.dp import DataParallel, join_outputs
+from engine.parallel.splitting import count_samples, split_batch
 from engine.utils import InputError, to_device
 from tests.parallel.training import config, perceptron, random_batches, refusal, under
 from tests.runs import two_gpus

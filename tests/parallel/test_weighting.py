@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 from engine import SimpleTrainer, comm, hooks
 from engine.parallel import build_strategy, full_state_dict
-from engine.parallel.dp import join_outputs, split_batch
+from engine.parallel.dp import join_outputs
+from engine.parallel.splitting import split_batch
 from engine.solver.build import complete_optimizer
 from engine.utils import InputError
 from tests.parallel.training import Checks, config, under

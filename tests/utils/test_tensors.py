@@ -19,7 +19,7 @@ from engine.data import build_train_loader
 from engine.data.readers.digests import digest
 from engine.evaluation import inference_on_dataset
 from engine.parallel import build_strategy
-from engine.parallel.dp import split_batch
+from engine.parallel.splitting import split_batch
 from engine.utils import map_tensors, to_device
 from engine.utils.tensors import tensors_in
 from tests.runs import two_gpus

@@ -1,0 +1,177 @@
+"""Skipping a step whose loss or gradient is not finite, or is a spike.
+
+The ranks exchange their losses and gradient norms, and each makes the same decision from them. The
+decision is a tensor, which a fused optimizer follows on the device. The host reads the decisions
+later, with the losses, and only then records the incidents.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from engine import comm
+from engine.parallel.objective import Losses, Objective, total_of
+from engine.parallel.optimizer_state import parameters_of
+from engine.parallel.weighting import weight_of
+from engine.utils.errors import NonFiniteError
+
+from .buffer_copy import BufferCopy
+from .incidents import Incidents
+from .spikes import RecentValues
+
+
+class Streak(NamedTuple):
+    """Steps that were skipped in a row. `kind` is that of the first one's incident."""
+
+    first: int
+    length: int
+    kind: str
+
+
+class _Decision(NamedTuple):
+    skipped: float
+    loss: float
+    grad_norm: float
+    rank: float  # the one with the largest loss
+
+
+class Skipping:
+    """Decides which updates are left out, and records them.
+
+    Args:
+        non_finite: False leaves only spikes to be skipped, and makes a NaN stop the run.
+
+    Attributes:
+        failed: the streak that has reached `max_skips`, if any.
+    """
+
+    def __init__(
+        self, incidents: Incidents, non_finite: bool, spike_sigmas: float, max_skips: int
+    ) -> None:
+        self.failed: Streak | None = None
+        self._incidents, self._non_finite = incidents, non_finite
+        self._sigmas, self._max_skips = spike_sigmas, max_skips
+        self._streaks: dict[str, Streak] = {}  # by objective, as are the next two
+        self._recent: dict[str, RecentValues] = {}
+        self._trained: dict[str, int] = {}
+        self._unread: list[tuple[int, str, torch.Tensor]] = []
+        self._skipped: torch.Tensor | None = None
+
+    def start(self, trainer: Any) -> None:
+        self._trainer, self._buffers = trainer, BufferCopy(trainer.model)
+        trainer.storage.losses.requires_finite = not self._non_finite
+
+    def before_step(self) -> None:
+        self._buffers.take()
+        self._skipped = None
+
+    def should_skip(self, objective: Objective, losses: Losses) -> bool | torch.Tensor:
+        """Once one objective is skipped, so are the later ones of the step."""
+        values, rank = self._measure(objective, losses)
+        finite = values.isfinite()
+        skip = ~finite.all()
+        if self._sigmas:
+            recent = self._recent_values(objective)
+            skip = skip | recent.is_spike(values, self._sigmas)
+            recent.add(values, unless=skip)
+        if scaler := self._trainer.precision.scaler:
+            # The scaler skips its own overflows. With no scale left to lower, they are not its own.
+            scale = scaler.scale(torch.ones((), device=values.device))
+            skip = skip & ~(finite[0] & ~finite[1] & (scale > 1))
+        decision = torch.cat([skip[None], values, rank[None]])
+        self._unread.append((self._trainer.iter, objective.name, decision))
+        self._skipped = skip if self._skipped is None else skip | self._skipped
+        return bool(self._skipped) if skip.is_cpu else self._skipped
+
+    def _measure(self, objective: Objective, losses: Losses) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the mean loss and the gradient norm, and the rank with the largest loss."""
+        gradients = [p.grad for p in parameters_of(objective.optimizer) if p.grad is not None]
+        norm = self._trainer.strategy.total_norm(gradients, 2.0)
+        loss, weight = total_of(losses), weight_of(losses)
+        table = torch.zeros((comm.get_world_size(), 3), device=self._device(norm, loss))
+        own = table[comm.get_rank()]
+        for index, value in enumerate((loss.reshape(()), norm, 1.0 if weight is None else weight)):
+            own[index].fill_(value)
+        if len(table) > 1:
+            dist.all_reduce(table)
+        by_rank, norms, weights = table.unbind(1)
+        mean = (by_rank * weights).sum() / weights.sum().clamp(min=torch.finfo().tiny)
+        return torch.stack([mean, norms.max()]), by_rank.argmax()
+
+    @staticmethod
+    def _device(norm: torch.Tensor, loss: torch.Tensor) -> torch.device:
+        """The norm of no gradients is on the CPU, and so may be a loss that is a constant."""
+        return loss.device if norm.is_cpu else norm.device
+
+    def _recent_values(self, objective: Objective) -> RecentValues:
+        """They start again when parameters are frozen or unfrozen, which changes the norm."""
+        name, trained = objective.name, parameters_of(objective.optimizer)
+        count = sum(parameter.requires_grad for parameter in trained)
+        if self._trained.get(name) != count:
+            self._trained[name], self._recent[name] = count, RecentValues()
+        return self._recent[name]
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether `read` need not wait for a device."""
+        return all(decision.is_cpu for _, _, decision in self._unread[-1:])
+
+    def end_step(self) -> None:
+        if (skipped := self._skipped) is not None:
+            self._buffers.restore_if(bool(skipped) if skipped.is_cpu else skipped)
+
+    def read(self) -> None:
+        """Record the incidents of the decisions so far. This waits for the device."""
+        unread, self._unread = self._unread, []
+        decisions = torch.stack([each for _, _, each in unread]).tolist() if unread else []
+        for (iteration, objective, _), decision in zip(unread, decisions, strict=True):
+            if not self.failed:  # otherwise the step is about to be abandoned
+                self._record(iteration, objective, _Decision(*decision))
+
+    def _record(self, iteration: int, objective: str, decision: _Decision) -> None:
+        skipped, loss, norm, rank = decision
+        is_finite = math.isfinite(loss) and math.isfinite(norm)
+        if not skipped:
+            if is_finite:  # an overflow of the scaler's does not end a streak
+                self._streaks.pop(objective, None)
+            return
+        kind = "spike" if is_finite else "non_finite"
+        details: dict[str, Any] = {"objective": objective} if objective else {}
+        details |= {"loss": loss, "grad_norm": norm}
+        if is_finite or not math.isfinite(loss):
+            details["rank"] = int(rank)
+        found = f"The loss is {loss:.4g} and the gradient norm {norm:.4g}"
+        if not (is_finite or self._non_finite):
+            raise NonFiniteError(f"{found} at iteration {iteration}.", iteration, **details)
+        cause = ", a spike" if is_finite else ""
+        self._incidents.add(
+            iteration, kind, "skip", f"{found}{cause}, so the step is skipped.", **details
+        )
+        streak = self._streaks.get(objective, Streak(iteration, 0, kind))
+        streak = self._streaks[objective] = streak._replace(length=streak.length + 1)
+        if streak.length >= self._max_skips:
+            self.failed = streak
+
+    def first_in_doubt(self) -> int:
+        """Return the earliest iteration at which a streak may turn out to have begun."""
+        firsts = [streak.first for streak in self._streaks.values()]
+        return min([*firsts, *(each[0] for each in self._unread[:1]), self._trainer.iter + 1])
+
+    def state_dict(self) -> dict[str, Any]:
+        self.read()
+        return {
+            "streaks": {name: tuple(streak) for name, streak in self._streaks.items()},
+            "recent": {name: recent.state_dict() for name, recent in self._recent.items()},
+            "trained": dict(self._trained),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._streaks = {name: Streak(*each) for name, each in state.get("streaks", {}).items()}
+        failed = [streak for streak in self._streaks.values() if streak.length >= self._max_skips]
+        self.failed, self._unread = min(failed, default=None), []
+        self._trained = dict(state.get("trained", {})) if state.get("recent") else {}
+        self._recent = {name: RecentValues() for name in self._trained}
+        for name, recent in self._recent.items():
+            recent.load_state_dict(state["recent"][name])
