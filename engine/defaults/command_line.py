@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -11,6 +12,7 @@ from engine.config.schema import best_device
 from engine.launcher import DEFAULT_TIMEOUT, launch
 from engine.launcher.watchdog import Timeouts, Watchdog, watch_shutdown
 from engine.utils import did_you_mean, exit_on_bad_input
+from engine.utils.explaining import EXPLAIN_VARIABLE, own_command
 from engine.utils.urls import redact_urls
 
 _DESCRIPTION = "Each KEY VALUE or KEY=VALUE overrides a key of the config, as in SEED 1."
@@ -28,6 +30,9 @@ class _Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed, rest = super().parse_known_args(args, namespace)
         parsed.opts = [word for word in rest if not word.startswith("--")]
+        parsed.own_command = own_command() if args is None or list(args) == sys.argv[1:] else []
+        if parsed.explain is not None:
+            os.environ[EXPLAIN_VARIABLE] = str(parsed.explain)
         return parsed, [word for word in rest if word.startswith("--") and word != "--"]
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
@@ -54,6 +59,7 @@ def default_argument_parser(epilog: str | None = None) -> argparse.ArgumentParse
     add("--config-file", default="", metavar="FILE", help="path or bundled name of a YAML config")
     add("--resume", action="store_true", help="resume from the newest checkpoint in OUTPUT_DIR")
     add("--eval-only", action="store_true", help="evaluate MODEL.WEIGHTS without training")
+    add("--explain", type=int, metavar="N", help="replay iteration N, and name what went wrong")
     add("--num-gpus", type=int, default=1, metavar="N", help="GPUs, or CPU ranks, per machine")
     add("--num-machines", type=int, default=1, metavar="M", help="number of machines in the job")
     add("--machine-rank", type=int, default=0, metavar="R", help="index of this machine, from 0")

@@ -70,6 +70,7 @@ def set_up(cfg: CfgNode, args: Any, default_seed: int, own_config: OwnConfig | N
 def _open_run(cfg: CfgNode, args: Any, default_seed: int, own_config: OwnConfig | None) -> None:
     run = Run.at(cfg.OUTPUT_DIR)
     run.own_config = own_config
+    run.command, run.has_explain_flag = getattr(args, "own_command", []), hasattr(args, "explain")
     resume = run.should_resume(getattr(args, "resume", False))
     if hasattr(args, "resume"):
         args.resume = resume

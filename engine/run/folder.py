@@ -90,6 +90,8 @@ class Run:
         starts_on_write: this is a new run that has loaded its weights, but has not started.
         holds_logs: the log files are an earlier run's, so records wait in memory until `start`.
         own_config: as for `default_setup`.
+        command: the words that started the job, if they are known.
+        has_explain_flag: that command takes `--explain`.
     """
 
     @classmethod
@@ -103,6 +105,8 @@ class Run:
         check_output_dir(path)
         self.is_decided = self.holds_logs = False
         self.own_config: OwnConfig | None = None
+        self.command: list[str] = []
+        self.has_explain_flag = False
         self._lock = None if is_remote(path) else FolderLock(path)
         self._cfg: CfgNode | None = None  # set from `open` until `start`
         self._expects_resume = self.starts_on_write = False

@@ -17,6 +17,7 @@ from engine.launcher.api import is_rank
 from engine.launcher.rank import CommonResult
 from engine.train_loop import HookBase
 from engine.utils import InputError, exit_on_bad_input
+from engine.utils.explaining import own_command
 from engine.utils.random_state import set_random_state
 
 from ..command_line import launch_from_config
@@ -83,9 +84,10 @@ def fit(
                 f"and not {num_gpus}. Leave num_gpus out."
             )
     if is_rank():
-        outcome = _train(given, cfg)
+        outcome = _train(given, cfg, [])
     else:
-        outcome = launch_from_config(cfg, _train, num_gpus, args=(given, cfg), import_main=False)
+        args = given, cfg, [] if given.in_notebook else own_command()
+        outcome = launch_from_config(cfg, _train, num_gpus, args=args, import_main=False)
     if outcome is None:  # `launch` has said why
         raise SystemExit(f"error: The trained weights are only in the checkpoints in {output_dir}.")
     if outcome.trained:
@@ -101,10 +103,11 @@ class _Outcome(CommonResult):
     trained: TrainedState | None
 
 
-def _train(given: FitArguments, cfg: CfgNode) -> _Outcome:
+def _train(given: FitArguments, cfg: CfgNode, command: list[str]) -> _Outcome:
     """Run on each rank."""
     is_seeded = cfg.SEED >= 0
-    cfg, args = complete_config(cfg, given), SimpleNamespace(resume=given.resume)
+    cfg = complete_config(cfg, given)
+    args = SimpleNamespace(resume=given.resume, own_command=command)
     set_up(cfg, args, default_seed=given.seed)
     if comm.is_main_process() and not is_seeded:
         set_random_state(given.random_state)  # as the caller's own loop would go on
