@@ -73,9 +73,7 @@ class Skipping:
         finite = values.isfinite()
         skip = ~finite.all()
         if self._sigmas:
-            recent = self._recent_values(objective)
-            skip = skip | recent.is_spike(values, self._sigmas)
-            recent.add(values, unless=skip)
+            skip = skip | self._recent_values(objective).check(values, self._sigmas)
         if scaler := self._trainer.precision.scaler:
             # The scaler skips its own overflows. With no scale left to lower, they are not its own.
             scale = scaler.scale(torch.ones((), device=values.device))

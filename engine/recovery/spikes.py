@@ -5,33 +5,39 @@ from typing import Any
 
 import torch
 
-WINDOW = 100
-MIN_STEPS = 20
+_WINDOW = 100
+_MIN_STEPS = 20
 _NORMAL_90TH_PERCENTILE = 1.2816
-_MIN_DEVIATION = 0.01  # of the median, so that a rise from a nearly constant value is no spike
+# The least deviation, in medians. With too few steps to know it, only a gross spike counts.
+_MIN_DEVIATION, _EARLY_DEVIATION = 0.01, 10.0
 
 
 class RecentValues:
-    """The loss and the gradient norm of the last `WINDOW` good steps. It never reads the device.
+    """The loss and the gradient norm of the last 100 good steps. It never reads the device.
 
     The deviation comes from the distance between the median and the 90th percentile. A few
     outliers do not change it, and it grows with the long upper tail that losses and norms have.
     """
 
     def __init__(self) -> None:
-        self._rows = torch.full((WINDOW, 2), math.nan)  # NaN is a row that is not filled yet
+        self._rows = torch.full((_WINDOW, 2), math.nan)  # NaN is a row that is not filled yet
 
-    def is_spike(self, values: torch.Tensor, sigmas: float) -> torch.Tensor:
-        """Return whether one of the two `values` is over `sigmas` deviations above its median."""
-        rows = self._rows = self._rows.to(values.device)
-        median, high = rows.nanquantile(0.5, 0), rows.nanquantile(0.9, 0)
-        deviation = ((high - median) / _NORMAL_90TH_PERCENTILE).maximum(
-            median.abs() * _MIN_DEVIATION
-        )
-        return (values > median + sigmas * deviation).any() & rows[-MIN_STEPS, 0].isfinite()
+    def check(self, values: torch.Tensor, sigmas: float) -> torch.Tensor:
+        """Return whether one of the two `values` is over `sigmas` deviations above its median.
 
-    def add(self, values: torch.Tensor, unless: torch.Tensor) -> None:
-        self._rows = torch.where(unless, self._rows, torch.cat([self._rows[1:], values[None]]))
+        Otherwise they are added. In the first steps a spike is too, since it may be the usual size.
+        """
+        rows = self._rows.to(values.device)
+        ordered, count = rows.sort(0).values, rows[:, 0].isfinite().sum()  # NaN sorts last
+        last = (count - 1).clamp(min=0)
+        median, high = ordered.index_select(0, torch.stack([last // 2, last * 9 // 10]))
+        is_early, size = count < _MIN_STEPS, median.abs()
+        measured = ((high - median) / _NORMAL_90TH_PERCENTILE).maximum(size * _MIN_DEVIATION)
+        deviation = torch.where(is_early, size * _EARLY_DEVIATION, measured)
+        is_spike = (values > median + sigmas * deviation).any()
+        is_added = values.isfinite().all() & (is_early | ~is_spike)
+        self._rows = torch.where(is_added, torch.cat([rows[1:], values[None]]), rows)
+        return is_spike
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self._rows.cpu()}

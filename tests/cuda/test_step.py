@@ -50,9 +50,12 @@ MODELS = {
     "gpt": SMALL_GPT,
     "gan": ("examples/gan_digits.yaml",),
 }
+RECOVERY = ("RECOVERY.NON_FINITE", "skip", "RECOVERY.SPIKE_SIGMAS", 10, "RECOVERY.ROLLBACKS", 1)
+RECOVERY += ("RECOVERY.OUT_OF_MEMORY", "split")
 SETTINGS = {
     "float32": (),
     "float16": ("SOLVER.AMP.ENABLED", True, "SOLVER.ACCUMULATE_STEPS", 2),
+    "recovery": (*RECOVERY, "SOLVER.AMP.ENABLED", True),
 }
 
 
@@ -68,6 +71,15 @@ def test_an_ordinary_step_never_waits_for_the_gpu(run, model, settings):
 def test_an_ordinary_step_never_waits_under_nccl(run, model):
     run.train(*ordinary_steps(*MODELS[model]), ranks=2, main=train_without_waits)
     assert run.checkpoint()["iteration"] == 9
+
+
+@two_gpus
+@pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
+def test_recovery_adds_no_wait_under_nccl(run, strategy):
+    words = ("MODEL.ARGS.widths", "[8, 8]", "MODEL.BACKBONE.NAME", "convnet", *RECOVERY)
+    words += ("PARALLEL.STRATEGY", strategy, "SOLVER.OPTIMIZER", "AdamW")
+    run.train(*ordinary_steps(*MODELS["classifier"], *words), ranks=2, main=train_without_waits)
+    assert any("running_mean" in name for name in run.checkpoint()["model"])
 
 
 def test_a_hook_that_reads_a_loss_does_count_as_a_wait(run):
