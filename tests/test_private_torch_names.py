@@ -17,6 +17,7 @@ GLOBALS = {
     "torch._C._current_autograd_node",
     "torch._C._distributed_c10d._create_work_from_future",
     "torch._dynamo",
+    "torch._foreach_copy_",
     "torch._foreach_mul_",
     "torch._fused_sgd_",
     "torch._guards.active_fake_mode",
@@ -41,7 +42,7 @@ ATTRIBUTES = {
     "torch.UntypedStorage": "_swap_data_ptr_",
     "torch._dynamo.OptimizedModule": "_orig_mod",
     "torch._ops.OpOverload": "_schema",
-    "torch.distributed.ProcessGroup": "_get_backend",
+    "torch.distributed.ProcessGroup": "_get_backend _get_sequence_number_for_group",
     "torch.distributed.ProcessGroupGloo._Options": "_timeout",
     "torch.distributed.elastic.agent.server.SimpleElasticAgent": (
         "_construct_event _monitor_workers _shutdown _start_workers _stop_workers"

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from engine.data import TrainLoader
@@ -14,6 +15,7 @@ from engine.events import EventStorage
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.loop.period import Period
 from engine.parallel import strategy_of, unwrap_model
+from engine.parallel.buffers import snapshot
 from engine.utils import InputError, preserved_random_state, report_progress
 from engine.utils.devices import device_of
 
@@ -56,14 +58,18 @@ class PreciseBN(HookBase):
 
     def update_stats(self) -> None:
         """Recompute the statistics now."""
-        if not self._fvcore.get_bn_modules(self._model):
+        if not (layers := self._fvcore.get_bn_modules(self._model)):
             logger.info("PreciseBN has no BatchNorm layer in training mode to update.")
             return
         if isinstance(self._loader, TrainLoader):  # so that a resumed run reads the same batches
             self._loader.position = self.trainer.iter * self._num_iter * self._loader.batch_size
+        restore = snapshot(layers)
         # A temporary storage keeps the model's own metrics out of the training metrics.
         with preserved_random_state(), EventStorage(self.trainer.iter):
             self._fvcore.update_bn_stats(self._model, self._inputs(), self._num_iter)
+        if not torch.cat([layer.running_var.cpu() for layer in layers]).isfinite().all():
+            logger.warning("PreciseBN's statistics are not finite, so the moving averages stay.")
+            restore()
 
     def _inputs(self) -> Iterator[Any]:
         plain_model = getattr(self.trainer, "loss_fn", None) is not None

@@ -16,8 +16,6 @@ from .step_start import StepStart
 class StepContext:
     """The context of a trainer with no known model, data or optimizer. It adds nothing."""
 
-    _keeps_data = False
-
     @contextmanager
     def training(self) -> Iterator[None]:
         """Enter this for all of training."""
@@ -37,14 +35,9 @@ class StepContext:
     def close(self) -> None:
         """End a step, before `after_step`."""
 
-    @contextmanager
-    def keeping_data(self) -> Iterator[None]:
-        """Leave the data out of the `components` in the block, so that a load does not move it."""
-        self._keeps_data = True
-        try:
-            yield
-        finally:
-            self._keeps_data = False
+    def rewind(self, load: Callable[[], object]) -> None:
+        """Call `load`, which loads an earlier state of the run, but leave the data where it is."""
+        load()
 
     def components(self) -> dict[str, Stateful]:
         """Return the objects whose state a checkpoint holds, by name."""
@@ -60,6 +53,7 @@ class ModelStepContext(StepContext):
         self.loading = LoadGuard(stopping, self._start)
         self.freezing = Freezing(trainer.model, trainer._optimizers, stopping.require_same_freezing)
         self.non_persistent = NonPersistentBuffers(trainer.model)
+        self._keeps_data = False
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -95,6 +89,14 @@ class ModelStepContext(StepContext):
 
     def close(self) -> None:
         self._state.finished_epochs = self._trainer._data_feed.epoch
+
+    def rewind(self, load: Callable[[], object]) -> None:
+        self._trainer._modes.reset()
+        self._keeps_data = True
+        try:
+            load()
+        finally:
+            self._keeps_data = False
 
     def components(self) -> dict[str, Stateful]:
         trainer = self._trainer

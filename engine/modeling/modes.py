@@ -58,6 +58,10 @@ class TrainingModes:
         for name, module in self._model.named_modules():
             module.training = state.get(name, module.training)
 
+    def reset(self) -> None:
+        """Undo the hooks' changes, before a load of an earlier state that may not have them."""
+        self.load_state_dict(self._at_start)
+
     def _modes(self) -> dict[str, bool]:
         return {name: module.training for name, module in self._model.named_modules()}
 

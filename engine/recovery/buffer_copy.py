@@ -35,9 +35,9 @@ class BufferCopy:
             for name, _ in list(module._buffers.items()):
                 module._buffers[name] = buffers.get(name)
             vars(module).update({k: attributes[k] for k in settings_of(module) if k in attributes})
-        buffers = [buffer for _, held, _ in self._held for buffer in held.values()]
+        taken = [buffer for _, held, _ in self._held for buffer in held.values()]
         for group in self._groups:
-            group.restore(buffers)
+            group.restore(taken)
 
     def restore_if(self, condition: bool | torch.Tensor) -> None:
         """Like `restore`. A tensor is not read, unless a buffer has changed its shape."""

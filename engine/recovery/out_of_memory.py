@@ -198,9 +198,11 @@ def _exchange(has_failed: bool, patience: timedelta) -> tuple[int, bool]:
     rank, ranks = comm.get_rank(), comm.get_world_size()
     if ranks == 1:
         return (0 if has_failed else -1), True
-    started = dist.group.WORLD._get_sequence_number_for_group()
+    world: Any = dist.group.WORLD
+    started = world._get_sequence_number_for_group()
     largest = np.array([(ranks - rank) * has_failed, started, -started], np.int64)
-    work = dist.all_reduce(torch.from_numpy(largest), dist.ReduceOp.MAX, comm.control_group(), True)
+    group = comm.control_group()
+    work: Any = dist.all_reduce(torch.from_numpy(largest), dist.ReduceOp.MAX, group, async_op=True)
     try:
         work.wait(patience) if has_failed else work.wait()
     except RuntimeError:

@@ -19,7 +19,7 @@ from engine.evaluation import DatasetEvaluator, inference_on_dataset
 from engine.modeling.build import compile_model
 from engine.parallel import Objective
 from engine.parallel.recomputing import recompute_activations
-from tests.runs import CUDA, two_gpus
+from tests.runs import CUDA, PROJECT, two_gpus
 
 pytestmark = pytest.mark.cuda
 
@@ -76,9 +76,9 @@ def test_an_ordinary_step_never_waits_under_nccl(run, model):
 @two_gpus
 @pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
 def test_recovery_adds_no_wait_under_nccl(run, strategy):
-    words = ("MODEL.ARGS.widths", "[8, 8]", "MODEL.BACKBONE.NAME", "convnet", *RECOVERY)
-    words += ("PARALLEL.STRATEGY", strategy, "SOLVER.OPTIMIZER", "AdamW")
-    run.train(*ordinary_steps(*MODELS["classifier"], *words), ranks=2, main=train_without_waits)
+    words = (*RECOVERY, "PARALLEL.STRATEGY", strategy, "SOLVER.OPTIMIZER", "AdamW")
+    words = ordinary_steps(*PROJECT[1:], *words, "LOG_PERIOD", 10)
+    run.train(*words, ranks=2, main=train_without_waits)
     assert any("running_mean" in name for name in run.checkpoint()["model"])
 
 

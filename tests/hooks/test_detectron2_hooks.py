@@ -81,6 +81,16 @@ def test_precise_bn_finds_the_true_statistics():
     torch.testing.assert_close(model[0].running_var, inputs.var(0), rtol=0.01, atol=0)
 
 
+def test_precise_bn_keeps_the_moving_averages_after_a_nan(caplog):
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
+    batch = torch.arange(8.0).view(4, 2), torch.zeros(4, 1)
+    trainer = SimpleTrainer(model, [batch], torch.optim.SGD(model.parameters()), loss_fn=F.mse_loss)
+    trainer.register_hooks([hooks.PreciseBN(0, model, [(batch[0] / 0, batch[1])], 1)])
+    trainer.train(0, 1)
+    torch.testing.assert_close(model[0].running_mean, 0.1 * batch[0].mean(0))
+    assert "statistics are not finite" in caplog.text
+
+
 def test_the_profiler_traces_the_chosen_step(tmp_path):
     profiler = hooks.TorchProfiler(lambda t: t.iter == 1, str(tmp_path), save_tensorboard=False)
     toy_trainer(profiler, hooks.TorchMemoryStats()).train(0, 3)

@@ -125,10 +125,11 @@ def test_a_scalers_overflows_are_no_incidents_until_it_has_no_scale_left(device)
 def test_the_later_objectives_of_a_step_are_skipped_too():
     first, second = nn.Linear(1, 1), nn.Linear(1, 1)
     model, before = nn.ModuleList([first, second]), second.weight.item()
+    losses = (lambda x: first(x).sum() * math.nan), (lambda x: second(x).sum())
     objectives = [
-        Objective(lambda x: first(x).sum() * math.nan, torch.optim.SGD(first.parameters()), [first], "a"),
-        Objective(lambda x: second(x).sum(), torch.optim.SGD(second.parameters()), [second], "b"),
-    ]  # fmt: skip
+        Objective(loss, torch.optim.SGD(part.parameters()), [part], name)
+        for loss, part, name in zip(losses, model, "ab", strict=True)
+    ]
     recovery = Recovery(non_finite="skip", max_skips=3)
     with pytest.raises(RunError, match="3 steps in a row were skipped, from iteration 0"):
         SimpleTrainer(model, [torch.ones(1)], objectives, recovery=recovery).train(0, 9)

@@ -16,9 +16,11 @@ from engine.defaults import DefaultTrainer
 from engine.defaults.build import configured_hooks
 from engine.events import EventStorage
 from engine.hooks import Priority
+from engine.loop.step_recovery import StepRecovery
 from engine.memory import MemoryTracker
 from engine.memory.fake_tensors import FakeLargeTensors
 from engine.memory.usage import fullest_device
+from engine.parallel.objective import Losses
 from engine.parallel.optimizer_state import local_optimizer, parameters_of
 from engine.parallel.shards import is_shard
 from engine.train_loop import HookBase
@@ -37,6 +39,15 @@ def with_overrides(cfg: CfgNode, values: dict[str, Any]) -> CfgNode:
     cfg.merge_from_list([word for pair in values.items() for word in pair])
     cfg.freeze()
     return cfg
+
+
+class _LocalPasses(StepRecovery):
+    """With `RECOVERY.OUT_OF_MEMORY split`, the gradients reach DDP's buckets only at the end."""
+
+    def compute_gradients(self, trainer: Any, micro_batches: list[Any]) -> Losses:
+        losses = trainer.strategy.local_passes(trainer.objective, micro_batches, trainer.precision)
+        trainer.strategy.average_gradients(trainer.objective)
+        return losses
 
 
 class DryRunTrainer(DefaultTrainer):
@@ -82,6 +93,8 @@ class DryRunTrainer(DefaultTrainer):
             self._dispatcher.start(self._hooks, self)
             self.before_train()
             self._step_context.prepare()
+        if self.cfg.RECOVERY.OUT_OF_MEMORY == "split" and self.strategy.has_local_passes():
+            self._recovery = _LocalPasses()
 
     def step(self) -> None:
         with self.storage, self._explain_synthetic_failure():

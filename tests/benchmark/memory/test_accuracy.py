@@ -74,6 +74,7 @@ def worst_error(cfg, measured):
 def configs(config):
     overrides = {name: f"PARALLEL.STRATEGY {name}" for name in STRATEGIES}
     overrides["gpipe"] = "PARALLEL.STRATEGY pipeline PARALLEL.PIPELINE.SCHEDULE gpipe"
+    overrides["splitting"] = "RECOVERY.OUT_OF_MEMORY split"
     overrides["with everything"] = (
         "SOLVER.AMP.ENABLED True SOLVER.ACCUMULATE_STEPS 2 MODEL.ACTIVATION_CHECKPOINTING True "
         "SOLVER.CLIP_GRADIENTS.ENABLED True PARALLEL.DDP.COMPRESSION bfloat16 "
@@ -117,6 +118,11 @@ def test_state_matches_arithmetic(measured, strategy, parameters, moments, step_
     for rank in measured[strategy].ranks:
         assert rank.usage.at_peak["parameters"] == parameters
         assert rank.usage.at_peak["optimizer"] == moments + 4 * step_counts
+
+
+def test_splitting_holds_the_gradients_beside_the_buckets(measured):
+    splitting, ddp = (measured[name].ranks[0].usage.peak_bytes for name in ("splitting", "ddp"))
+    assert 0.7 * WEIGHTS < splitting - ddp <= WEIGHTS
 
 
 def test_zero_lowers_the_peak_and_fsdp_lowers_it_further(measured):
