@@ -23,6 +23,7 @@ from engine.utils import InputError, PathManager
 from engine.utils.current_run import announce_write, run_in
 from engine.utils.devices import device_of
 from engine.utils.errors import first_few
+from engine.utils.explaining import is_explaining, refuse_other_folder
 from engine.utils.file_io import report_write_errors, write_text
 from engine.utils.urls import redact_urls
 
@@ -91,7 +92,9 @@ class DetectionCheckpointer(Checkpointer):
         save_frozen: bool = True,
         **checkpointables: Any,
     ) -> None:
+        refuse_other_folder(os.fspath(save_dir))
         writes = comm.is_main_process() if save_to_disk is None else save_to_disk
+        writes = writes and not is_explaining()
         super().__init__(
             unwrap_model(model), os.fspath(save_dir), save_to_disk=writes, **checkpointables
         )

@@ -60,8 +60,11 @@ def default_setup(cfg: Any, args: Any) -> None:
     ours.CUDNN_BENCHMARK &= not job.evaluates_only  # timing the algorithms would not pay
     if "KEEP_FREED_MEMORY" not in job.settings.given:
         ours.KEEP_FREED_MEMORY = ours.MODEL.DEVICE == "cpu"
+    given = ours.OUTPUT_DIR
     # It is saved when training starts, by which time a script may have put its model into `cfg`.
     engine.default_setup(ours, args, own_config=functools.partial(_dump, _copy(cfg)))
+    if ours.OUTPUT_DIR != given:  # --explain replays the run in another folder
+        _set_output_dir(cfg, ours.OUTPUT_DIR)
     folder, rank = ours.OUTPUT_DIR, comm.get_rank()
     if folder and "://" not in folder:
         os.makedirs(folder, exist_ok=True)  # on every machine, for the script's own files
@@ -78,6 +81,14 @@ def _select(cfg: Any, key: str) -> Any:
     for name in key.split("."):
         cfg = cfg.get(name) if isinstance(cfg, CfgNode) else None
     return cfg
+
+
+def _set_output_dir(cfg: Any, value: str) -> None:
+    name = next(name for name in _SHARED_KEYS["OUTPUT_DIR"] if _select(cfg, name) is not None)
+    if isinstance(cfg, CfgNode):
+        cfg[name] = value  # this works on a frozen one too
+    else:
+        OmegaConf.update(cfg, name, value)
 
 
 def _copy(cfg: Any) -> Any:

@@ -1,7 +1,8 @@
 """`CfgNode`, which is fvcore's config tree with checked values, and merging into it."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from fvcore.common import config
@@ -175,6 +176,16 @@ def get_cfg() -> CfgNode:
     cfg = CfgNode()
     cfg._bind("")
     return cfg
+
+
+@contextmanager
+def thawed(cfg: Any) -> Iterator[None]:
+    """Allow changes to `cfg` in the block, even if it is frozen."""
+    frozen = cfg.is_frozen()
+    cfg.defrost()
+    yield
+    if frozen:
+        cfg.freeze()
 
 
 def _merge(root: CfgNode, layers: Sequence[Mapping[Any, Any]]) -> None:

@@ -8,9 +8,10 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Subset, get_worker_info
+from torch.utils.data import ConcatDataset, Dataset, Subset, get_worker_info
 
 from engine.utils.notes import add_note, notes_of
+from engine.utils.registry import is_built_in
 
 _PREFIX = "(while loading "
 
@@ -40,6 +41,13 @@ def note_sample_in_traceback(error: BaseException) -> None:
                 return note_sample(error, dataset, int(index))
 
 
+def file_of(dataset: Any, index: Any) -> str | None:
+    """Return the file of sample `index`, which this loads, if it or the data set names one."""
+    has_entries = isinstance(index, int) and isinstance(dataset, Sized)
+    entries = [dataset[index], *_entries(dataset, index)] if has_entries else []
+    return next((os.fspath(file) for file in map(_file_in, entries) if file), None)
+
+
 def _add(error: BaseException, note: str) -> None:
     add_note(error, note)
     if sys.version_info < (3, 11) and get_worker_info():  # its traceback leaves the notes out
@@ -60,6 +68,7 @@ def _entries(dataset: Any, index: int) -> Iterator[Any]:
             is_list = isinstance(entries, list | tuple) or (
                 isinstance(entries, np.ndarray) and entries.ndim
             )
+            is_list = is_list or (isinstance(entries, Dataset) and is_built_in(type(entries)))
             if is_list and len(entries) == len(dataset):
                 yield entries[index]
 

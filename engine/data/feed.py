@@ -84,11 +84,13 @@ class Feed:
 
     Attributes:
         guard: a context that is entered around the loading of each batch.
+        taken_indices: if set to a list, it gets each batch's indices; none for a loader without.
     """
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
         self.guard: AbstractContextManager[None] = nullcontext()
+        self.taken_indices: list[list[Any]] | None = None
         self._first_batches: FirstBatches | None = None  # if they may be another rank's too
 
     @property
@@ -132,7 +134,13 @@ class Feed:
 
     def __next__(self) -> Any:
         with self.guard:
-            return self._load()
+            batch = self._load()
+            if self.taken_indices is not None:
+                self.taken_indices.append(self._latest_indices())
+            return batch
+
+    def _latest_indices(self) -> list[Any]:
+        raise NotImplementedError
 
     def _load(self) -> Any:
         raise NotImplementedError
@@ -174,6 +182,9 @@ class StreamFeed(Feed):
         if self._iterator is None:
             self._iterator = iter(self._stream)
         return next(self._iterator)
+
+    def _latest_indices(self) -> list[Any]:
+        return self._stream.latest_indices()
 
     def mark(self) -> None:
         self._marked_position = self._stream.position
@@ -254,12 +265,18 @@ class EpochFeed(Feed):
         turn, turns = self._share.turn, self._share.turns
         while self._turn != turn:
             self._advance(self._reader.skip)
-        batch = self._advance(self._reader.read)
+        batch, self._indices = self._advance(self._reader.read), self._reader.indices
         if self._first_batches and not self._first_batches.is_complete:
             self._first_batches.add(batch, self._reader.indices)
         for _ in range(turns - turn - 1):
             self._advance(self._reader.skip)
         return batch if self._device is None else to_device(batch, self._device)
+
+    def _latest_indices(self) -> list[Any]:
+        if self._indices is None:
+            return []
+        indices = self._indices if isinstance(self._indices, Iterable) else [self._indices]
+        return [each.tolist() if hasattr(each, "tolist") else each for each in indices]
 
     def _advance(self, take: Callable[[], Any]) -> Any:
         for _ in range(2):  # the rest of this pass, then a new one

@@ -101,6 +101,11 @@ class TrainLoader(BatchLoader):
             self.position += stride
             yield batch
 
+    def latest_indices(self) -> list[int]:
+        """Return those of the samples in the batch that was yielded last."""
+        first = self.position - self.stride + self._mesh.data_rank
+        return self.sampler.indices(range(first, self.position, self._mesh.data_size)).tolist()
+
     def state_dict(self) -> dict[str, int]:
         return {"position": self.position, "seed": self.sampler.seed, "epoch_size": self.epoch_size}
 

@@ -12,7 +12,7 @@ from engine.config.schema import best_device
 from engine.launcher import DEFAULT_TIMEOUT, launch
 from engine.launcher.watchdog import Timeouts, Watchdog, watch_shutdown
 from engine.utils import did_you_mean, exit_on_bad_input
-from engine.utils.explaining import EXPLAIN_VARIABLE, own_command
+from engine.utils.explaining import EXPLAIN_VARIABLE, ending_explanation, own_command
 from engine.utils.urls import redact_urls
 
 _DESCRIPTION = "Each KEY VALUE or KEY=VALUE overrides a key of the config, as in SEED 1."
@@ -81,6 +81,7 @@ def load_config(args: argparse.Namespace) -> CfgNode:
     return cfg
 
 
+@ending_explanation()
 def launch_from_args(main_func: Callable[[argparse.Namespace], Any], args: Any) -> None:
     """Run `main_func(args)` on every rank of the job that the flags and the config describe."""
     with exit_on_bad_input(), Watchdog(Timeouts()):  # the config may have to be downloaded

@@ -9,6 +9,7 @@ from tabulate import tabulate
 from engine.config import CfgNode, differences
 from engine.run.config_files import redacted_dump
 from engine.utils import InputError
+from engine.utils.explaining import is_explaining
 from engine.utils.urls import redact_urls
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ def review_changes(saved: dict[str, Any], current: dict[str, Any]) -> None:
     """Log how two `config_state`s differ, and raise for a change that cannot take effect."""
     # A checkpoint of version 0.1 has whole URLs.
     changes = differences(*(redact_urls(yaml.safe_load(s["text"])) for s in (saved, current)))
+    changes = [row for row in changes if not (is_explaining() and row[0] == "OUTPUT_DIR")]
     table = (
         tabulate(changes, ["key", "checkpoint", "now"], disable_numparse=True) if changes else ""
     )

@@ -10,13 +10,16 @@ import torch
 from engine import comm
 from engine.checkpoint.sources import has_checkpoint
 from engine.config import CfgNode, import_user_modules
+from engine.config.node import thawed
 from engine.launcher.watchdog import set_timeouts
 from engine.memory.malloc import keep_freed_memory
+from engine.recovery.explain.replay_run import ReplayRun
 from engine.run import Run
 from engine.run.config_files import OwnConfig
 from engine.utils import InputError, seed_all_rng, setup_logger
 from engine.utils.current_run import set_current_run
 from engine.utils.devices import select_device
+from engine.utils.explaining import is_explaining
 from engine.utils.logger import drop_log_files
 from engine.utils.random_state import new_seed
 
@@ -30,7 +33,7 @@ def default_setup(cfg: CfgNode, args: Any, *, own_config: OwnConfig | None = Non
 
     Values chosen at launch are written into `cfg`, even if it is frozen, so that `config.yaml`
     repeats the job: a negative `SEED` becomes the chosen one. If the job is a restart,
-    `args.resume` is set.
+    `args.resume` is set. With `--explain`, `OUTPUT_DIR` becomes a temporary folder.
 
     Args:
         args: those of `default_argument_parser`, or None.
@@ -50,8 +53,10 @@ def set_up(cfg: CfgNode, args: Any, default_seed: int, own_config: OwnConfig | N
     import_user_modules(cfg.IMPORTS)
     check_configs(cfg)
 
-    if training and cfg.OUTPUT_DIR:
-        _open_run(cfg, args, default_seed, own_config)
+    if is_explaining():
+        _open_run(ReplayRun(cfg, args, own_config), cfg, args, default_seed, own_config)
+    elif training and cfg.OUTPUT_DIR:
+        _open_run(Run.at(cfg.OUTPUT_DIR), cfg, args, default_seed, own_config)
     else:
         _fill_in_launch_values(cfg, {}, default_seed)
         setup_logger(cfg.OUTPUT_DIR, rank)
@@ -67,15 +72,17 @@ def set_up(cfg: CfgNode, args: Any, default_seed: int, own_config: OwnConfig | N
     )
 
 
-def _open_run(cfg: CfgNode, args: Any, default_seed: int, own_config: OwnConfig | None) -> None:
-    run = Run.at(cfg.OUTPUT_DIR)
+def _open_run(
+    run: Run, cfg: CfgNode, args: Any, default_seed: int, own_config: OwnConfig | None
+) -> None:
     run.own_config = own_config
     run.command, run.has_explain_flag = getattr(args, "own_command", []), hasattr(args, "explain")
     resume = run.should_resume(getattr(args, "resume", False))
     if hasattr(args, "resume"):
         args.resume = resume
-    restarted = run.should_resume(False)  # it keeps its seed even before the first checkpoint
-    continues = restarted or (resume and comm.broadcast(has_checkpoint(cfg.OUTPUT_DIR)))
+    # These keep the run's seed even before its first checkpoint.
+    repeats = run.should_resume(False) or is_explaining()
+    continues = repeats or (resume and comm.broadcast(has_checkpoint(cfg.OUTPUT_DIR)))
     _fill_in_launch_values(cfg, run.saved_config() if continues else {}, default_seed)
     run.open(cfg, resume)
     set_current_run(run)
@@ -90,15 +97,12 @@ def _fill_in_launch_values(cfg: CfgNode, first_launch: dict[str, Any], default_s
             f"SEED is {cfg.SEED}, but the run to resume has {seed}, and its random state is "
             "restored. Leave SEED as it was, or start a new run."
         )
-    frozen = cfg.is_frozen()
-    cfg.defrost()
-    if cfg.SEED < 0:
-        cfg.SEED = seed if seed >= 0 else comm.broadcast(default_seed)
-    if cfg.SOLVER.REFERENCE_WORLD_SIZE and not cfg.SOLVER.SCALE_TO_WORLD_SIZE:
-        first_size = first_launch.get("SOLVER", {}).get("SCALE_TO_WORLD_SIZE")
-        cfg.SOLVER.SCALE_TO_WORLD_SIZE = first_size or comm.get_world_size()
-    if frozen:
-        cfg.freeze()
+    with thawed(cfg):
+        if cfg.SEED < 0:
+            cfg.SEED = seed if seed >= 0 else comm.broadcast(default_seed)
+        if cfg.SOLVER.REFERENCE_WORLD_SIZE and not cfg.SOLVER.SCALE_TO_WORLD_SIZE:
+            first_size = first_launch.get("SOLVER", {}).get("SCALE_TO_WORLD_SIZE")
+            cfg.SOLVER.SCALE_TO_WORLD_SIZE = first_size or comm.get_world_size()
 
 
 def apply_torch_switches(cfg: CfgNode) -> None:

@@ -7,6 +7,7 @@ from engine.events import CommonMetricPrinter, EventWriter
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.utils import InputError
 from engine.utils.errors import tolerate_errors
+from engine.utils.explaining import is_explaining
 
 
 @HOOK_REGISTRY.register()
@@ -23,6 +24,8 @@ class PeriodicWriter(HookBase):
         self._period = self.loss_period = period
         if period < 1 or not all(isinstance(writer, EventWriter) for writer in self._writers):
             raise InputError("PeriodicWriter takes a list of EventWriters and a period above 0.")
+        if is_explaining():  # a tracker would take the replay for a run
+            self._writers = [w for w in self._writers if isinstance(w, CommonMetricPrinter)]
         self._ready = False
         self._every_step = [w for w in self._writers if hasattr(w, "after_step")]
 

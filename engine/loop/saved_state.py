@@ -170,7 +170,7 @@ class SavedState:
 
 def gather_ranks(state_dict: Any, model: object) -> Any:
     """On rank 0, add to `state_dict` the parts that differ on other ranks. All must call this."""
-    base = _find_base(state_dict)
+    base = find_base(state_dict)
     if base is None or comm.get_world_size() == 1:
         return state_dict
     added = {
@@ -194,7 +194,7 @@ def gather_ranks(state_dict: Any, model: object) -> Any:
 
 def scatter_ranks(state_dict: Any, model: object) -> Any:
     """Put this rank's values into the entries of `state_dict` that a subclass added."""
-    if (base := _find_base(state_dict)) is None:
+    if (base := find_base(state_dict)) is None:
         return state_dict
     own = _own_parts(base["ranks"])
     return state_dict | {
@@ -205,7 +205,7 @@ def scatter_ranks(state_dict: Any, model: object) -> Any:
 
 def saved_hook_state(state_dict: Any, key: str, trusted: bool, model: object) -> Any:
     """Return rank 0's state of one hook from a stored state dict, or None if it has none."""
-    if (base := _find_base(state_dict)) is None:
+    if (base := find_base(state_dict)) is None:
         return None
     name, on_rank_0 = f"hooks/{key}", base["ranks"][0]
     state = from_plain(base["hooks"].get(key) or on_rank_0.get(name), trusted)
@@ -213,7 +213,7 @@ def saved_hook_state(state_dict: Any, key: str, trusted: bool, model: object) ->
     return restore_devices(name, state, devices, device_of(model))
 
 
-def _find_base(state_dict: Any) -> dict[str, Any] | None:
+def find_base(state_dict: Any) -> dict[str, Any] | None:
     """Find the result of `SavedState.build`, which a subclass may have put under a key."""
     candidates = (state_dict, *state_dict.values()) if isinstance(state_dict, dict) else ()
     return next((c for c in candidates if isinstance(c, dict) and {"ranks", "exact"} <= {*c}), None)

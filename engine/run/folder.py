@@ -34,8 +34,10 @@ from engine.checkpoint.sources import (
     refuse_checkpoint_elsewhere,
 )
 from engine.config import CfgNode, flatten, read_saved_config
+from engine.config.node import thawed
 from engine.utils import InputError, PathManager, read_text
 from engine.utils.current_run import RunFolder, current_run, register_run, run_in, set_current_run
+from engine.utils.explaining import refuse_other_folder
 from engine.utils.file_io import (
     PARTIAL_SUFFIX,
     is_remote,
@@ -150,6 +152,7 @@ class Run:
 
         A second call before `start` only replaces `cfg` and `resume`.
         """
+        refuse_other_folder(self.path)
         self._records = {}
         found = self._earlier_files, self._earlier_folder
         if comm.is_main_process() and self._cfg is None:
@@ -216,6 +219,9 @@ class Run:
             self._log_earlier_runs()
         self.holds_logs = False
         flush_logs()
+
+    def on_train(self, trainer: Any) -> None:
+        """Called once a trainer is ready for its first step. `--explain` follows it from there."""
 
     def __enter__(self) -> None:
         self._outer, self._is_training = current_run(), True
@@ -344,8 +350,5 @@ def _or_else(default: str, text: str) -> str:
 
 
 def _set_weights(cfg: CfgNode, weights: str) -> None:
-    frozen = cfg.is_frozen()
-    cfg.defrost()
-    cfg.MODEL.WEIGHTS = weights
-    if frozen:
-        cfg.freeze()
+    with thawed(cfg):
+        cfg.MODEL.WEIGHTS = weights

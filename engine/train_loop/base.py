@@ -180,6 +180,8 @@ class TrainerBase:
         self._saved_state.restore_random_state()
         self._stopping.start(max_iter)
         self._recovery.start(weakref.proxy(self))
+        if run:
+            run.on_train(self)
         if self.unfinished_hook:
             self._complete_after_step()
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from .console import is_interactive
 
@@ -19,6 +19,8 @@ class RunFolder(Protocol):
     def on_write(self, path: str) -> None: ...
 
     def start(self, resumed_at: int | None) -> None: ...
+
+    def on_train(self, trainer: Any) -> None: ...
 
     def close(self) -> bool: ...
 

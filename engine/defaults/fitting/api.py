@@ -17,7 +17,7 @@ from engine.launcher.api import is_rank
 from engine.launcher.rank import CommonResult
 from engine.train_loop import HookBase
 from engine.utils import InputError, exit_on_bad_input
-from engine.utils.explaining import own_command
+from engine.utils.explaining import is_explaining, own_command
 from engine.utils.random_state import set_random_state
 
 from ..command_line import launch_from_config
@@ -88,6 +88,8 @@ def fit(
     else:
         args = given, cfg, [] if given.in_notebook else own_command()
         outcome = launch_from_config(cfg, _train, num_gpus, args=args, import_main=False)
+    if is_explaining():  # the ranks have exited
+        raise SystemExit(0)
     if outcome is None:  # `launch` has said why
         raise SystemExit(f"error: The trained weights are only in the checkpoints in {output_dir}.")
     if outcome.trained:

@@ -1,0 +1,81 @@
+"""Naming the samples and the layers that contribute most to a finite step."""
+
+import itertools
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _NormBase
+
+from engine import comm
+from engine.modeling.modes import preserved_modes
+from engine.parallel.wrappers import named_parameters
+
+from .probes import Probes
+
+_SHOWN = 5
+
+
+def find_largest_layers(probes: Probes) -> dict[str, Any]:
+    """Return the `largest_layers` by their present gradients, and the first one as `module`."""
+    norms = _gradient_norms(probes)
+    names = sorted(norms, key=lambda name: -_or_infinity(norms[name]))[:_SHOWN]
+    layers = [{"module": name, "grad_norm": norms[name]} for name in names]
+    return {"module": names[0] if names else None, "largest_layers": layers}
+
+
+def find_largest_samples(probes: Probes) -> dict[str, Any]:
+    """Run each sample alone. Return the `largest_samples`, and as `offenders` the outliers."""
+    batches = [batch for batch, _ in probes.micro_batches()]
+    samples, weights = [], []
+    with preserved_modes(probes.model), torch.compiler.set_stance("force_eager"):
+        for module in probes.model.modules():
+            if isinstance(module, _NormBase):  # a sample's own statistics would hide its scale
+                module.training = False
+        for batch in batches:
+            for position in range(batch.size):
+                loss = probes.run(batch, [position] * batch.size)
+                norm = math.hypot(*_gradient_norms(probes).values())
+                samples.append(batch.describe(position) | {"loss": loss.mean, "grad_norm": norm})
+                weights.append(loss.weight)
+    _, count, order = max(
+        _ranking([abs(each[key]) * weight for each, weight in zip(samples, weights, strict=True)])
+        for key in ("loss", "grad_norm")
+    )
+    ranked = [samples[place] for place in order]
+    largest = ranked[: max(count, _SHOWN)]
+    return {"rank": ranked[0]["rank"], "offenders": ranked[:count], "largest_samples": largest}
+
+
+def _gradient_norms(probes: Probes) -> dict[str, float]:
+    """Return each module's, over its own parameters. A pipeline's stages have different ones."""
+    names = {p: name for name, p in named_parameters(probes.model).items() if p.grad is not None}
+    norms = probes.trainer.strategy.tensor_norms([parameter.grad for parameter in names], 2.0)
+    by_rank = comm.all_gather(dict(zip(names.values(), map(float, norms), strict=True)))
+    modules: dict[str, float] = defaultdict(float)
+    for name, norm in {name: norm for own in by_rank for name, norm in own.items()}.items():
+        module = name.rpartition(".")[0]
+        modules[module] = math.hypot(modules[module], norm)
+    return modules
+
+
+def _ranking(values: list[float]) -> tuple[float, int, list[int]]:
+    """Sort the places by value, and find the steepest drop from a value that is above the mean.
+
+    Returns:
+        The ratio of that drop, the number of values before it, and the sorted places.
+    """
+    values = list(map(_or_infinity, values))
+    order = sorted(range(len(values)), key=lambda place: -values[place])
+    mean, pairs = sum(values) / len(values), itertools.pairwise(values[place] for place in order)
+    drops = [
+        (high / max(low, 1e-30), count)
+        for count, (high, low) in enumerate(pairs, 1)
+        if high >= mean and high > low
+    ]
+    return *max(drops, default=(1.0, 1)), order
+
+
+def _or_infinity(value: float) -> float:
+    return math.inf if math.isnan(value) else value
