@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from engine.modeling.modes import preserved_modes
 from engine.parallel.wrappers import named_parameters
 
 from .probes import Probes
+from .tracing import largest_value
 
 _SHOWN = 5
+_OUTLIER_RATIO = 3
 
 
 def find_largest_layers(probes: Probes) -> dict[str, Any]:
@@ -27,25 +30,24 @@ def find_largest_layers(probes: Probes) -> dict[str, Any]:
 
 def find_largest_samples(probes: Probes) -> dict[str, Any]:
     """Run each sample alone. Return the `largest_samples`, and as `offenders` the outliers."""
-    batches = [batch for batch, _ in probes.micro_batches()]
-    samples, weights = [], []
+    batches, samples, scores = [batch for batch, _ in probes.micro_batches()], [], []
     with preserved_modes(probes.model), torch.compiler.set_stance("force_eager"):
         for module in probes.model.modules():
             if isinstance(module, _NormBase):  # a sample's own statistics would hide its scale
                 module.training = False
-        for batch in batches:
-            for position in range(batch.size):
-                loss = probes.run(batch, [position] * batch.size)
-                norm = math.hypot(*_gradient_norms(probes).values())
-                samples.append(batch.describe(position) | {"loss": loss.mean, "grad_norm": norm})
-                weights.append(loss.weight)
-    _, count, order = max(
-        _ranking([abs(each[key]) * weight for each, weight in zip(samples, weights, strict=True)])
-        for key in ("loss", "grad_norm")
-    )
-    ranked = [samples[place] for place in order]
-    largest = ranked[: max(count, _SHOWN)]
-    return {"rank": ranked[0]["rank"], "offenders": ranked[:count], "largest_samples": largest}
+        for batch, position in ((b, p) for b in batches for p in range(b.size)):
+            loss, weight, _ = probes.run(batch, [position] * batch.size)
+            norm = math.hypot(*_gradient_norms(probes).values())
+            # Through BatchNorm, a huge input spoils the other samples even if its own loss is low.
+            value = largest_value(batch.take([position]))
+            measures = {"loss": loss, "grad_norm": norm, "largest_value": value}
+            samples.append(batch.describe(position) | measures)
+            scores.append((abs(loss) * weight, norm * weight, value))
+    ratio, count, order = max(map(_ranking, zip(*scores, strict=True)))
+    count, notes = (count, []) if ratio >= _OUTLIER_RATIO else (1, ["No sample stands out."])
+    ranked = [samples[place] for place in order[: max(count, _SHOWN)]]
+    found = {"offenders": ranked[:count], "largest_samples": ranked, "notes": notes}
+    return found | {"rank": ranked[0]["rank"]}
 
 
 def _gradient_norms(probes: Probes) -> dict[str, float]:
@@ -60,13 +62,13 @@ def _gradient_norms(probes: Probes) -> dict[str, float]:
     return modules
 
 
-def _ranking(values: list[float]) -> tuple[float, int, list[int]]:
+def _ranking(scores: Iterable[float]) -> tuple[float, int, list[int]]:
     """Sort the places by value, and find the steepest drop from a value that is above the mean.
 
     Returns:
         The ratio of that drop, the number of values before it, and the sorted places.
     """
-    values = list(map(_or_infinity, values))
+    values = list(map(_or_infinity, scores))
     order = sorted(range(len(values)), key=lambda place: -values[place])
     mean, pairs = sum(values) / len(values), itertools.pairwise(values[place] for place in order)
     drops = [

@@ -33,8 +33,9 @@ def build_explanation(
 
 
 def _is_same(loss: float, original: float) -> bool:
-    """The run may have averaged the ranks' losses in float32."""
-    return math.isclose(loss, original, rel_tol=1e-6) or (math.isnan(loss) and math.isnan(original))
+    """The run may have averaged the losses in float32. Of a NaN it keeps only the first term."""
+    has_finite_one = math.isfinite(loss) or math.isfinite(original)
+    return math.isclose(loss, original, rel_tol=1e-6) or not has_finite_one
 
 
 def publish(explanation: Explanation, path: str) -> None:

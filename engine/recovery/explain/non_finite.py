@@ -16,19 +16,20 @@ def has_failed(probes: Probes, loss: Loss) -> bool:
 
 def find_offenders(probes: Probes) -> dict[str, Any]:
     """Return `offenders`, the first of their faults, and `notes`; or nothing if no pass fails."""
-    offenders, in_the_data, faults, samples = [], [], [], 0
+    offenders: list[dict[str, Any]] = []
+    faults, samples, has_finite_data = [], 0, True
     for batch, loss in probes.micro_batches():
         samples += batch.size
         if has_failed(probes, loss):
             bad, good = _bisect(probes, batch)
             faults.append((batch.number, batch.rank, _first_fault(probes, batch, good)))
             offenders += map(batch.describe, bad)
-            in_the_data += [batch.describe(p) for p in bad if not is_finite(batch.take([p]))]
+            has_finite_data &= is_finite(batch.batch)
     if not faults:
         return {}
     _, rank, fault = min(faults)
     notes = []
-    if len(offenders) == samples > 1 and not in_the_data:
+    if len(offenders) == samples > 1 and has_finite_data:
         notes = ["Every sample of the step fails, so look at the model and its weights."]
         return fault._asdict() | {"notes": notes}
     if not offenders:

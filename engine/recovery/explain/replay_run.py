@@ -16,12 +16,13 @@ from engine.config.differences import ABSENT
 from engine.config.node import thawed
 from engine.run import Run
 from engine.run.config_files import OwnConfig
-from engine.utils import InputError
+from engine.utils import InputError, PathManager, read_text
 from engine.utils.current_run import current_run, register_run
 from engine.utils.explaining import is_explaining, iteration_to_explain
 from engine.utils.file_io import write_text
 from engine.utils.urls import redact_urls
 
+from ..out_of_memory import REQUESTS_FILE
 from .explanation import build_explanation, publish
 from .original import past_the_end, read_original
 from .replay import Findings, Replay, own_step_error
@@ -41,7 +42,7 @@ class ReplayRun(Run):
         run.own_config = own_config
         self._saved_config, self._job_cfg = run.saved_config(), cfg
         self._replay: Replay | None = None
-        super().__init__(_temporary_folder(original.checkpoint))
+        super().__init__(_temporary_folder(self._folder, original.checkpoint))
         register_run(self.path, self)
 
         # The run's first launch may have moved its initial weights away, with the run before it.
@@ -82,14 +83,15 @@ class ReplayRun(Run):
 
     def _changes(self) -> list[str]:
         then, now = self._original.world_size, comm.get_world_size()
-        notes = [f"The run had {then} ranks, and the replay has {now}."] if then != now else []
+        note = f"The run had {then} rank{'s' * (then > 1)}, and the replay has {now}."
+        notes = [note] if then != now else []
         for key, old, new in differences(self._saved_config, redact_urls(self._job_cfg)):
             if key != "OUTPUT_DIR" and old is not ABSENT:
                 notes.append(f"The run had {key} {old}, and the replay has {new}.")
         return notes
 
 
-def _temporary_folder(checkpoint: str) -> str:
+def _temporary_folder(original: str, checkpoint: str) -> str:
     """Create a run folder, at the same path on every machine, with a link to `checkpoint`."""
     folder = comm.broadcast(tempfile.mkdtemp(prefix="hookline-") if comm.is_main_process() else "")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
@@ -98,5 +100,9 @@ def _temporary_folder(checkpoint: str) -> str:
         name = os.path.basename(checkpoint)
         os.symlink(os.path.abspath(Source(checkpoint).local_path()), os.path.join(folder, name))
         write_text(os.path.join(folder, POINTER), name)
+    if comm.get_local_rank() == 0 and PathManager.isfile(
+        path := os.path.join(original, REQUESTS_FILE)
+    ):
+        write_text(os.path.join(folder, REQUESTS_FILE), read_text(path))
     comm.synchronize()
     return folder

@@ -26,11 +26,16 @@ class Fault(NamedTuple):
     operation: str | None = None
 
 
-def is_finite(data: Any) -> bool:
-    """Return whether this rank's part of each tensor in `data` is finite."""
+def largest_value(data: Any) -> float:
+    """Return the largest magnitude in this rank's part of the float tensors. NaN counts as inf."""
     parts = [local_part(tensor).detach() for tensor in tensors_in(data)]
     floats = [part for part in parts if part.is_floating_point() and not part.is_meta]
-    return all(norm_of(part, math.inf).isfinite() for part in floats)
+    values = [float(norm_of(part, math.inf)) for part in floats]
+    return math.inf if any(map(math.isnan, values)) else max(values, default=0.0)
+
+
+def is_finite(data: Any) -> bool:
+    return largest_value(data) < math.inf
 
 
 def non_finite_modules(model: nn.Module, value: Callable[[nn.Parameter], Any]) -> list[str]:

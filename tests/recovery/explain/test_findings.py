@@ -1,0 +1,135 @@
+"""`--explain` names the planted samples and the planted layer.
+
+Unshuffled, sample i is in iteration i // 12, on rank i % ranks.
+"""
+
+import json
+
+import pytest
+
+from engine.data import TrainingSampler
+from tests.recovery.explain.planted import planting
+from tests.runs import CUDA
+
+SKIP = ("RECOVERY.NON_FINITE", "skip")
+FLOAT16 = ("SOLVER.AMP.ENABLED", True, "SOLVER.AMP.DTYPE", "float16")
+slow = pytest.mark.slow
+
+
+def summary(found):
+    return tuple(found[key] for key in ("iteration", "rank", "samples", "module", "phase"))
+
+
+def incidents(run):
+    return [json.loads(line) for line in (run.folder / "incidents.json").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize(
+    "strategy", ["ddp", "fsdp", *(pytest.param(s, marks=slow) for s in ("zero", "pipeline"))]
+)
+def test_it_names_the_planted_sample_and_layer(run, explain, strategy, phase):
+    words = (*planting(**{phase: [77]}), "PARALLEL.STRATEGY", strategy)
+    words += ("PARALLEL.PIPELINE.CHUNKS", 2)
+    (stop,) = incidents(run.train(*words, ranks=2, expect=1))
+    assert stop["iteration"] == {"forward": 6, "backward": 7}[phase]  # a step late, for a gradient
+    found = explain(stop["iteration"], *words, ranks=2)
+    assert summary(found) == (6, 1, [77], "layers.2", phase)
+    assert found["replay"]["first_iteration"] == 4 and found["replay"]["same_loss"]
+    assert "the module layers.2" in run.output and "77 (rank 1)" in run.output
+
+
+@slow
+def test_offenders_on_several_ranks_and_micro_batches_of_shuffled_data(run, explain):
+    planted = {
+        "input": range(0, 240, 18),
+        "backward": range(1, 240, 18),
+        "label": range(2, 240, 18),
+    }
+    words = (*planting(**{kind: list(each) for kind, each in planted.items()}), *SKIP)
+    words += ("MODEL.ARGS.shuffle", True, "SOLVER.MAX_ITER", 1)
+    words += ("SOLVER.IMS_PER_BATCH", 48, "SOLVER.ACCUMULATE_STEPS", 2)
+    run.train(*words, ranks=2)
+    batch = TrainingSampler(240, seed=3).indices(range(48)).tolist()
+    expected = {(i, at % 2, at // 24) for at, i in enumerate(batch) if i % 18 < 3}
+    assert len({place[1:] for place in expected}) == 4
+    found = explain(0, *words, ranks=2)
+    assert {(o["sample"], o["rank"], o["micro_batch"]) for o in found["offenders"]} == expected
+    assert sorted(found["samples"]) == sorted(index for index, *_ in expected)
+
+
+@pytest.mark.parametrize(("kind", "module"), [("input", "layers.0.inner.0"), ("label", "")])
+def test_a_value_in_the_data_with_batches_of_dicts_and_their_files(
+    run, explain, tmp_path, kind, module
+):
+    (tmp_path / "29.png").touch()
+    words = (*planting(**{kind: [29]}), "MODEL.ARGS.files", tmp_path, *SKIP)
+    run.train(*words)
+    found = explain(2, *words)
+    assert summary(found) == (2, 0, [29], module, "forward")
+    assert found["files"] == [f"{tmp_path}/29.png"] and found["files"][0] in run.output
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("MODEL.ACTIVATION_CHECKPOINTING", True, "MODEL.BLOCKS", "[layers.?]"),
+        ("SOLVER.AMP.ENABLED", True, "SOLVER.AMP.DTYPE", "bfloat16"),
+        FLOAT16,
+        ("MODEL.META_ARCHITECTURE", "TwoNetworks"),
+        pytest.param(
+            ("MODEL.COMPILE.ENABLED", True, "MODEL.COMPILE.BACKEND", "aot_eager"), marks=slow
+        ),
+        pytest.param(CUDA, marks=pytest.mark.cuda),
+        pytest.param((*CUDA, *FLOAT16), marks=pytest.mark.cuda),
+    ],
+    ids=lambda options: "-".join(map(str, options[-2:])),
+)
+def test_other_ways_to_train(run, explain, options, phase):
+    words = (*planting(**{phase: [77]}), *options, *SKIP, "SOLVER.MAX_ITER", 8)
+    run.train(*words)
+    found = explain(6, *words)
+    assert summary(found) == (6, 0, [77], "layers.2", phase) and found["replay"]["same_loss"]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_on_two_gpus(run, explain, strategy):
+    words = (*planting(backward=[77]), *CUDA, "PARALLEL.STRATEGY", strategy)
+    run.train(*words, ranks=2, expect=1)
+    assert summary(explain(7, *words, ranks=2)) == (6, 1, [77], "layers.2", "backward")
+
+
+def test_the_overflow_of_a_loss_scale_is_no_fault(run, explain):
+    words = (*planting(huge_label=[5]), *FLOAT16, "SOLVER.MAX_ITER", 2)
+    run.train(*words)
+    found = explain(0, *words)
+    assert found["phase"] is None and found["samples"] == [5] and "overflow" in found["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "strategy"),
+    [
+        ("huge_input", 1, "ddp"),
+        ("huge_label", 2, "fsdp"),
+        pytest.param("huge_label", 2, "pipeline", marks=slow),
+    ],
+)
+def test_a_spike_names_the_samples_that_stand_out(run, explain, kind, ranks, strategy):
+    words = (*planting(**{kind: [73, 80]}), "PARALLEL.STRATEGY", strategy, "SOLVER.MAX_ITER", 7)
+    words += ("PARALLEL.PIPELINE.CHUNKS", 2)
+    run.train(*words, ranks=ranks)
+    found = explain(6, *words, ranks=ranks)
+    assert sorted(found["samples"]) == [73, 80] and found["phase"] is None
+    assert found["replay"]["same_loss"]
+    norms = [layer["grad_norm"] for layer in found["largest_layers"]]
+    assert norms == sorted(norms, reverse=True) and len(norms) == 5
+    if kind == "huge_label":
+        assert found["module"] == "layers.4"
+
+
+def test_weights_that_a_hook_spoils_blame_no_sample(run, explain):
+    words = (*planting(), "HOOKS", "[{NAME: SpoilWeights, at: 5}]")
+    run.train(*words, expect=1)
+    assert summary(explain(6, *words)) == (5, None, [], "layers.3", "update")
