@@ -63,7 +63,7 @@ def default_setup(cfg: Any, args: Any) -> None:
     given = ours.OUTPUT_DIR
     # It is saved when training starts, by which time a script may have put its model into `cfg`.
     engine.default_setup(ours, args, own_config=functools.partial(_dump, _copy(cfg)))
-    if ours.OUTPUT_DIR != given:  # --explain replays the run in another folder
+    if given != ours.OUTPUT_DIR:  # --explain replays the run in another folder
         _set_output_dir(cfg, ours.OUTPUT_DIR)
     folder, rank = ours.OUTPUT_DIR, comm.get_rank()
     if folder and "://" not in folder:

@@ -125,6 +125,21 @@ def test_three_ranks_restart_after_a_crash_and_keep_the_earlier_run(run_project,
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.detectron2
+def test_explain_replays_the_script_and_adds_only_its_file(run_project, tmp_path):
+    def files():
+        return {path.name: path.read_bytes() for path in (tmp_path / "output").iterdir()}
+
+    run_project("--num-gpus", 2)
+    before = files()
+    run_project("--num-gpus", 2, "--explain", 7)
+    after = files()
+    found = json.loads(after.pop("explain_7.json"))
+    assert after == before and {*found["samples"]} < {*range(9)} and found["samples"]
+    assert found["replay"]["first_iteration"] == 6 and found["replay"]["same_loss"]
+
+
 @pytest.mark.detectron2
 def test_a_hang_is_reported_with_the_projects_line(run_project):
     runner = ["--set", "WATCHDOG.TIMEOUT", "2"]

@@ -11,9 +11,8 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from engine import comm
 from engine.modeling.modes import preserved_modes
-from engine.parallel.wrappers import named_parameters
 
-from .probes import Probes
+from .probes import Loss, MicroBatch, Probes
 from .tracing import largest_value
 
 _SHOWN = 5
@@ -36,7 +35,7 @@ def find_largest_samples(probes: Probes) -> dict[str, Any]:
             if isinstance(module, _NormBase):  # a sample's own statistics would hide its scale
                 module.training = False
         for batch, position in ((b, p) for b in batches for p in range(b.size)):
-            loss, weight, _ = probes.run(batch, [position] * batch.size)
+            loss, weight, _ = _run_alone(probes, batch, position)
             norm = math.hypot(*_gradient_norms(probes).values())
             # Through BatchNorm, a huge input spoils the other samples even if its own loss is low.
             value = largest_value(batch.take([position]))
@@ -50,11 +49,20 @@ def find_largest_samples(probes: Probes) -> dict[str, Any]:
     return found | {"rank": ranked[0]["rank"]}
 
 
+def _run_alone(probes: Probes, batch: MicroBatch, position: int) -> Loss:
+    try:
+        return probes.run(
+            batch, [position] * min(batch.size, 2)
+        )  # many models squeeze a single one
+    except (RuntimeError, ValueError):  # the model or the pipeline needs the batch's own size
+        return probes.run(batch, [position] * batch.size)
+
+
 def _gradient_norms(probes: Probes) -> dict[str, float]:
     """Return each module's, over its own parameters. A pipeline's stages have different ones."""
-    names = {p: name for name, p in named_parameters(probes.model).items() if p.grad is not None}
-    norms = probes.trainer.strategy.tensor_norms([parameter.grad for parameter in names], 2.0)
-    by_rank = comm.all_gather(dict(zip(names.values(), map(float, norms), strict=True)))
+    gradients = probes.gradients()
+    norms = probes.trainer.strategy.tensor_norms([*gradients.values()], 2.0)
+    by_rank = comm.all_gather(dict(zip(gradients, map(float, norms), strict=True)))
     modules: dict[str, float] = defaultdict(float)
     for name, norm in {name: norm for own in by_rank for name, norm in own.items()}.items():
         module = name.rpartition(".")[0]

@@ -56,6 +56,8 @@ def _account(explanation: Explanation) -> list[str]:
     lines = [f"Iteration {iteration}: {_PHASES[explanation['phase']].format(name)}"]
     if iteration != asked:
         lines.insert(0, f"The weights were already not finite at iteration {asked}. The cause:")
+    if objective := explanation.get("objective"):
+        lines.append(f"This is in the objective {objective}.")
     if operation := explanation.get("operation"):
         lines.append(f"The operation that produced it is {operation}.")
     if offenders := explanation["offenders"]:

@@ -11,7 +11,7 @@ from .tracing import Fault, is_finite, non_finite_modules, trace
 
 def has_failed(probes: Probes, loss: Loss) -> bool:
     """Return whether `loss`, or a gradient of the latest passes, is not finite."""
-    return not math.isfinite(loss.mean) or bool(non_finite_modules(probes.model, lambda p: p.grad))
+    return not math.isfinite(loss.mean) or bool(non_finite_modules(probes.gradients()))
 
 
 def find_offenders(probes: Probes) -> dict[str, Any]:

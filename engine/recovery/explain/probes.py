@@ -16,8 +16,10 @@ from engine import comm
 from engine.parallel import unwrap_model
 from engine.parallel.buffers import snapshot
 from engine.parallel.objective import Losses, total_of
+from engine.parallel.optimizer_state import parameters_of
 from engine.parallel.splitting import count_samples, take_samples
 from engine.parallel.weighting import weight_of
+from engine.parallel.wrappers import named_parameters
 from engine.utils import InputError, map_tensors, report_progress, to_device
 from engine.utils.devices import device_of
 from engine.utils.random_state import get_random_state, set_random_state
@@ -31,8 +33,8 @@ class Loss(NamedTuple):
     by_rank: list[float]
 
     @classmethod
-    def of(cls, losses: Losses, weight: torch.Tensor | None = None) -> "Loss":
-        weight = weight_of(losses) if weight is None else weight
+    def of(cls, losses: Losses) -> "Loss":
+        weight = weight_of(losses)
         own = total_of({name: float(loss) for name, loss in losses.items()})
         pairs = comm.all_gather((own, 1.0 if weight is None else float(weight)))
         total = sum(weight for _, weight in pairs)
@@ -100,6 +102,12 @@ class Probes:
             parameter.grad = gradients.get(parameter)
         restore_model()
         set_random_state(random_state)
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        """Return those of the current objective, by the names of their parameters."""
+        names = {p: name for name, p in reversed(named_parameters(self.model).items())}
+        trained = parameters_of(self.trainer.objective.optimizer)
+        return {names[p]: p.grad for p in trained if p in names and p.grad is not None}
 
     def micro_batches(self) -> Iterator[tuple[MicroBatch, Loss]]:
         """Run and yield the micro-batches of all ranks."""

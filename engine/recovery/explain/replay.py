@@ -6,8 +6,8 @@ from typing import Any
 
 from engine import comm
 from engine.data.failed_samples import file_of
-from engine.parallel import unwrap_model
 from engine.parallel.objective import Losses
+from engine.parallel.wrappers import named_parameters
 from engine.utils import InputError
 
 from .contributions import find_largest_layers, find_largest_samples
@@ -50,21 +50,33 @@ class Replay:
         self._losses: dict[str, Loss] = {}  # of this step, by objective, as are the findings
         self._findings: dict[str, Findings] = {}
         self._cause: Findings = {}  # of weights that are no longer finite
-        self._run_step, self._compute = trainer.run_step, stepper._compute_gradients
-        trainer.run_step, stepper._compute_gradients = self._step, self._compute_gradients
+        context = trainer._step_context  # a subclass's own loop goes through it too
+        self._open, self._close, self._compute = (
+            context.open,
+            context.close,
+            stepper._compute_gradients,
+        )
+        context.open, context.close = self._open_step, self._close_step
+        stepper._compute_gradients = self._compute_gradients
 
-    def _step(self) -> Any:
-        trainer, self.has_started = self._trainer, True
-        self._losses, self._findings, trainer._data_feed.taken_indices = {}, {}, []
-        result = self._run_step()
-        if not self._losses:
-            raise own_step_error()
-        findings = max(self._findings.values(), key=self._importance, default={})
-        spoiled = non_finite_modules(unwrap_model(trainer.model), lambda parameter: parameter)
+    def _open_step(self, before_step: Callable[[], None]) -> None:
+        self._open(before_step)
+        self._losses, self._findings, self._trainer._data_feed.taken_indices = {}, {}, []
+
+    def _close_step(self) -> None:
+        self._close()
+        trainer, findings = (
+            self._trainer,
+            max(self._findings.values(), key=self._importance, default={}),
+        )
+        weights = named_parameters(trainer.model).items()
+        spoiled = non_finite_modules({name: p for name, p in weights if p.requires_grad})
         if spoiled and not self._cause:
             in_update = {"iteration": trainer.iter, "module": spoiled[0], "phase": "update"}
             self._cause = findings if findings.get("phase") else findings | in_update
         if trainer.iter == self._iteration:
+            if not self._losses:
+                raise own_step_error()
             total = sum(loss.mean for loss in self._losses.values())
             loss = self._losses[self._objective].mean if self._objective in self._losses else total
             self._conclude(self._with_files(self._cause or findings), loss)
@@ -73,7 +85,6 @@ class Replay:
                 f"Cannot explain iteration {self._iteration}: the replay stops after iteration "
                 f"{trainer.iter}, because {trainer.stop_reason}"
             )
-        return result
 
     def _with_files(self, findings: Findings) -> Findings:
         """The rank that had a sample looks it up, since ranks may have different data sets."""
@@ -83,12 +94,12 @@ class Replay:
             each["file"] = comm.broadcast(own, each["rank"])
         return findings
 
-    def _importance(self, findings: Findings) -> tuple[bool, bool]:
-        has_failed = bool(findings.get("phase"))
-        return has_failed, not has_failed and findings["objective"] == self._objective
+    def _importance(self, findings: Findings) -> int:
+        """Of several objectives, explain the first to fail, that of the incident, or the first."""
+        return 2 if findings.get("phase") else findings["objective"] == self._objective
 
     def _compute_gradients(self, micro_batches: list[Any]) -> Losses:
-        trainer, name = self._trainer, self._trainer.objective.name
+        trainer, name, self.has_started = self._trainer, self._trainer.objective.name, True
         if name in self._losses:  # LBFGS computes them again within its step
             return self._compute(micro_batches)
         probes = Probes(trainer, self._compute, micro_batches)

@@ -1,6 +1,7 @@
 """The `Run` of a replay. It is in a temporary folder, so no hook can change the original."""
 
 import atexit
+import logging
 import os
 import re
 import shutil
@@ -79,6 +80,7 @@ class ReplayRun(Run):
             explanation = build_explanation(findings, asked, self._start, loss, original_loss)
             publish(explanation, os.path.join(self._folder, f"explain_{asked}.json"))
         comm.synchronize()
+        logging.getLogger("engine").setLevel(logging.WARNING)  # the account stays the last output
         raise SystemExit(0)
 
     def _changes(self) -> list[str]:
@@ -93,7 +95,9 @@ class ReplayRun(Run):
 
 def _temporary_folder(original: str, checkpoint: str) -> str:
     """Create a run folder, at the same path on every machine, with a link to `checkpoint`."""
-    folder = comm.broadcast(tempfile.mkdtemp(prefix="hookline-") if comm.is_main_process() else "")
+    folder = comm.broadcast(
+        tempfile.mkdtemp(prefix="hookline-explain-") if comm.is_main_process() else ""
+    )
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     os.makedirs(folder, mode=0o700, exist_ok=True)
     if checkpoint and comm.get_local_rank() == 0:

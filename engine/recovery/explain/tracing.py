@@ -14,7 +14,7 @@ from torch import nn
 from engine import comm
 from engine.parallel.shards import local_part
 from engine.parallel.strategy import norm_of
-from engine.parallel.wrappers import named_parameters, plain_name
+from engine.parallel.wrappers import plain_name
 from engine.utils.tensors import tensors_in
 
 
@@ -38,12 +38,10 @@ def is_finite(data: Any) -> bool:
     return largest_value(data) < math.inf
 
 
-def non_finite_modules(model: nn.Module, value: Callable[[nn.Parameter], Any]) -> list[str]:
-    """Return the modules with a trained parameter whose `value` is not finite on some rank."""
-    trained = {name: p for name, p in named_parameters(model).items() if p.requires_grad}
-    own = {name for name, parameter in trained.items() if not is_finite(value(parameter))}
-    found = set().union(*comm.all_gather(own))
-    return [name.rpartition(".")[0] for name in trained if name in found]
+def non_finite_modules(tensors: dict[str, Any]) -> list[str]:
+    """Given tensors by their parameters' names, return the owners of those that are not finite."""
+    by_rank = comm.all_gather([name for name, tensor in tensors.items() if not is_finite(tensor)])
+    return [name.rpartition(".")[0] for own in by_rank for name in own]
 
 
 def trace(model: nn.Module, passes: Callable[[], object]) -> list[Fault]:

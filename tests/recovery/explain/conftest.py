@@ -6,7 +6,8 @@ from engine.utils.explaining import EXPLAIN_VARIABLE
 
 
 def _files_in(folder):
-    paths = sorted(folder.rglob("*"))
+    """The lock of an earlier job in this process may go."""
+    paths = [path for path in folder.rglob("*") if path.name != ".lock"]
     return {path: (path.stat().st_mtime_ns, path.is_dir() or path.read_bytes()) for path in paths}
 
 

@@ -9,12 +9,19 @@ import sys
 import pytest
 import torch
 
-from engine import DefaultTrainer, SimpleTrainer, default_setup, fit, load_config
+from engine import (
+    DefaultTrainer,
+    SimpleTrainer,
+    default_argument_parser,
+    default_setup,
+    fit,
+    load_config,
+)
 from engine.events import WRITER_REGISTRY, EventWriter
 from engine.recovery.explain.command import explain_command
 from engine.utils.explaining import EXPLAIN_VARIABLE
 from tests.recovery.explain.planted import network, planting, samples
-from tests.runs import PYTHONPATH, ROOT, Job, free_port, with_hooks
+from tests.runs import PYTHONPATH, ROOT, Job, with_hooks
 from tools import plain_train_net
 
 SKIP = ("RECOVERY.NON_FINITE", "skip")
@@ -192,6 +199,26 @@ def test_a_hugging_face_model(tmp_path, monkeypatch):
     assert (found["samples"], found["module"]) == ([13], "transformer.wte")
 
 
+def test_the_command_under_torchrun_has_no_password(run, monkeypatch):
+    words = ["train.py", "--resume", "--config-file", "https://me:secret@example.org/a b.yaml"]
+    monkeypatch.setattr(sys, "orig_argv", ["python", "-u", *words])
+    monkeypatch.setattr(sys, "argv", words)
+    with monkeypatch.context() as torchrun:
+        for name in ("TORCHELASTIC_RUN_ID", "LOCAL_WORLD_SIZE", "WORLD_SIZE"):
+            torchrun.setenv(name, "4")
+        command = default_argument_parser().parse_args().own_command
+
+    def main(args):
+        args.own_command = command
+        default_setup(load_config(args), args)
+        print(explain_command(7))
+
+    assert run.train(main=main).output.endswith(
+        f"{sys.executable} -m torch.distributed.run --nproc-per-node 4 train.py --config-file "
+        "'https://me:REDACTED@example.org/a b.yaml' --explain 7\n"
+    )
+
+
 FIT_SCRIPT = """
 import sys, torch
 from engine import fit
@@ -207,15 +234,12 @@ fit(model, loader, optimizer, iterations=12, **options)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["launch", "torchrun", "fit"])
+@pytest.mark.parametrize("how", ["launch", "fit"])
 def test_the_command_in_the_message_of_a_stop_works(new_run, tmp_path, how):
     run = new_run("a run's folder")
     words = [ROOT / "tools/train_net.py", "--resume"]
-    words += run.words(*planting(backward=[77]), ranks=1 + (how == "launch"))
-    if how == "torchrun":
-        address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-        words = ["-m", "torch.distributed.run", "--nproc-per-node=2", *address, *words]
-    elif how == "fit":
+    words += run.words(*planting(backward=[77]), ranks=2)
+    if how == "fit":
         (script := tmp_path / "script.py").write_text(FIT_SCRIPT)
         words = [script, run.folder]
     with Job(words) as job:
