@@ -64,10 +64,11 @@ def _keeping(kept: range | list[int], fillers: range | list[int], size: int) -> 
 
 
 def _first_fault(probes: Probes, batch: MicroBatch, good: list[int]) -> Fault:
-    faults, usual = trace(probes.model, lambda: probes.run(batch)), []
-    if good:  # an attention mask, for one, is infinite in any batch
+    """An attention mask is infinite in any batch. The `good` samples show such outputs."""
+    faults = trace(probes.model, lambda: probes.run(batch), allows_masks=not good)
+    if good:
         usual = trace(probes.model, lambda: probes.run(batch, _keeping(good, good, batch.size)))
-    faults = [fault for fault in faults if fault not in usual]
+        faults = [fault for fault in faults if fault not in usual]
     if faults and faults[0].phase == "forward":
         return faults[0]
     if not math.isfinite(probes.run(batch).mean):

@@ -53,6 +53,11 @@ class MicroBatch:
     random_state: dict[str, Any]
 
     def __post_init__(self) -> None:
+        size = len(self.indices)
+        if type(self.batch) is tuple and all(
+            type(f) is tuple and len(f) == size for f in self.batch
+        ):
+            self.batch = tuple(map(list, self.batch))  # as from `tuple(zip(*samples))`
         self._dim: int | None = None
         self.size = 1  # a batch that cannot be cut counts as one sample
         for dim in (1, 0):  # a recurrent network may have time as the first dimension

@@ -44,10 +44,16 @@ def non_finite_modules(tensors: dict[str, Any]) -> list[str]:
     return [name.rpartition(".")[0] for own in by_rank for name in own]
 
 
-def trace(model: nn.Module, passes: Callable[[], object]) -> list[Fault]:
-    """Run `passes` without compilation, and return the faults of all ranks in their order."""
+def trace(
+    model: nn.Module, passes: Callable[[], object], allows_masks: bool = False
+) -> list[Fault]:
+    """Run `passes` without compilation, and return the faults of all ranks in their order.
+
+    Args:
+        allows_masks: negative infinity in an output is no fault.
+    """
     with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
-        tracer = _Tracer(model, hooks)
+        tracer = _Tracer(model, hooks, allows_masks)
         passes()
     by_rank = comm.all_gather(tracer.faults)
     # A pipeline's forward pass goes up the ranks, and its backward pass down.
@@ -61,9 +67,9 @@ class _Tracer:
     torch's backward hooks on modules would refuse operations that work in place.
     """
 
-    def __init__(self, model: nn.Module, hooks: ExitStack) -> None:
+    def __init__(self, model: nn.Module, hooks: ExitStack, allows_masks: bool) -> None:
         self.faults: list[Fault] = []
-        self._hooks = hooks
+        self._hooks, self._allows_masks = hooks, allows_masks
         self._nodes: set[Any] = set()
         self._running: dict[int, list[str]] = defaultdict(list)  # by thread, since dp has several
         for path, module in model.named_modules():
@@ -81,7 +87,8 @@ class _Tracer:
     def _leave(self, name: str, _: nn.Module, inputs: Any, output: Any) -> None:
         del self._running[threading.get_ident()][-1:]
         self._watch(tensors_in(output), name)
-        if not is_finite(output):
+        spoiled = [tensor.detach() for tensor in tensors_in(output) if not is_finite(tensor)]
+        if not is_finite([each.clamp(min=0) if self._allows_masks else each for each in spoiled]):
             self.faults.append(Fault("forward", name))
 
     def _watch(self, tensors: Iterable[torch.Tensor], name: str | None) -> None:

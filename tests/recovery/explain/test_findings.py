@@ -4,12 +4,16 @@ Unshuffled, sample i is in iteration i // 12, on rank i % ranks.
 """
 
 import json
+import math
 
 import pytest
+import torch
+from torch.utils.data import DataLoader, default_collate
 
+from engine import SimpleTrainer, default_setup, load_config
 from engine.data import TrainingSampler
-from tests.recovery.explain.planted import planting
-from tests.runs import CUDA
+from tests.recovery.explain.planted import network, planting, samples
+from tests.runs import CUDA, fault
 
 SKIP = ("RECOVERY.NON_FINITE", "skip")
 FLOAT16 = ("SOLVER.AMP.ENABLED", True, "SOLVER.AMP.DTYPE", "float16")
@@ -133,3 +137,49 @@ def test_weights_that_a_hook_spoils_blame_no_sample(run, explain):
     words = (*planting(), "HOOKS", "[{NAME: SpoilWeights, at: 5}]")
     run.train(*words, expect=1)
     assert summary(explain(6, *words)) == (5, None, [], "layers.3", "update")
+
+
+def test_a_fault_that_does_not_recur_blames_no_sample(run, explain, tmp_path):
+    words = (*fault("nan", 2, once=str(tmp_path / "once")), "SOLVER.MAX_ITER", 4)
+    run.train(*words, expect=1)
+    found = explain(2, *words)  # the replay has no fault
+    assert found["phase"] is None and found["replay"]["same_loss"] is False
+    (tmp_path / "once").unlink()
+    found = explain(2, *words)  # the replay has it, but only in the step's first pass
+    assert summary(found) == (2, 0, [], None, "forward") and "did not recur" in run.output
+
+
+class Batches(torch.nn.Module):
+    """Takes the forms of batch that `COLLATE` makes. Its mask is infinite in every step."""
+
+    def __init__(self):
+        super().__init__()
+        self.mask, self.layers = torch.nn.Threshold(1, -math.inf), network()
+
+    def forward(self, batch):
+        inputs, targets = (torch.stack([*each]) for each in batch[:2])
+        return self.mask(inputs).exp().sum() + (self.layers(inputs) - targets).square().mean()
+
+
+COLLATE = {
+    "zipped": lambda pairs: tuple(zip(*pairs, strict=True)),
+    "ragged": lambda pairs: [*default_collate(pairs), torch.zeros(5)],
+}
+
+
+@pytest.mark.parametrize("form", COLLATE)
+def test_the_batches_of_a_users_collate_function(run, explain, form):
+    def main(args):
+        default_setup(load_config(args), args)
+        loader = DataLoader(samples({"forward": [10]}), 7, collate_fn=COLLATE[form])
+        optimizer = torch.optim.SGD((model := Batches()).parameters(), 0.1)
+        SimpleTrainer(model, loader, optimizer).train(0, 2)
+
+    run.train(main=main, expect=1)
+    found = explain(1, main=main)
+    if form == "ragged":
+        assert found["samples"] == [] and "cannot be cut" in run.output
+        assert found["offenders"][0]["batch"] == [*range(7, 14)]
+    else:
+        assert found["samples"] == [10]
+    assert found["module"] == "layers.2"
