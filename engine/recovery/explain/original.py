@@ -19,6 +19,7 @@ from ..incidents import INCIDENTS_FILE, Incident
 logger = logging.getLogger(__name__)
 
 _FINAL, _INITIAL = "model_final.pth", "model_initial.pth"
+_OF_A_BAD_STEP = ("non_finite", "spike", "rollback")
 
 
 @dataclass
@@ -50,7 +51,8 @@ def read_original(folder: str, iteration: int) -> Original:
     earlier = [name for at, name in reversed(numbered) if at < iteration]
     path, state = next(_states(folder, earlier, rollbacks), ("", {"iteration": -1}))
     if final and state["iteration"] <= (end := final[1]["iteration"]) < iteration:
-        if launches[-1]["iteration"] <= end and all(at <= end for at, _ in numbered):
+        went_on = launches[-1]["iteration"] > end or numbered[-1][0] > end
+        if not went_on:
             raise past_the_end(iteration, end)
         path = final[0]
     if rollbacks and not path:
@@ -75,11 +77,11 @@ def _find_step(incidents: list[Incident], iteration: int) -> tuple[int, Incident
     """Return how many rollbacks came before the step, and its incident if it has one."""
     rollbacks, latest, found = 0, 0, None
     for incident in incidents:
+        if incident["iteration"] == iteration and incident["kind"] in _OF_A_BAD_STEP:
+            found = found if found and found[0] == rollbacks else (rollbacks, incident)
         if incident["kind"] == "rollback":
             rollbacks += 1
             latest = rollbacks if incident["checkpoint"] < iteration else latest
-        elif incident["kind"] in ("non_finite", "spike") and incident["iteration"] == iteration:
-            found = found if found and found[0] == rollbacks else (rollbacks, incident)
     stops = [each["iteration"] for each in incidents if each["action"] == "stop"]
     if stops and not found and stops[-1] < iteration:
         raise past_the_end(iteration, stops[-1])

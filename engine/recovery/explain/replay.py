@@ -31,6 +31,9 @@ class Replay:
     Args:
         objective: the one to explain, if the step has several and all are finite.
         skips: the run skips a step that is not finite, so that cannot be what spoils the weights.
+
+    Attributes:
+        has_started: the trainer has computed gradients, so the script makes no steps of its own.
     """
 
     def __init__(
@@ -51,13 +54,9 @@ class Replay:
         self._findings: dict[str, Findings] = {}
         self._cause: Findings = {}  # of weights that are no longer finite
         context = trainer._step_context  # a subclass's own loop goes through it too
-        self._open, self._close, self._compute = (
-            context.open,
-            context.close,
-            stepper._compute_gradients,
-        )
-        context.open, context.close = self._open_step, self._close_step
-        stepper._compute_gradients = self._compute_gradients
+        self._open, context.open = context.open, self._open_step
+        self._close, context.close = context.close, self._close_step
+        self._compute, stepper._compute_gradients = stepper._compute_gradients, self._watch_passes
 
     def _open_step(self, before_step: Callable[[], None]) -> None:
         self._open(before_step)
@@ -65,10 +64,8 @@ class Replay:
 
     def _close_step(self) -> None:
         self._close()
-        trainer, findings = (
-            self._trainer,
-            max(self._findings.values(), key=self._importance, default={}),
-        )
+        trainer = self._trainer
+        findings = max(self._findings.values(), key=self._importance, default={})
         weights = named_parameters(trainer.model).items()
         spoiled = non_finite_modules({name: p for name, p in weights if p.requires_grad})
         if spoiled and not self._cause:
@@ -98,8 +95,9 @@ class Replay:
         """Of several objectives, explain the first to fail, that of the incident, or the first."""
         return 2 if findings.get("phase") else findings["objective"] == self._objective
 
-    def _compute_gradients(self, micro_batches: list[Any]) -> Losses:
-        trainer, name, self.has_started = self._trainer, self._trainer.objective.name, True
+    def _watch_passes(self, micro_batches: list[Any]) -> Losses:
+        self.has_started = True
+        trainer, name = self._trainer, self._trainer.objective.name
         if name in self._losses:  # LBFGS computes them again within its step
             return self._compute(micro_batches)
         probes = Probes(trainer, self._compute, micro_batches)

@@ -95,18 +95,15 @@ class ReplayRun(Run):
 
 def _temporary_folder(original: str, checkpoint: str) -> str:
     """Create a run folder, at the same path on every machine, with a link to `checkpoint`."""
-    folder = comm.broadcast(
-        tempfile.mkdtemp(prefix="hookline-explain-") if comm.is_main_process() else ""
-    )
+    created = tempfile.mkdtemp(prefix="hookline-explain-") if comm.is_main_process() else ""
+    folder = comm.broadcast(created)
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     os.makedirs(folder, mode=0o700, exist_ok=True)
-    if checkpoint and comm.get_local_rank() == 0:
-        name = os.path.basename(checkpoint)
-        os.symlink(os.path.abspath(Source(checkpoint).local_path()), os.path.join(folder, name))
-        write_text(os.path.join(folder, POINTER), name)
-    if comm.get_local_rank() == 0 and PathManager.isfile(
-        path := os.path.join(original, REQUESTS_FILE)
-    ):
-        write_text(os.path.join(folder, REQUESTS_FILE), read_text(path))
+    if comm.get_local_rank() == 0:
+        if name := os.path.basename(checkpoint):
+            os.symlink(os.path.abspath(Source(checkpoint).local_path()), os.path.join(folder, name))
+            write_text(os.path.join(folder, POINTER), name)
+        if PathManager.isfile(requests := os.path.join(original, REQUESTS_FILE)):
+            write_text(os.path.join(folder, REQUESTS_FILE), read_text(requests))
     comm.synchronize()
     return folder
