@@ -116,7 +116,8 @@ def test_the_overflow_of_a_loss_scale_is_no_fault(run, explain):
     ("kind", "ranks", "strategy"),
     [
         ("huge_input", 1, "ddp"),
-        ("huge_label", 2, "fsdp"),
+        ("huge_label", 1, "ddp"),
+        pytest.param("huge_label", 2, "fsdp", marks=slow),
         pytest.param("huge_label", 2, "pipeline", marks=slow),
     ],
 )
