@@ -96,6 +96,18 @@ def split_batch(batch: Any, parts: int, batch_dim: int = 0) -> list[Any]:
     return list(itertools.starmap(share, itertools.pairwise(bounds)))
 
 
+def take_samples(batch: Any, positions: Sequence[int], batch_dim: int = 0) -> Any:
+    """Return a batch of the samples at `positions`, which may repeat."""
+
+    def take(field: Any) -> Any:
+        if isinstance(field, torch.Tensor):
+            index = torch.tensor(positions, device=field.device)
+            return field.index_select(sample_dimension(field, batch_dim), index)
+        return rebuilt(field, dict(enumerate(field[p] for p in positions)), attributes_of(field))
+
+    return _map_fields(take, batch, count_samples(batch, batch_dim))
+
+
 def split_micro_batches(
     objective: Objective, micro_batches: Sequence[Any], parts: int, batch_dim: int = 0
 ) -> tuple[Objective, list[Any]]:
