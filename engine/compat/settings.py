@@ -26,6 +26,7 @@ SUPPORTED = {
     "SOLVER.ACCUMULATE_STEPS": "Detectron2's loader builders and its own run_step",
     "SOLVER.AMP.DTYPE": "an AMPTrainer with its own run_step, as with SOLVER.AMP.ENABLED True",
     "DATALOADER.PREFETCH_FACTOR": "Detectron2's loader builders, without --keep-loader",
+    "RECOVERY.BAD_SAMPLES": "a SimpleTrainer or an AMPTrainer",
     "MODEL.ACTIVATION_CHECKPOINTING": _DDP,
     "MODEL.BLOCKS": _DDP,
     "MODEL.COMPILE": _DDP,

@@ -13,6 +13,7 @@ from engine.events import get_event_storage
 from engine.hooks import PeriodicWriter, Priority
 from engine.modeling import compile_model
 from engine.parallel import build_strategy, unwrap_model
+from engine.recovery import build_recovery
 from engine.utils import InputError
 
 from .attributes import NAMES, SeparateAttribute, set_for_project
@@ -77,6 +78,7 @@ class SimpleTrainer(engine.SimpleTrainer, TrainerBase):
         if optimizer is None or isinstance(optimizer, list | tuple | dict):
             self._optimizers_of_project = optimizer  # its own `run_step` uses them
             optimizer = torch.optim.SGD([{"params": []}])
+        kwargs.setdefault("recovery", build_recovery(job.settings.apply("RECOVERY.BAD_SAMPLES")))
         super().__init__(model, data_loader, optimizer, *args, **kwargs)
         vars(self).update({name: kwargs[name] for name in _STORED_OPTIONS & kwargs.keys()})
         self.accumulate_steps = job.micro_batches

@@ -145,10 +145,16 @@ def _has_own_samples(loader: DataLoader[Any], batches: list[Any]) -> bool:
     for _ in range(2):  # augmentation that no seed controls says nothing about the ranks
         objects.set_generators(on_rank_0)
         with preserved_random_state(seed=0):
-            digests.add(digest([dataset[index] for index in chosen]))
+            digests.add(digest([_sample_or_none(dataset, index) for index in chosen]))
     objects.set_generators(before)
     by_rank = comm.all_gather(digests)
     return all(len(each) == 1 for each in by_rank) and len(set().union(*by_rank)) > 1
+
+
+def _sample_or_none(dataset: Any, index: Any) -> Any:
+    """The step that needs a sample replaces it if it fails to load, or reports the error."""
+    with suppress(Exception):
+        return dataset[index]
 
 
 def _first_batches(loader: Any) -> list[Any]:

@@ -12,25 +12,40 @@ from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 from engine.utils.notes import add_note, notes_of
 
+from .datasets import DatasetFromList
+
 _PREFIX = "(while loading "
 
 
-def note_sample(error: BaseException, dataset: Any, index: int | None, sample: Any = None) -> None:
+def note_sample(error: BaseException, dataset: Any, index: Any, sample: Any = None) -> None:
     """Name sample `index` of `dataset`. `sample` is its value, if only its mapping failed."""
-    entries = [sample, *([] if index is None else _entries(dataset, index))]
-    file = next(filter(None, map(_file_in, entries)), None)
+    has_entries = isinstance(index, int) and isinstance(dataset, Sized)
+    entries = [sample, *(_entries(dataset, index) if has_entries else [])]
+    file = vars(error)["sample_file"] = next(filter(None, map(_file_in, entries)), None)
     name = "a sample" if index is None else f"sample {index}"
     _add(error, f"{_PREFIX}{name}, from {file})" if file else f"{_PREFIX}{name})")
 
 
-def note_batch(error: BaseException, indices: list[int]) -> None:
+def noted_file(error: BaseException, dataset: Any, index: Any) -> str | None:
+    """Name sample `index`, unless `error` names its sample already. Returns the file, if any."""
+    if "sample_file" not in vars(error):
+        note_sample(error, dataset, index)
+    return (file := vars(error)["sample_file"]) and os.fspath(file)
+
+
+def note_batch(error: BaseException, indices: list[int], doing: str = "loading") -> None:
     """Name the samples of a batch that is fetched or collated in one call."""
-    _add(error, f"{_PREFIX}the batch of samples {', '.join(map(str, indices))})")
+    _add(error, f"(while {doing} the batch of samples {', '.join(map(str, indices))})")
+
+
+def is_from_loading(error: BaseException) -> bool:
+    """Return whether `error` says that samples failed to load. A worker's notes are in its text."""
+    return any(_PREFIX in text for text in (str(error), *notes_of(error)))
 
 
 def note_sample_in_traceback(error: BaseException) -> None:
     """Name the sample of the outermost `__getitem__` that `error` has passed through."""
-    if any(note.startswith(_PREFIX) for note in notes_of(error)):
+    if any(note.startswith("(while ") for note in notes_of(error)):
         return
     for frame, _ in traceback.walk_tb(error.__traceback__):
         code = frame.f_code
@@ -57,7 +72,7 @@ def _entries(dataset: Any, index: int) -> Iterator[Any]:
             yield from _entries(part, index - start)
     else:
         for entries in getattr(dataset, "__dict__", {}).values():
-            is_list = isinstance(entries, list | tuple) or (
+            is_list = isinstance(entries, list | tuple | DatasetFromList) or (
                 isinstance(entries, np.ndarray) and entries.ndim
             )
             if is_list and len(entries) == len(dataset):

@@ -24,6 +24,7 @@ from .readers.indexed import IndexedReader, is_indexed
 from .readers.stateful import DatasetStateReader, StatefulReader
 from .readers.stateful_loader import StatefulLoader, has_state
 from .readers.winding import WindingReader
+from .replacement import BadSample, Replaced, Replacer
 from .workers import is_standard
 
 logger = logging.getLogger(__name__)
@@ -90,6 +91,7 @@ class Feed:
         self.loader = loader
         self.guard: AbstractContextManager[None] = nullcontext()
         self._first_batches: FirstBatches | None = None  # if they may be another rank's too
+        self._report: Callable[[list[BadSample]], None] | None = None
 
     @property
     def epoch(self) -> int:
@@ -127,12 +129,34 @@ class Feed:
         """Warn if ranks have got the same batches so far. All ranks must call this."""
         warn_of_identical_ranks(self._first_batches, mesh)
 
+    def why_no_replacement(self) -> str | None:
+        """Return why `replace_samples` cannot be used, and the cure."""
+        return None
+
+    def replace_samples(
+        self, replacer: Replacer, report: Callable[[list[BadSample]], None] | None = None
+    ) -> None:
+        """Use `replacer`, and `report` a batch's bad samples when it is taken. Call this first."""
+        self._source.replacer, self._report = replacer, report
+
+    @property
+    def _source(self) -> TrainLoader | Reader:
+        raise NotImplementedError
+
+    @property
+    def replaced(self) -> Replaced | None:
+        """The latest batch with its true indices, if samples in it were replaced."""
+        return self._source.replaced
+
     def __iter__(self) -> "Feed":
         return self
 
     def __next__(self) -> Any:
         with self.guard:
-            return self._load()
+            batch = self._load()
+            if self._report and self.replaced:
+                self._report(self.replaced.bad_samples)
+            return batch
 
     def _load(self) -> Any:
         raise NotImplementedError
@@ -169,6 +193,10 @@ class StreamFeed(Feed):
     @property
     def epoch(self) -> int:
         return self._stream.position // self._stream.sampler.epoch_size
+
+    @property
+    def _source(self) -> TrainLoader:
+        return self._stream
 
     def _load(self) -> Any:
         if self._iterator is None:
@@ -222,6 +250,13 @@ class EpochFeed(Feed):
     @property
     def needs_generators(self) -> bool:
         return not self._private and (self._reader.draws or not self._taken)
+
+    @property
+    def _source(self) -> Reader:
+        return self._reader
+
+    def why_no_replacement(self) -> str | None:
+        return self._reader.why_no_replacement()
 
     def _epoch_length(self) -> int | None:
         if implements(self.loader, HasEpochSize):

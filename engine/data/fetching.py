@@ -56,19 +56,28 @@ class Fetcher:
             for index, seed in zip(indices.tolist(), random.seeds(), strict=True):
                 if seed_each or not samples:  # the collate function may draw, too
                     seed_cpu_generators(seed)
-                samples.append(self._fetch_one(index))
+                samples.append(self.fetch_one(index))
             try:
                 return self.collate(samples)
             except Exception as error:
-                note_batch(error, indices.tolist())
+                note_batch(error, indices.tolist(), "collating")
                 raise
+
+    def try_sample(self, index: int, random: CounterRandom) -> None:
+        """Fetch one sample as a call would, without collating it."""
+        if self.batched:
+            self._fetch_whole(torch.tensor([index]), random)
+            return
+        with preserved_cpu_generators():
+            seed_cpu_generators(*random.seeds())
+            self.fetch_one(index)
 
     def _fetch_whole(self, indices: torch.Tensor, random: CounterRandom) -> Any:
         if implements(self.dataset, FetchesBatches):
             return self.dataset.fetch_batch(indices, random)
         return [each.index_select(0, indices.to(each.device)) for each in self.dataset.tensors]
 
-    def _fetch_one(self, index: int | None, sample: Any = None) -> Any:
+    def fetch_one(self, index: int | None, sample: Any = None) -> Any:
         """Read and map a sample. Without an `index`, map the given one."""
         try:
             sample = sample if index is None else self.dataset[index]
@@ -84,4 +93,4 @@ class Fetcher:
 
     def map_and_collate(self, samples: list[Any]) -> Any:
         """Map and collate samples that a torch `DataLoader` has read."""
-        return self.collate([self._fetch_one(None, sample) for sample in samples])
+        return self.collate([self.fetch_one(None, sample) for sample in samples])

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from engine.utils import InputError, seed_all_rng
 from .counter_random import CounterRandom
 from .fetching import Fetcher
 from .prefetch import on_device
+from .replacement import Replaced, Replacer
 from .samplers import InferenceSampler, StreamSampler
 from .summaries import is_shard
 from .workers import start_iterator
@@ -67,6 +68,8 @@ class TrainLoader(BatchLoader):
         device: where batches are put; None leaves them on the CPU.
         seeds_generators: with each batch, seed the global generators from the position and the
             rank. A loop that saves no random state then resumes exactly.
+        replacer: replaces the samples that fail to load, in iterators that are created afterwards.
+        replaced: the latest batch, if it had such samples.
     """
 
     def __init__(self, fetcher: Fetcher, sampler: StreamSampler, **options: Any) -> None:
@@ -75,6 +78,8 @@ class TrainLoader(BatchLoader):
         self.position = 0
         self.device: torch.device | None = None
         self.seeds_generators = False
+        self.replacer: Replacer | None = None
+        self.replaced: Replaced | None = None
         self._mesh = current_mesh()
 
     @property
@@ -87,8 +92,10 @@ class TrainLoader(BatchLoader):
         return self.batch_size * self._mesh.data_size
 
     def fetch(self, positions: range) -> Any:
-        random = CounterRandom(self.sampler.seed, positions)
-        return self.fetcher(self.sampler.indices(positions), random)
+        indices = self.sampler.indices(positions)
+        if self.replacer:
+            return self.replacer.load(_StreamSource(self), positions, indices.numpy())
+        return self.fetcher(indices, CounterRandom(self.sampler.seed, positions))
 
     def __iter__(self) -> Iterator[Any]:
         rank, ranks, stride = self._mesh.data_rank, self._mesh.data_size, self.stride
@@ -99,7 +106,8 @@ class TrainLoader(BatchLoader):
                 own = self.position + rank
                 seed_all_rng(*CounterRandom(self.sampler.seed ^ 1, range(own, own + 1)).seeds())
             self.position += stride
-            yield batch
+            self.replaced = batch if type(batch) is Replaced else None
+            yield self.replaced.batch if self.replaced else batch
 
     def state_dict(self) -> dict[str, int]:
         return {"position": self.position, "seed": self.sampler.seed, "epoch_size": self.epoch_size}
@@ -137,6 +145,26 @@ class EvaluationLoader(BatchLoader):
 
     def __len__(self) -> int:
         return len(self._batches)
+
+
+class _StreamSource:
+    """The `BatchSource` of a `TrainLoader`. A batch's key is the range of its positions."""
+
+    def __init__(self, loader: TrainLoader) -> None:
+        self.dataset, self._fetcher, self._sampler = loader.dataset, loader.fetcher, loader.sampler
+
+    def snapshot(self) -> Callable[[], None]:
+        return lambda: None  # each sample has its own seed
+
+    def load(self, key: range, indices: Any) -> Any:
+        return self._fetcher(torch.as_tensor(indices), CounterRandom(self._sampler.seed, key))
+
+    def try_sample(self, key: range, place: int, index: Any) -> None:
+        random = CounterRandom(self._sampler.seed, key[place : place + 1])
+        self._fetcher.try_sample(int(index), random)
+
+    def substitutes(self, key: range, place: int, indices: Any) -> Iterator[Any]:
+        yield from self._sampler.substitutes(key[place]).numpy()
 
 
 class _BatchDataset:

@@ -53,6 +53,12 @@ class StreamSampler(Sampler[int]):
             positions = positions[parts[-1].shape[0] :]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
+    def substitutes(self, position: int) -> torch.Tensor:
+        """Return the indices to try in turn, if the sample at `position` fails to load."""
+        first = position - position % self.epoch_size
+        (shift,) = CounterRandom(self.seed ^ 2, range(position, position + 1)).seeds()
+        return self.indices(range(first, first + self.epoch_size)).roll(shift % self.epoch_size)
+
     def __iter__(self) -> Iterator[int]:
         rank, ranks = self._mesh.data_rank, self._mesh.data_size
         for start in itertools.count(rank, 1024 * ranks):
@@ -142,6 +148,10 @@ class AspectRatioSampler(StreamSampler):
         merged = torch.cat(batches)
         in_turn = merged[merged[:, -1].argsort()]  # by the position of each batch's last image
         return torch.cat([head, rest[torch.cat([in_turn.flatten(), *leftovers])]])
+
+    def substitutes(self, position: int) -> torch.Tensor:
+        own, others = self.indices(range(position, position + 1)), super().substitutes(position)
+        return others[(self._is_wide[others] != self._is_wide[own]).argsort(stable=True)]
 
 
 class ShardSampler(StreamSampler):

@@ -41,6 +41,7 @@ from engine.protocols import (
     implements,
 )
 from engine.recovery import build_recovery
+from engine.recovery.bad_samples import first_batch
 from engine.run import Run, check_output_dir
 from engine.solver.build import complete_optimizer, parts_of, steps_per_epoch
 from engine.train_loop import HookBase
@@ -222,7 +223,7 @@ class DefaultTrainer(OuterTrainer):
     def _example_batch(cls, cfg: CfgNode, model: nn.Module, training: bool = True) -> Any:
         with preserved_random_state():
             if training:
-                return next(iter(cls.build_loader_for(cfg, model)))
+                return first_batch(cls.build_loader_for(cfg, model), cfg.RECOVERY.BAD_SAMPLES)
             loader = cls.build_test_loader(cfg, cfg.DATASETS.TEST[0])
             use_model_collate(loader, model)
             # With few samples, some ranks have no batch.

@@ -53,6 +53,8 @@ class PreciseBN(HookBase):
             if self.trainer.on_all_ranks(self):  # its data may fail to load
                 self.trainer.secure_progress()
             self.update_stats()
+            if self.trainer.on_all_ranks(self):  # or else the next step does this
+                self.trainer._recovery.share_bad_samples()
 
     def update_stats(self) -> None:
         """Recompute the statistics now."""
@@ -69,6 +71,8 @@ class PreciseBN(HookBase):
         plain_model = getattr(self.trainer, "loss_fn", None) is not None
         device = device_of(self._model) if getattr(self.trainer, "moves_batches", True) else None
         feed = make_feed(self._loader, device, epoch=self.trainer.epoch)
+        if not feed.why_no_replacement():
+            self.trainer._recovery.watch(feed)
         for batch in itertools.islice(feed, self._num_iter):
             report_progress()
             yield batch[0] if plain_model else batch

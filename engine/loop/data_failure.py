@@ -20,10 +20,15 @@ from .stop import StopController
 
 
 class LoadGuard:
-    """The context in which a trainer's batches are loaded. It may be nested."""
+    """The context in which a trainer's batches are loaded. It may be nested.
+
+    Attributes:
+        on_error: may add a note to an error that loading has raised.
+    """
 
     def __init__(self, stopping: StopController, start: StepStart) -> None:
         self.dead_workers = DeadWorkers()
+        self.on_error: Callable[[BaseException], None] = lambda _: None
         self._stopping, self._start = stopping, start
         self._depth = 0
         self._in_step = False
@@ -49,11 +54,24 @@ class LoadGuard:
         self._others_wait = self._in_step and not self._stopping.has_polled
         with self:
             loaded = [next(batches) for _ in range(count)]
+        self._wait_for_others()
+        return loaded
+
+    def fail_together(self, error: BaseException | None) -> None:
+        """Act as if loading had raised `error`, which some ranks have. All must call this."""
+        if self._in_step:
+            self._stopping.poll_again()
+        self._others_wait = self._in_step
+        with self:
+            if error:
+                raise error
+        self._wait_for_others()
+
+    def _wait_for_others(self) -> None:
         if self._others_wait:
             self._others_wait = False
             if failure := self._stopping.poll():
                 self._end_with(OtherRankFailed(failure))
-        return loaded
 
     def _end_with(self, error: Any) -> None:
         """All ranks get here, once one has failed."""
@@ -77,3 +95,4 @@ class LoadGuard:
             self._error = error
             note_sample_in_traceback(error)
             note_exhausted_resource(error)
+            self.on_error(error)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from engine.data.feed import Feed
 from engine.parallel.objective import Losses, Objective
 
 ComputeGradients = Callable[[Objective, list[Any]], Losses]
@@ -12,6 +13,12 @@ ComputeGradients = Callable[[Objective, list[Any]], Losses]
 
 class StepRecovery:
     """What a trainer does about a bad step. This base class does nothing. All ranks call each."""
+
+    def watch(self, feed: Feed) -> None:
+        """Called with each feed of training data, before it starts. It starts no collective."""
+
+    def share_bad_samples(self) -> None:
+        """Called once all ranks have read from a watched feed between two steps."""
 
     def start(self, trainer: Any) -> None:
         """Called once the trainer is ready for its first step. `trainer` is a weak reference."""

@@ -47,6 +47,7 @@ class StopController:
         last_iter: the iteration after which training ends, as agreed by all ranks.
         reason: the reason of the agreed request, if any.
         signal: the number of the signal that the ranks have agreed on, or 0.
+        any_rank: a cheap collective that takes this rank's flag, and tells whether any is set.
     """
 
     def __init__(self, state: TrainState) -> None:
@@ -57,7 +58,7 @@ class StopController:
         self._state = state
         self._started = False
         self._flag: bool | None = None  # None once this step has sent it
-        self._any_rank: Callable[[bool], bool] = bool
+        self.any_rank: Callable[[bool], bool] = bool
         self._freezing: dict[str, bool] = {}
 
     @contextmanager
@@ -88,7 +89,7 @@ class StopController:
     def start(self, max_iter: int) -> None:
         """Agree on what was requested before the first step. All ranks must call this."""
         self.last_iter, self.reason, self.signal = max_iter - 1, None, 0
-        self._any_rank = _create_exchange()
+        self.any_rank = _create_exchange()
         self._agree()
         self._flag, self._started = False, True
 
@@ -102,9 +103,13 @@ class StopController:
             The failure of the first rank that has an `error`.
         """
         flag, self._flag = self._flag, None
-        if flag is None or not self._any_rank(flag or error is not None):
+        if flag is None or not self.any_rank(flag or error is not None):
             return None
         return self._agree(error)
+
+    def poll_again(self) -> None:
+        """Allow one more `poll` in this step. All ranks must call this."""
+        self._flag = bool(self._flag)
 
     @property
     def has_polled(self) -> bool:

@@ -3,9 +3,11 @@
 import os
 from typing import Any
 
+from engine.data.feed import Feed
 from engine.loop.step_recovery import StepRecovery
 from engine.protocols import Stateful
 
+from .bad_samples import BadSamples
 from .incidents import Incidents
 
 
@@ -28,9 +30,27 @@ class Recovery(StepRecovery):
         out_of_memory: str = "stop",
     ) -> None:
         self.incidents = Incidents(os.fspath(output_dir))
+        self._bad_samples = BadSamples(self.incidents, bad_samples)
+
+    def watch(self, feed: Feed) -> None:
+        self._bad_samples.watch(feed)
+
+    def share_bad_samples(self) -> None:
+        self._bad_samples.share()
 
     def start(self, trainer: Any) -> None:
         self.incidents.rewrite_file()
+        self._bad_samples.start(trainer)
+
+    def before_step(self) -> None:
+        self._bad_samples.before_step()
+
+    def after_load(self) -> None:
+        self._bad_samples.after_load()
+
+    def end_step(self) -> bool:
+        self._bad_samples.end_step()
+        return True
 
     def _parts(self) -> dict[str, Stateful]:
         return {"incidents": self.incidents}

@@ -186,7 +186,9 @@ class SimpleTrainer(TrainerBase):
 
     def _make_feed(self, data_loader: Iterable[Any]) -> Feed:
         device = device_of(self.model) if self.moves_batches else None
-        return make_feed(data_loader, device, self.finished_epochs)
+        feed = make_feed(data_loader, device, self.finished_epochs)
+        self._recovery.watch(feed)
+        return feed
 
     def reset_data_loader(self, data_loader_builder: Callable[[], Iterable[Any]]) -> None:
         """Continue with the loader that `data_loader_builder()` returns."""

@@ -8,6 +8,7 @@ from contextlib import suppress
 _SHARED_MEMORY = "/dev/shm"
 _OPEN_FILES_SYMPTOMS = ("Too many open files", "items of ancdata")
 _SHARED_MEMORY_SYMPTOMS = ("shared memory", "</torch_", "Bus error")
+EXHAUSTION_SYMPTOMS = (*_OPEN_FILES_SYMPTOMS, *_SHARED_MEMORY_SYMPTOMS)
 
 
 def notes_of(error: BaseException) -> list[str]:

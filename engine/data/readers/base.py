@@ -35,6 +35,7 @@ class Reader:
         draws: whether reading a batch may draw from the global generators.
         inexact: why a resume cannot be exact, if that is known.
         indices: those of the latest batch's samples, if the loader has indices.
+        replacer, replaced: as for a `TrainLoader`, if the loader has indices.
     """
 
     key: ClassVar[str]
@@ -44,6 +45,8 @@ class Reader:
         self.draws = True
         self.inexact: str | None = None
         self.indices: Any = None
+        self.replacer: Any = None
+        self.replaced: Any = None
         self._private = private
         if getattr(loader, "num_workers", 0) and getattr(loader, "in_order", True) is False:
             self.inexact = (
@@ -52,6 +55,13 @@ class Reader:
 
     def examine(self) -> None:
         """Look for a reason to set `inexact`, before a new run's first pass."""
+
+    def why_no_replacement(self) -> str | None:
+        """Return why samples that fail to load cannot be replaced, and the cure."""
+        return (
+            f"The training loader, a {type(self.loader).__name__}, does not read samples by their "
+            "indices as a plain DataLoader does. Train on a map-style data set"
+        )
 
     def setup(self) -> dict[str, Any]:
         """Return the settings of the loader that a saved state is valid for, by their names."""

@@ -15,9 +15,18 @@ from engine.protocols import DeclaresDeterminism, SetsEpoch, Stateful, implement
 from engine.utils import report_progress
 from engine.utils.random_state import seed_cpu_generators
 
+from ..iterable import PlainLoader
+from ..replacement import Replaced, Replacer, from_random_start
 from ..workers import has_live_workers, is_standard, start_iterator, worker_options
 from .base import Position, Reader, State
-from .generators import PrivateGenerators, global_states, seed_generator, state_of, with_state
+from .generators import (
+    GLOBALS,
+    PrivateGenerators,
+    global_states,
+    seed_generator,
+    state_of,
+    with_state,
+)
 from .object_state import ObjectState, own_generators
 from .replay import RecordedPass, only_randomness
 
@@ -40,6 +49,24 @@ def is_indexed(loader: Any) -> bool:
 def index_sampler(loader: DataLoader[Any]) -> Any:
     """Return the sampler that gives the index or the indices of each batch."""
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def _population(loader: DataLoader[Any]) -> Any:
+    """Return the indices that the sampler may give, if it is one of torch's.
+
+    The data set may have others, such as those that are held out for validation.
+    """
+    batches = loader.batch_sampler
+    sampler: Any = batches.sampler if type(batches) is data.BatchSampler else None
+    if type(sampler) is data.SubsetRandomSampler:
+        return sampler.indices
+    if type(sampler) is data.WeightedRandomSampler:
+        return sampler.weights.nonzero().flatten().tolist()
+    if type(sampler) is data.DistributedSampler:
+        return range(len(sampler.dataset))  # type: ignore[arg-type]
+    if type(sampler) in _TORCH_SAMPLERS:
+        return range(len(sampler.data_source))
+    return sampler if type(sampler) in (list, tuple, range) else None
 
 
 class IndexedReader(Reader):
@@ -67,6 +94,17 @@ class IndexedReader(Reader):
         self._seed = self._first_epoch = 0
         self._has_workers = has_live_workers(loader)
         self._draws_seed = True
+
+    def why_no_replacement(self) -> str | None:
+        loader = self.loader
+        if loader.batch_sampler is None:
+            return "The training loader has batch_size=None. Let it make the batches"
+        if getattr(loader.batch_sampler, "batch_size", 0) == 1 and _population(loader) is None:
+            return (
+                "With a sampler that is not torch's, another sample of the batch takes the place "
+                "of a bad one, and the batch size is 1. Use one of torch's samplers"
+            )
+        return None
 
     def setup(self) -> dict[str, Any]:
         loader = self.loader
@@ -134,7 +172,8 @@ class IndexedReader(Reader):
         loader = self.loader
         if self._batch_loader is None:
             is_seeded = self._is_random and bool(loader.num_workers or self._private)
-            batches = _Batches(loader, is_seeded, None if loader.num_workers else self._scratch)
+            scratch = None if loader.num_workers else self._scratch
+            batches = _Batches(loader, is_seeded, scratch, self.replacer)
             if not loader.num_workers and not loader.pin_memory:
                 return map(batches.__getitem__, keys)
             options = worker_options(loader)
@@ -157,9 +196,13 @@ class IndexedReader(Reader):
 
     def read(self) -> Any:
         try:
-            return next(self._batches)
+            batch = next(self._batches)
         finally:
             self._advance()
+        self.replaced = batch if type(batch) is Replaced else None
+        if self.replaced:
+            batch, self.indices, _ = self.replaced
+        return batch
 
     def skip(self) -> None:
         if not (self._order and self._order.reaches(self._taken)):
@@ -240,39 +283,48 @@ class _Keys:
 
 
 class _Batches(data.Dataset[Any]):
-    """The batches of `loader`, by a seed and their indices.
+    """The batches of `loader`, by a seed and their indices. It is a `BatchSource`.
 
     Args:
         scratch: what to seed in place of the global generators, in the rank's own process.
     """
 
-    def __init__(self, loader: Any, is_seeded: bool, scratch: PrivateGenerators | None) -> None:
-        self._dataset, self._collate = loader.dataset, loader.collate_fn
+    def __init__(
+        self,
+        loader: Any,
+        is_seeded: bool,
+        scratch: PrivateGenerators | None,
+        replacer: Replacer | None,
+    ) -> None:
+        self.dataset, self._collate = loader.dataset, loader.collate_fn
+        self._replacer, self._population = replacer, replacer and _population(loader)
+        self._fetcher = loader.fetcher if isinstance(loader, PlainLoader) else None
+        self._is_random = not _is_deterministic(loader)
         self._is_batched = loader.batch_sampler is not None
         self._is_seeded, self._scratch = is_seeded, scratch
         self._generators: list[Any] | None = None
         self._is_tensors = (  # then indexing gives what stacking the samples does, much faster
-            type(self._dataset) is data.TensorDataset
+            type(self.dataset) is data.TensorDataset
             and type(loader.batch_sampler) is data.BatchSampler
             and type(loader.batch_sampler.sampler) in _TORCH_SAMPLERS
             and self._collate is data.default_collate
-            and all(t.layout == torch.strided and t.is_contiguous() for t in self._dataset.tensors)
+            and all(t.layout == torch.strided and t.is_contiguous() for t in self.dataset.tensors)
         )
 
     def __getitem__(self, key: tuple[int, Any]) -> Any:
         if not self._is_seeded:
-            return self._fetch(key[1])
+            return self._fetch(*key)
         if self._scratch:
             return self._scratch.call(self._fetch_seeded, *key, keep=False)
         return self._fetch_seeded(*key)
 
     def _fetch_seeded(self, seed: int, indices: Any) -> Any:
         if self._generators is None:
-            self._generators = own_generators([self._dataset, self._collate])
+            self._generators = own_generators([self.dataset, self._collate])
             batch = self._fetch_seeded(seed, indices)
             known, self._generators = (
                 self._generators,
-                own_generators([self._dataset, self._collate]),
+                own_generators([self.dataset, self._collate]),
             )
             if len(known) == len(self._generators):  # else one was created on its first use
                 return batch
@@ -282,20 +334,45 @@ class _Batches(data.Dataset[Any]):
         for offset, generator in enumerate(self._generators, 1):
             seed_generator(generator, seed + offset)
         try:
-            return self._fetch(indices)
+            return self._fetch(seed, indices)
         finally:
             for generator, state in before:
                 with_state(generator, state)
 
-    def _fetch(self, indices: Any) -> Any:
-        dataset = self._dataset
+    def _fetch(self, seed: int, indices: Any) -> Any:
+        if self._replacer:
+            return self._replacer.load(self, seed, indices)
+        return self.load(seed, indices)
+
+    def snapshot(self) -> Callable[[], object]:
+        if self._generators is None:
+            self._generators = own_generators([self.dataset, self._collate])
+        generators = [*GLOBALS.values(), *self._generators] if self._is_random else []
+        states = [(each, state_of(each)) for each in generators]
+        return lambda: [with_state(*pair) for pair in states]
+
+    def load(self, key: int, indices: Any) -> Any:
+        dataset = self.dataset
         if not self._is_batched:
             return self._collate(dataset[indices])
         if self._is_tensors:
             rows = torch.as_tensor(indices, dtype=torch.int64, device="cpu")
             return [tensor[rows] for tensor in dataset.tensors]
-        fetch = getattr(dataset, "__getitems__", None)
-        return self._collate(fetch(indices) if fetch else [dataset[index] for index in indices])
+        return self._collate(self._read(indices))
+
+    def _read(self, indices: Any) -> Any:
+        fetch = getattr(self.dataset, "__getitems__", None)
+        return fetch(indices) if fetch else [self.dataset[index] for index in indices]
+
+    def try_sample(self, key: int, place: int, index: Any) -> None:
+        if self._fetcher:  # its mapper runs in the collate function
+            self._fetcher.fetch_one(index)
+        else:
+            self._read([index])
+
+    def substitutes(self, key: int, place: int, indices: Any) -> Iterator[Any]:
+        others = indices if self._population is None else self._population
+        return from_random_start(others, key + place * _ODD)
 
 
 def _identity(batch: Any) -> Any:
