@@ -1,6 +1,7 @@
 """The recent values of one scalar."""
 
 import itertools
+import math
 import statistics
 from collections import deque
 from typing import Any
@@ -31,6 +32,10 @@ class History:
         self._count += 1
         self._sum += value
 
+    def keep(self, count: int) -> None:
+        """Keep at least the last `count` values from here on."""
+        self._entries = deque(self._entries, max(count, self._entries.maxlen or 0))
+
     def forget_from(self, iteration: int) -> None:
         """Remove the values of `iteration` and later."""
         self._smoothed = _EMPTY_CACHE
@@ -57,12 +62,13 @@ class History:
         return [value for value, iteration in self.last(window_size) if iteration > oldest]
 
     def smoothed(self, window_size: int) -> tuple[float, int]:
-        """Return the newest pair, with the median of the `recent` values if smoothing is on."""
+        """Return the newest pair, with the median of the finite `recent` values if smoothed."""
         newest = self._entries[-1]
         if not self.smoothing_hint:
             return newest
         if self._smoothed[:2] != (self._count, window_size):  # cached for the other writers
-            self._smoothed = self._count, window_size, statistics.median(self.recent(window_size))
+            finite = [*filter(math.isfinite, self.recent(window_size))] or [newest[0]]
+            self._smoothed = self._count, window_size, statistics.median(finite)
         return self._smoothed[2], newest[1]
 
     def median(self, window_size: int) -> float:
@@ -90,5 +96,6 @@ class History:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._smoothed = _EMPTY_CACHE
         self._entries.clear()
+        self.keep(len(state["entries"]))
         self._entries.extend((value, int(at)) for value, at in state["entries"].tolist())
         self._count, self._sum, self.smoothing_hint = state["count"], state["sum"], state["smooth"]

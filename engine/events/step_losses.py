@@ -122,9 +122,10 @@ def _read(scalars: list[torch.Tensor]) -> Iterator[float]:
 
 
 def _entries(step: _Step) -> dict[str, float | None]:
-    """Return what is recorded for `step`, by name."""
+    """Return what is recorded for `step`, by name. It has no losses if its total is not finite."""
     entries: dict[str, float | None] = {_metric_name(k): v for k, v in step.losses.items()}
-    entries.setdefault("total_loss", sum(step.losses.values()))
+    if not math.isfinite(entries.setdefault("total_loss", sum(step.losses.values())) or 0):
+        entries.clear()
     entries["data_time"] = step.data_time
     return entries
 

@@ -71,12 +71,14 @@ class EventStorage:
         self.images: deque[tuple[str, Any, int]] = deque(maxlen=_MAX_IMAGES)
         self.histograms: deque[dict[str, Any]] = deque(maxlen=_MAX_HISTOGRAMS)
         self._histories: dict[str, History] = {}
+        self._kept: dict[str, int] = {}
         self._deferred: deque[_Deferred] = deque()
         self._prefix = ""
 
     def _history_of(self, name: str) -> History:
         if name not in self._histories:
             self._histories[name] = History()
+            self._histories[name].keep(self._kept.get(name, 0))
         return self._histories[name]
 
     def put_scalar(
@@ -182,6 +184,12 @@ class EventStorage:
 
     def smoothing_hints(self) -> dict[str, bool]:
         return {name: history.smoothing_hint for name, history in self.histories().items()}
+
+    def keep_history(self, name: str, count: int) -> None:
+        """Keep at least the last `count` values of `name`."""
+        self._kept[name] = max(count, self._kept.get(name, 0))
+        if name in self._histories:  # creating it here would change the order in the console
+            self._histories[name].keep(count)
 
     def restore_history(self, name: str, state: dict[str, Any], start_iter: int) -> None:
         """Restore the part of a saved history that is before `start_iter`."""

@@ -28,16 +28,32 @@ class EventWriter:
 
 
 class ScalarWriter(EventWriter):
-    """Base class of writers that write each iteration once, in order."""
+    """Base class of writers that write each iteration once, in order.
+
+    Attributes:
+        period: the iterations between two regular writes, if they are known.
+    """
+
+    period = 0
 
     def __init__(self, window_size: int = 20) -> None:
         self._window_size = window_size
         self._last_written = -1
 
     def new_scalars(self) -> dict[int, dict[str, float]]:
-        """Return the smoothed scalars that no earlier call returned, by iteration."""
+        """Return the smoothed scalars that no earlier call returned, by iteration.
+
+        `total_loss_max` covers the median's window, and all iterations since the last write. It
+        also covers a whole `period`, so that the extra write of a stop changes no later one.
+        """
         new: dict[int, dict[str, float]] = defaultdict(dict)
-        latest = get_event_storage().latest_with_smoothing_hint(self._window_size)
+        storage = get_event_storage()
+        latest = storage.latest_with_smoothing_hint(self._window_size)
+        if "total_loss" in latest:
+            newest = latest["total_loss"][1]
+            window = max(self._window_size, self.period, newest - self._last_written)
+            largest = max(storage.history("total_loss").recent(window))
+            latest.setdefault("total_loss_max", (largest, newest))
         for name, (value, iteration) in latest.items():
             if iteration > self._last_written:
                 new[iteration][name] = value

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 
 from engine.events import CommonMetricPrinter, EventWriter
+from engine.events.writers import ScalarWriter
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.utils import InputError
 from engine.utils.errors import tolerate_errors
@@ -25,6 +26,9 @@ class PeriodicWriter(HookBase):
             raise InputError("PeriodicWriter takes a list of EventWriters and a period above 0.")
         self._ready = False
         self._every_step = [w for w in self._writers if hasattr(w, "after_step")]
+        for writer in self._writers:
+            if isinstance(writer, ScalarWriter):
+                writer.period = period
 
     def set_length(self, max_iter: int) -> None:
         """Tell the console's writer that the run has another length than it was built for."""
@@ -36,6 +40,7 @@ class PeriodicWriter(HookBase):
         trainer = self.trainer
         for writer in self._writers if trainer.resumed else ():
             _call(writer, "rewind", trainer.start_iter - bool(trainer.unfinished_hook))
+        self.trainer.storage.keep_history("total_loss", self._period)
         self._ready = True
 
     def after_step(self) -> None:

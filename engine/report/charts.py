@@ -29,6 +29,7 @@ _SECTION_BY_FIRST_WORD = {
 }
 _HEADLINES = (
     "total_loss",
+    "total_loss_max",
     "validation/total_loss",
     "samples_per_second",
     "time",

@@ -9,6 +9,8 @@ const filterBox = document.getElementById("filter");
 // plotly.js reads tags in its labels, so whatever comes from a run is escaped.
 const asText = (text) => text.replace(/[&<>]/g, (sign) => "&#" + sign.charCodeAt(0) + ";");
 
+const kinds = [...new Set(runs.flatMap((run) => run.incidents.map((row) => row.kind)))].sort();
+
 function curveTraces(curve) {
   const { name, colour } = runs[curve.run];
   const line = (points, style) => ({
@@ -33,7 +35,7 @@ function curveTraces(curve) {
 
 // Marks use a hidden axis from 0 to 1, so that they do not change the metric's range.
 function markTraces(curve) {
-  const { name, colour, restarts } = runs[curve.run];
+  const { name, colour, restarts, incidents } = runs[curve.run];
   const mark = { yaxis: "y2", name: asText(name), hoverinfo: "name+text" };
   const nonFinite = curve.non_finite ?? [];
   return [
@@ -55,6 +57,19 @@ function markTraces(curve) {
       mode: "markers",
       marker: { color: colour, symbol: "x", size: 8 },
     },
+    ...kinds.map((kind, index) => {
+      const rows = incidents.filter((row) => row.kind === kind);
+      return {
+        ...mark,
+        meta: "incidents",
+        x: rows.map((row) => row.first),
+        y: rows.map(() => 0.89 - 0.05 * (index % 8)),
+        text: rows.map((row) => asText(`${kind}: ${row.action}`) +
+          (row.count > 1 ? `, ${row.count} times up to iteration ${row.last}` : "")),
+        mode: "markers",
+        marker: { color: colour, symbol: "triangle-down", size: 7, opacity: 0.7 },
+      };
+    }),
   ].filter((trace) => trace.x.length);
 }
 

@@ -11,6 +11,7 @@ import jinja2
 from ..utils import InputError, atomic_write, import_extra
 from . import tables
 from .charts import build_charts
+from .incidents import incident_rows
 from .run_folder import READERS, Run, read_runs
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, without its pale yellow.
@@ -61,6 +62,7 @@ def _render(runs: list[Run], notes: list[str], plotly_js: str) -> str:
     sections = build_charts(runs, without=tables.per_class_scores(runs))
     legend = [
         {"name": run.name, "colour": _colour(index), "restarts": run.restarts}
+        | {"incidents": incident_rows(run.incidents)}
         for index, run in enumerate(runs)
     ]
     return templates.get_template("page.html").render(

@@ -21,6 +21,7 @@ class Run:
 
     Attributes:
         restarts: the iteration from which each restart continued, and a description.
+        incidents: the records of `incidents.json`.
         config: the settings by dotted key.
         notes: what could not be read.
     """
@@ -29,6 +30,7 @@ class Run:
     path: str
     history: History = field(default_factory=History)
     restarts: list[tuple[int, str]] = field(default_factory=list)
+    incidents: list[dict[str, Any]] = field(default_factory=list)
     results: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -103,7 +105,7 @@ def _redact(run: Run) -> None:
     for dataset in run.results:
         series = {n.replace(dataset, redact_urls(dataset)): each for n, each in series.items()}
     run.history.series = redact_urls(series)
-    for name in ("name", "path", "results", "config", "notes"):
+    for name in ("name", "path", "incidents", "results", "config", "notes"):
         setattr(run, name, redact_urls(getattr(run, name)))
 
 
@@ -134,6 +136,16 @@ def _read_launches(run: Run, path: str) -> None:
             description = ", ".join(["resumed", *details]).replace("_", " ")
             run.restarts.append((int(launch["iteration"]), description))
     _note_damage(run, "launches.json", damaged)
+
+
+def _read_incidents(run: Run, path: str) -> None:
+    damaged: list[int] = []
+    for number, incident in json_lines(path, damaged):
+        if is_iteration(incident.get("iteration")):
+            run.incidents.append(incident | {"iteration": int(incident["iteration"])})
+        else:
+            damaged.append(number)
+    _note_damage(run, "incidents.json", damaged)
 
 
 def _read_results(run: Run, path: str) -> None:
@@ -167,6 +179,7 @@ def _mapping(content: object) -> dict[str, Any]:
 READERS = {
     "metrics.json": _read_metrics,
     "launches.json": _read_launches,
+    "incidents.json": _read_incidents,
     "results.json": _read_results,
     "config.yaml": _read_config,
 }

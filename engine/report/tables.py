@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +23,9 @@ def overview_table(runs: Sequence[Run]) -> Table:
         "Test sets": _test_sets,
         "Iterations": _progress,
         "Restarts": lambda run: str(len(run.restarts)),
+        "Incidents": _incident_counts,
         "Last total loss": lambda run: _last(run, "total_loss"),
+        "Largest total loss": lambda run: _summary(run, "total_loss_max", np.max),
         "Last validation loss": lambda run: _last(run, "validation/total_loss"),
         "Samples per second, median": lambda run: _summary(run, "samples_per_second", np.median),
         "Seconds per iteration, median": lambda run: _summary(run, "time", np.median),
@@ -115,6 +118,11 @@ def _summary(run: Run, name: str, statistic: Callable[[np.ndarray], Any]) -> str
     values = run.history.series[name].values if name in run.history.series else np.empty(0)
     finite = values[np.isfinite(values)]
     return _number(float(f"{statistic(finite):.4g}")) if len(finite) else MISSING
+
+
+def _incident_counts(run: Run) -> str:
+    counts = Counter(str(incident.get("kind", "")) for incident in run.incidents)
+    return ", ".join(f"{count:,} {kind}" for kind, count in counts.most_common()) or MISSING
 
 
 def _test_sets(run: Run) -> str:
