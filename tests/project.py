@@ -58,6 +58,14 @@ class Fragile(Noisy):
         return super().__getitem__(index)
 
 
+class Corrupt(Noisy):
+    def __getitem__(self, index):
+        if index % 20 == 7:
+            raise InputError(f"Sample {index} is corrupt.")
+        return super().__getitem__(index)
+
+
+DatasetCatalog.register("corrupt", lambda: Corrupt(100, 0.1))
 DatasetCatalog.register("fragile", lambda: Fragile(100, 0.1))
 DatasetCatalog.register("noisy", lambda: Noisy(100, 0.1))
 DatasetCatalog.register("clean", lambda: Noisy(25, 0.0))

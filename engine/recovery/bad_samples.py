@@ -57,6 +57,15 @@ def first_batch(loader: Any, limit: int) -> Any:
     return next(iter(loader))
 
 
+def suggest_key(trainer: Any, error: BaseException) -> None:
+    """Name the key in an error of loading, if it would have let `trainer` go on."""
+    can_replace = not trainer._data_feed.why_no_replacement()
+    if can_replace and is_from_loading(error) and blames_sample(error):
+        add_note(
+            error, "RECOVERY.BAD_SAMPLES 10 would replace up to 10 such samples, and carry on."
+        )
+
+
 class BadSamples:
     """Allows `limit` distinct bad samples over all ranks. The incidents are its only state."""
 
@@ -69,10 +78,8 @@ class BadSamples:
 
     def watch(self, feed: Feed) -> None:
         """Make `feed` replace its bad samples. Call this before it starts."""
-        if not self._replacer.limit:
-            return
         if reason := feed.why_no_replacement():
-            raise InputError(f"RECOVERY.BAD_SAMPLES cannot be used. {reason}, or set it to 0.")
+            raise InputError(f"RECOVERY.BAD_SAMPLES cannot be used. {reason}, or set the key to 0.")
         dataset = feed.loader.dataset
         feed.replace_samples(self._replacer, lambda found: self._add(found, is_shard(dataset)))
 
@@ -80,8 +87,6 @@ class BadSamples:
         self._trainer, self._new = trainer, {}
         records = self._incidents.of_kind("bad_sample")
         self._known = {(record.get("shard"), record["sample"]) for record in records}
-        if not self._replacer.limit:
-            trainer._step_context.loading.on_error = self._name_key
 
     def before_step(self) -> None:
         self._in_step, self._has_shared = True, False
@@ -98,7 +103,7 @@ class BadSamples:
     def share(self) -> None:
         """Record the new bad samples of all ranks, or end the run. All ranks must call this."""
         trainer, self._has_shared = self._trainer, True
-        if not self._replacer.limit or not trainer._stopping.any_rank(bool(self._new)):
+        if not trainer._stopping.any_rank(bool(self._new)):
             return
         own, self._new = self._new, {}
         by_rank = comm.all_gather({key: (bad.file, bad.description) for key, bad in own.items()})
@@ -124,14 +129,7 @@ class BadSamples:
         shard, sample = key
         name = f"Sample {sample}" + ("" if shard is None else f" of shard {shard}")
         name += f", from {file}," if file else ""
-        count = f"bad sample {len(self._known)} of at most {self._replacer.limit}"
-        message = f"{name} failed to load, and others take its place ({count}). {error}"
+        message = f"{name} failed to load, so others take its place. {error}"
         details = {"sample": sample, "shard": shard, "file": file, "error": error}
         known = {name: value for name, value in details.items() if value is not None}
         self._incidents.add(self._trainer.iter, "bad_sample", "replace", message, **known)
-
-    def _name_key(self, error: BaseException) -> None:
-        can_replace = not self._trainer._data_feed.why_no_replacement()
-        if can_replace and is_from_loading(error) and blames_sample(error):
-            add_note(error, "To train on with other samples in place of those that fail to load, "
-                     "resume with RECOVERY.BAD_SAMPLES set to how many may fail.")  # fmt: skip

@@ -7,7 +7,7 @@ from engine.data.feed import Feed
 from engine.loop.step_recovery import StepRecovery
 from engine.protocols import Stateful
 
-from .bad_samples import BadSamples
+from .bad_samples import BadSamples, suggest_key
 from .incidents import Incidents
 
 
@@ -30,26 +30,34 @@ class Recovery(StepRecovery):
         out_of_memory: str = "stop",
     ) -> None:
         self.incidents = Incidents(os.fspath(output_dir))
-        self._bad_samples = BadSamples(self.incidents, bad_samples)
+        self._bad_samples = BadSamples(self.incidents, bad_samples) if bad_samples else None
 
     def watch(self, feed: Feed) -> None:
-        self._bad_samples.watch(feed)
+        if self._bad_samples:
+            self._bad_samples.watch(feed)
 
     def share_bad_samples(self) -> None:
-        self._bad_samples.share()
+        if self._bad_samples:
+            self._bad_samples.share()
 
     def start(self, trainer: Any) -> None:
         self.incidents.rewrite_file()
-        self._bad_samples.start(trainer)
+        if self._bad_samples:
+            self._bad_samples.start(trainer)
+        else:
+            trainer._step_context.loading.on_error = lambda error: suggest_key(trainer, error)
 
     def before_step(self) -> None:
-        self._bad_samples.before_step()
+        if self._bad_samples:
+            self._bad_samples.before_step()
 
     def after_load(self) -> None:
-        self._bad_samples.after_load()
+        if self._bad_samples:
+            self._bad_samples.after_load()
 
     def end_step(self) -> bool:
-        self._bad_samples.end_step()
+        if self._bad_samples:
+            self._bad_samples.end_step()
         return True
 
     def _parts(self) -> dict[str, Stateful]:

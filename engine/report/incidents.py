@@ -6,6 +6,7 @@ from typing import Any
 Incident = dict[str, Any]
 
 ROWS_PER_KIND = 200
+_COLUMNS = ("iteration", "kind", "action", "message")
 
 
 def incident_rows(incidents: list[Incident]) -> list[dict[str, Any]]:
@@ -40,5 +41,5 @@ def _groups(alike: list[Incident]) -> list[list[Incident]]:
 
 
 def _message(incident: Incident) -> str:
-    details = {k: v for k, v in incident.items() if k not in ("iteration", "kind", "action")}
-    return str(details.get("message") or ", ".join(f"{k} {v}" for k, v in details.items()))
+    details = (f"{key} {value}" for key, value in incident.items() if key not in _COLUMNS)
+    return str(incident.get("message") or ", ".join(details))

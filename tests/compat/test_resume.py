@@ -1,13 +1,14 @@
 """Detectron2's own scripts under the runner, stopped and resumed."""
 
 import json
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.detectron2_project import assert_same_weights, needs_scripts
+from tests.detectron2_project import ScriptRun, assert_same_weights, needs_scripts
 
 pytestmark = [pytest.mark.detectron2, needs_scripts]
 
@@ -46,3 +47,17 @@ def test_one_rank_resumes_to_the_same_bits_without_a_seed(new_script_run, tmp_pa
     resumed.run("--resume", "SEED", -1, runner=runner)
     assert resumed.starts() == [0, 4]
     assert_same_weights(resumed, unbroken)
+
+
+@pytest.mark.slow
+def test_a_truncated_image_is_replaced_in_training(project, tmp_path):
+    broken = shutil.copytree(project, tmp_path / "project")
+    image = broken / "coco/val2017/4.png"
+    image.write_bytes(image.read_bytes()[:200])
+    run, words = ScriptRun(broken, tmp_path / "run"), ("DATASETS.TEST", "()")
+    assert "RECOVERY.BAD_SAMPLES" in run.run("--num-gpus", 2, *words, expect=1).output
+    words += ("RECOVERY.BAD_SAMPLES", 1)
+    run.run("--num-gpus", 2, "--resume", *words)
+    (incident,) = map(json.loads, (run.folder / "incidents.json").read_text().splitlines())
+    assert (incident["sample"], incident["file"]) == (3, str(image))
+    assert "cannot be used" in run.run(*words, runner=["--keep-loader"], expect=2).output

@@ -23,6 +23,7 @@ from engine.parallel import unwrap_model
 from engine.recovery import Recovery
 from engine.utils import InputError, seed_all_rng
 from engine.utils.errors import OutageError
+from tests.runs import assert_same_bits, fault
 
 SIZE, BAD = 24, (3, 4, 17)
 
@@ -130,14 +131,13 @@ def test_past_the_limit_the_run_is_saved_and_a_higher_one_resumes_exactly(kind, 
 
     unbroken = build(loader)
     _, expected = train(unbroken)
-    for limit, words in (0, "resume with RECOVERY.BAD_SAMPLES"), (2, "than the 2 that RECOVERY"):
+    for limit, words in (0, "RECOVERY.BAD_SAMPLES 10 would"), (2, "than the 2 that RECOVERY"):
         with pytest.raises(ValueError) as caught:
             train(build(loader, limit, tmp_path))
         assert words in " ".join(caught.value.__notes__)
     resumed = build(loader, 3, tmp_path)
     assert resumed.finished_iter == expected[2]["iteration"] - 1
-    without_count = [line | {"message": ""} for line in expected]
-    assert [line | {"message": ""} for line in train(resumed)[1]] == without_count
+    assert train(resumed)[1] == expected
     weights = resumed.model.state_dict(), unbroken.model.state_dict()
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
@@ -173,6 +173,36 @@ def test_two_ranks_take_the_decisions_of_one(run_ranks, tmp_path):
         assert list(map(sorted, both.tolist())) == list(map(sorted, seen.view(12, 4, 4).tolist()))
     assert first[1:] == ("OtherRankFailed", 1, after_limit)
     assert second[1:] == ("ValueError", 1, after_limit)
+
+
+@pytest.mark.slow
+def test_a_job_that_is_stopped_by_the_limit_and_killed_ends_like_an_unbroken_one(run, tmp_path):
+    words = ("--resume", "DATASETS.TRAIN", "corrupt", "DATALOADER.NUM_WORKERS", 1)
+    limit = "RECOVERY.BAD_SAMPLES"
+    unbroken = type(run)(tmp_path / "unbroken").train(*words, limit, 5, ranks=2)
+    assert unbroken.output.count("failed to load") == 5
+    assert limit in run.train(*words, ranks=2, expect=2).output
+    assert "than the 4 that" in run.train(*words, limit, 4, ranks=2, expect=2).output
+    run.train(*words, limit, 5, *fault("SIGKILL", 17), ranks=2, expect=1)
+    assert_same_bits(run.train(*words, limit, 5, ranks=2), unbroken)
+    incidents = [(each.folder / "incidents.json").read_text() for each in (run, unbroken)]
+    assert incidents[0] == incidents[1]
+
+
+def test_a_sample_that_loads_at_the_second_try_is_kept():
+    flaky = Samples(type("Once", (list,), {"__contains__": lambda own, _: own and own.pop()})([1]))
+    seen, incidents = train(build(lambda: own_loader(flaky)))
+    assert torch.equal(seen, train(build(lambda: own_loader(Samples(()))))[0]) and not incidents
+
+
+def test_each_shard_has_its_own_bad_samples(run_ranks):
+    def on_shards():
+        shard = Samples([3])
+        shard.is_shard = True
+        return train(build(lambda: own_loader(shard)))[1]
+
+    incidents, _ = run_ranks(on_shards, 2)
+    assert [(line["shard"], line["sample"]) for line in incidents] == [(0, 3), (1, 3)]
 
 
 def test_a_substitute_does_not_depend_on_which_other_samples_are_bad():

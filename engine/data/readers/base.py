@@ -59,8 +59,9 @@ class Reader:
     def why_no_replacement(self) -> str | None:
         """Return why samples that fail to load cannot be replaced, and the cure."""
         return (
-            f"The training loader, a {type(self.loader).__name__}, does not read samples by their "
-            "indices as a plain DataLoader does. Train on a map-style data set"
+            f"The training loader ({type(self.loader).__name__}) hides its samples' indices, as a "
+            "generator, a wrapper or an iterable data set does. Use a plain DataLoader on a "
+            "map-style data set"
         )
 
     def setup(self) -> dict[str, Any]:

@@ -210,3 +210,13 @@ def test_a_trainer_reads_each_annotation_file_once(write_shapes, tiny_cfg, tmp_p
     monkeypatch.setattr("builtins.open", counting_open)
     DefaultTrainer(cfg).train()
     assert [opened.count(file) for file in files] == [1, 1]
+
+
+def test_a_truncated_image_is_replaced_and_named(tmp_path, write_shapes, tiny_cfg):
+    cfg = tiny_cfg("DATASETS.TRAIN", [write_shapes(tmp_path / "train", 4)], "SOLVER.MAX_ITER", 2)
+    cfg.merge_from_list(["RECOVERY.BAD_SAMPLES", 1, "OUTPUT_DIR", str(tmp_path / "run")])
+    path = training_records(cfg)[2]["file_name"]
+    os.truncate(path, 200)
+    train(cfg)
+    incident = json.loads((tmp_path / "run/incidents.json").read_text())
+    assert (incident["sample"], incident["file"]) == (2, path)
