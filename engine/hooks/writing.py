@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 
 from engine.events import CommonMetricPrinter, EventWriter
+from engine.events.writers import ScalarWriter
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.utils import InputError
 from engine.utils.errors import tolerate_errors
@@ -28,6 +29,9 @@ class PeriodicWriter(HookBase):
             self._writers = [w for w in self._writers if isinstance(w, CommonMetricPrinter)]
         self._ready = False
         self._every_step = [w for w in self._writers if hasattr(w, "after_step")]
+        for writer in self._writers:
+            if isinstance(writer, ScalarWriter):
+                writer.period = period
 
     def set_length(self, max_iter: int) -> None:
         """Tell the console's writer that the run has another length than it was built for."""
@@ -38,6 +42,7 @@ class PeriodicWriter(HookBase):
     def before_train(self) -> None:
         if self.trainer.resumed:
             self._rewind(self.trainer.start_iter)
+        self.trainer.storage.keep_history("total_loss", self._period)
         self._ready = True
 
     def after_rollback(self) -> None:

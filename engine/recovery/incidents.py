@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+from collections.abc import Callable
 from typing import Any
 
 from engine import comm
@@ -20,15 +21,21 @@ Incident = dict[str, Any]
 
 
 class Incidents:
-    """Every rank keeps the same list, and checkpoints hold it. Rank 0 logs and writes it."""
+    """Every rank keeps the same list, and checkpoints hold it. Rank 0 logs and writes it.
+
+    Attributes:
+        add_pending: adds the incidents that are still on the device, so that all are in order.
+    """
 
     def __init__(self, output_dir: str) -> None:
         self.records: list[Incident] = []
+        self.add_pending: Callable[[], None] = lambda: None
         writes = output_dir and comm.is_main_process()
         self._file = OutputFile.at(os.path.join(output_dir, INCIDENTS_FILE)) if writes else None
 
     def add(self, iteration: int, kind: str, action: str, message: str, **details: Any) -> None:
         """Record an incident, and log `message` unless the run stops with an error of its own."""
+        self.add_pending()
         # JSON has no NaN or infinity, and `float` reads their names.
         details = {k: str(v) if _is_non_finite(v) else v for k, v in details.items()}
         record = {"iteration": iteration, "kind": kind, "action": action, **details}
@@ -56,6 +63,7 @@ class Incidents:
                     write_text(self._file.path, "")
 
     def state_dict(self) -> dict[str, Any]:
+        self.add_pending()
         return {"records": list(self.records)} if self.records else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

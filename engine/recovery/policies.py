@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from engine.data.feed import Feed
 from engine.loop.step_recovery import StepRecovery
 from engine.parallel.objective import Losses, Objective
 from engine.protocols import Stateful
@@ -12,6 +13,7 @@ from engine.utils import InputError
 from engine.utils.errors import NonFiniteError, RunError
 from engine.utils.notes import add_note
 
+from .bad_samples import BadSamples, suggest_key
 from .explain.command import explain_command
 from .incidents import Incidents
 from .out_of_memory import Splitting
@@ -56,20 +58,38 @@ class Recovery(StepRecovery):
             self._rollback = Rollback(incidents, rollbacks, margin=max_skips)
         if out_of_memory == "split":
             self._splitting = Splitting(incidents)
+        self._bad_samples = BadSamples(incidents, bad_samples) if bad_samples else None
         self._trainer: Any = None
         self._is_bypassed = False
 
+    def watch(self, feed: Feed) -> None:
+        if self._bad_samples:
+            self._bad_samples.watch(feed)
+
     def start(self, trainer: Any) -> None:
         self._trainer = trainer
-        policies = [each for each in (self._skipping, self._rollback, self._splitting) if each]
-        self._is_bypassed = bool(policies)
+        self._is_bypassed = bool(self._skipping or self._splitting)
+        asked = self._skipping, self._bad_samples, self._rollback, self._splitting
+        policies = [policy for policy in asked if policy]
         self.incidents.rewrite_file(create=bool(policies))
         for policy in policies:
             policy.start(trainer)
+        if not self._bad_samples:
+            trainer._step_context.loading.on_error = lambda error: suggest_key(trainer, error)
 
     def before_step(self) -> None:
         if self._skipping:
             self._skipping.before_step()
+        if self._bad_samples:
+            self._bad_samples.before_step()
+
+    def after_load(self) -> None:
+        if self._bad_samples:
+            self._bad_samples.after_load()
+
+    def share_bad_samples(self) -> None:
+        if self._bad_samples:
+            self._bad_samples.share()
 
     def compute_gradients(self, trainer: Any, micro_batches: list[Any]) -> Losses:
         self._is_bypassed = False
@@ -85,6 +105,8 @@ class Recovery(StepRecovery):
     def end_step(self, reads_device: bool) -> bool:
         if self._is_bypassed:
             self._refuse_own_step()
+        if self._bad_samples:
+            self._bad_samples.end_step()
         skipping, rollback = self._skipping, self._rollback
         if not skipping:
             return True
@@ -132,7 +154,6 @@ class Recovery(StepRecovery):
             _advise(error, iteration, "RECOVERY.NON_FINITE skip would leave out such a step")
 
     def _parts(self) -> dict[str, Stateful]:
-        """The incidents come last, since saving another part may add to them."""
         parts = {
             "skipping": self._skipping,
             "rollback": self._rollback,

@@ -58,6 +58,7 @@ class Skipping:
         self._trained: dict[str, int] = {}
         self._unread: list[tuple[int, str, torch.Tensor]] = []
         self._skipped: torch.Tensor | None = None
+        incidents.add_pending = self.read
 
     def start(self, trainer: Any) -> None:
         self._trainer, self._buffers = trainer, BufferCopy(trainer.model)
