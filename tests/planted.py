@@ -11,7 +11,7 @@ from engine.modeling import META_ARCH_REGISTRY
 from engine.parallel import unwrap_model
 from engine.tasks.classification.model import ImageClassifier
 
-NAN, UNREADABLE, HUGE = [700], [31, 1002], [415]
+NAN, UNREADABLE, HUGE = [700], [31, 1002], [416]
 
 
 def incidents_of(run):

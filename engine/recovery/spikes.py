@@ -25,17 +25,18 @@ class RecentValues:
     def check(self, values: torch.Tensor, sigmas: float) -> torch.Tensor:
         """Return whether one of the two `values` is over `sigmas` deviations above its median.
 
-        Otherwise they are added. In the first steps a spike is too, since it may be the usual size.
+        Otherwise they are added, if they are finite.
         """
         rows = self._rows.to(values.device)
         ordered, count = rows.sort(0).values, rows[:, 0].isfinite().sum()  # NaN sorts last
         last = (count - 1).clamp(min=0)
         median, high = ordered.index_select(0, torch.stack([last // 2, last * 9 // 10]))
-        is_early, size = count < _MIN_STEPS, median.abs()
+        size = median.abs()
         measured = ((high - median) / _NORMAL_90TH_PERCENTILE).maximum(size * _MIN_DEVIATION)
-        deviation = torch.where(is_early, size * _EARLY_DEVIATION, measured)
+        guessed = size.clamp(min=1) * _EARLY_DEVIATION  # a first loss or norm may be nearly 0
+        deviation = torch.where(count < _MIN_STEPS, guessed, measured)
         is_spike = (values > median + sigmas * deviation).any()
-        is_added = values.isfinite().all() & (is_early | ~is_spike)
+        is_added = values.isfinite().all() & ~is_spike
         self._rows = torch.where(is_added, torch.cat([rows[1:], values[None]]), rows)
         return is_spike
 

@@ -148,10 +148,10 @@ def test_spikes_are_found_in_falling_noisy_values_and_nothing_else_is(seed):
     assert found == spikes
 
 
-def test_a_first_loss_of_nearly_zero_does_not_make_all_later_ones_spikes():
+def test_a_first_loss_of_nearly_zero_makes_no_later_one_a_spike():
     recent = RecentValues()
     found = [bool(recent.check(torch.tensor([each, each]), 8)) for each in [1e-9] + [1.0] * 30]
-    assert not any(found[3:])
+    assert not any(found)
 
 
 def test_an_own_step_that_would_skip_nothing_is_refused():
