@@ -159,9 +159,7 @@ class Feed:
             if self._report and self.replaced:
                 self._report(self.replaced.bad_samples)
             if self.taken_indices is not None:
-                self.taken_indices.append(
-                    self.replaced.indices if self.replaced else self._latest_indices()
-                )
+                self.taken_indices.append(self._latest_indices())
             return batch
 
     def _latest_indices(self) -> list[Any]:

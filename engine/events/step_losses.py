@@ -43,7 +43,7 @@ class StepLosses:
     all ranks.
 
     Attributes:
-        requires_finite: False lets a NaN pass, since its step is skipped.
+        requires_finite: False leaves out the losses of a step with a NaN, which is skipped.
     """
 
     def __init__(self, history: Callable[[str], History]) -> None:
@@ -115,7 +115,10 @@ class StepLosses:
 
     def _record(self, steps: list[_Step]) -> None:
         for step in steps:
-            for name, value in _entries(step).items():
+            entries = _entries(step)
+            if not (self.requires_finite or math.isfinite(entries["total_loss"] or 0)):
+                entries = {"data_time": step.data_time}
+            for name, value in entries.items():
                 if value is not None:
                     self._history(name).update(value, step.iteration)
 
@@ -128,10 +131,9 @@ def _read(scalars: list[torch.Tensor]) -> Iterator[float]:
 
 
 def _entries(step: _Step) -> dict[str, float | None]:
-    """Return what is recorded for `step`, by name. It has no losses if its total is not finite."""
+    """Return what is recorded for `step`, by name."""
     entries: dict[str, float | None] = {_metric_name(k): v for k, v in step.losses.items()}
-    if not math.isfinite(entries.setdefault("total_loss", sum(step.losses.values())) or 0):
-        entries.clear()
+    entries.setdefault("total_loss", sum(step.losses.values()))
     entries["data_time"] = step.data_time
     return entries
 

@@ -1,6 +1,7 @@
 """The base classes of writers, and the JSON writer."""
 
 import json
+import math
 from collections import defaultdict
 from contextlib import suppress
 
@@ -52,7 +53,8 @@ class ScalarWriter(EventWriter):
         if "total_loss" in latest:
             newest = latest["total_loss"][1]
             window = max(self._window_size, self.period, newest - self._last_written)
-            largest = max(storage.history("total_loss").recent(window))
+            recent = storage.history("total_loss").recent(window)
+            largest = max(filter(math.isfinite, recent), default=recent[0])
             latest.setdefault("total_loss_max", (largest, newest))
         for name, (value, iteration) in latest.items():
             if iteration > self._last_written:

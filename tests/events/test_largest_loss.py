@@ -45,10 +45,11 @@ def test_no_loss_falls_between_windows_and_a_resume_writes_the_same_lines(tmp_pa
     assert {at: lines(tmp_path / "resumed.json")[at] for at in unbroken} == unbroken
 
 
-def test_steps_that_are_not_finite_are_left_out_of_every_statistic(tmp_path):
+def test_skipped_steps_that_are_not_finite_are_left_out_of_every_statistic(tmp_path):
     losses = [3.0, math.nan, 1.0, math.inf, 8.0, -math.inf, math.nan, math.nan, 2.0]
     writer = JSONWriter(tmp_path / "m.json")
     with EventStorage() as storage:
+        storage.losses.requires_finite = False
         for loss in losses:
             terms = {"loss_a": torch.tensor(loss), "loss_b": torch.tensor(0.0)}
             storage.losses.add(storage.iter, terms, 0.0)
@@ -60,3 +61,9 @@ def test_steps_that_are_not_finite_are_left_out_of_every_statistic(tmp_path):
     medians = {written[8][name] for name in ("total_loss", "loss_a", "accuracy")}
     assert medians == {statistics.median(finite)} and written[8]["total_loss_max"] == 8
     assert storage.history("total_loss").global_avg() == statistics.mean(finite)
+
+
+def test_without_skipping_a_hook_can_read_a_nan():
+    storage = EventStorage()
+    storage.losses.add(0, {"loss": torch.tensor(math.nan)})
+    assert math.isnan(storage.history("total_loss").latest())

@@ -14,7 +14,7 @@ from ..vision.config import flip_axes
 from ..vision.model import choose_classes
 from ..vision.names import class_labels, distinct_classes, first_few
 from .arrays import AugmentedArrays, ImageArrays
-from .catalog import ImageFolder, class_names
+from .catalog import class_names
 from .transforms import CenterCrop, RandomCrop
 
 
@@ -22,7 +22,6 @@ class _Transformed(Dataset):
     def __init__(self, name: str, pairs: Any, labels: list[int], transform: Callable) -> None:
         self.name, self.pairs, self.labels, self.transform = name, pairs, labels, transform
         self.is_shard = is_shard(pairs)
-        self.files = pairs.samples if isinstance(pairs, ImageFolder) else ()  # errors name them
 
     def __len__(self) -> int:
         return len(self.pairs)
