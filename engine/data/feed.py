@@ -159,9 +159,9 @@ class Feed:
             if self._report and self.replaced:
                 self._report(self.replaced.bad_samples)
             if self.taken_indices is not None:
-                self.taken_indices.append(
-                    self.replaced.indices if self.replaced else self._latest_indices()
-                )
+                indices = self.replaced.indices if self.replaced else self._latest_indices()
+                plain = [each.tolist() if hasattr(each, "tolist") else each for each in indices]
+                self.taken_indices.append(plain)
             return batch
 
     def _latest_indices(self) -> list[Any]:
@@ -311,8 +311,8 @@ class EpochFeed(Feed):
     def _latest_indices(self) -> list[Any]:
         if self._indices is None:
             return []
-        indices = self._indices if isinstance(self._indices, Iterable) else [self._indices]
-        return [each.tolist() if hasattr(each, "tolist") else each for each in indices]
+        is_batch = self._share.loader.batch_sampler is not None or isinstance(self._indices, list)
+        return list(self._indices) if is_batch else [self._indices]
 
     def _advance(self, take: Callable[[], Any]) -> Any:
         for _ in range(2):  # the rest of this pass, then a new one

@@ -110,7 +110,7 @@ class Probes:
 
     def gradients(self) -> dict[str, torch.Tensor]:
         """Return those of the current objective, by the names of their parameters."""
-        names = {p: name for name, p in reversed(named_parameters(self.model).items())}
+        names: dict[Any, str] = {p: n for n, p in reversed(named_parameters(self.model).items())}
         trained = parameters_of(self.trainer.objective.optimizer)
         return {names[p]: p.grad for p in trained if p in names and p.grad is not None}
 
