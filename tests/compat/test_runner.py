@@ -36,6 +36,13 @@ class Fault(HookBase):
             time.sleep(999) if fault == "hang" else os._exit(3)
 
 
+class Damage(HookBase):
+    def after_step(self):
+        if os.environ.get("DAMAGE") and self.trainer.iter == 7:
+            del os.environ["DAMAGE"]
+            next(self.trainer.model.parameters()).data.mul_(1e30)
+
+
 class Trainer(DefaultTrainer):
     @classmethod
     def build_model(cls, cfg):
@@ -64,7 +71,7 @@ def main(args):
         assert torch.distributed.get_world_size(comm._LOCAL_PROCESS_GROUP) == args.num_gpus
         assert comm.get_local_rank() == comm.get_rank()
     trainer = Trainer(cfg)
-    trainer.register_hooks([Fault()])
+    trainer.register_hooks([Fault(), Damage()])
     trainer.resume_or_load(args.resume)
     trainer.train()
 
@@ -138,6 +145,17 @@ def test_explain_replays_the_script_and_adds_only_its_file(run_project, tmp_path
     found = json.loads(after.pop("explain_7.json"))
     assert after == before and {*found["samples"]} < {*range(9)} and found["samples"]
     assert found["replay"]["first_iteration"] == 6 and found["replay"]["same_loss"]
+
+
+@pytest.mark.detectron2
+def test_a_script_skips_bad_steps_and_rolls_back(run_project, tmp_path):
+    words = ["RECOVERY.NON_FINITE", "skip", "RECOVERY.MAX_SKIPS", 2, "RECOVERY.ROLLBACKS", 1]
+    run_project("--num-gpus", 2, *words, "RECOVERY.OUT_OF_MEMORY", "split", DAMAGE="1")
+    records = list(map(json.loads, (tmp_path / "output/incidents.json").read_text().splitlines()))
+    assert [record["iteration"] for record in records] == [8, 9, 9]
+    assert records[-1]["checkpoint"] == 5
+    weights = torch.load(tmp_path / "output/model_final.pth")["model"]
+    assert all(tensor.abs().max() < 10 for tensor in weights.values())
 
 
 @pytest.mark.detectron2
