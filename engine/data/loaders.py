@@ -111,8 +111,6 @@ class TrainLoader(BatchLoader):
 
     def latest_indices(self) -> list[int]:
         """Return those of the samples in the batch that was yielded last."""
-        if self.replaced:
-            return list(map(int, self.replaced.indices))
         first = self.position - self.stride + self._mesh.data_rank
         return self.sampler.indices(range(first, self.position, self._mesh.data_size)).tolist()
 
