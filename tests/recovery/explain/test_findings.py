@@ -3,6 +3,7 @@
 Unshuffled, sample i is in iteration i // 12, on rank i % ranks.
 """
 
+import itertools
 import json
 import math
 
@@ -28,9 +29,12 @@ def incidents(run):
     return [json.loads(line) for line in (run.folder / "incidents.json").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize(
-    "strategy", ["ddp", "fsdp", *(pytest.param(s, marks=slow) for s in ("zero", "pipeline"))]
+    ("strategy", "phase"),
+    [
+        pytest.param(*case, marks=() if case == ("fsdp", "backward") else slow)
+        for case in itertools.product(["ddp", "fsdp", "zero", "pipeline"], ["forward", "backward"])
+    ],
 )
 def test_it_names_the_planted_sample_and_layer(run, explain, strategy, phase):
     words = (*planting(**{phase: [77]}), "PARALLEL.STRATEGY", strategy)

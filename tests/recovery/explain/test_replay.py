@@ -66,6 +66,7 @@ def test_a_damaged_checkpoint_is_passed_over(run, explain):
     assert replay["first_iteration"] == 4 and replay["same_loss"]
 
 
+@pytest.mark.slow
 def test_it_says_if_the_loss_differs_or_is_unknown_and_what_has_changed(run, explain):
     run.train(*planting())
     found = explain(6, *planting(), "SOLVER.BASE_LR", 0.01, ranks=2)
