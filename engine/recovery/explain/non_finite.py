@@ -5,6 +5,8 @@ import math
 from collections import deque
 from typing import Any
 
+from engine import comm
+
 from .probes import Loss, MicroBatch, Probes
 from .tracing import Fault, is_finite, non_finite_modules, trace
 
@@ -30,7 +32,9 @@ def find_offenders(probes: Probes) -> dict[str, Any]:
     _, rank, fault = min(faults)
     notes = []
     if len(offenders) == samples > 1 and has_finite_data:
-        notes = ["Every sample of the step fails, so look at the model and its weights."]
+        notes = [
+            "Every sample of the step fails, so look at the model, its weights and the device."
+        ]
         return fault._asdict() | {"notes": notes}
     if not offenders:
         notes = ["The samples fail only in this combination, so none is named."]
@@ -69,10 +73,13 @@ def _first_fault(probes: Probes, batch: MicroBatch, good: list[int]) -> Fault:
     if good:
         usual = trace(probes.model, lambda: probes.run(batch, _keeping(good, good, batch.size)))
         faults = [fault for fault in faults if fault not in usual]
+    # All ranks had the same batch, so a rank is worth naming only if others had no fault.
+    is_local = 0 < len({fault.rank for fault in faults}) < comm.get_world_size()
+    rank = faults[0].rank if is_local else None
     if faults and faults[0].phase == "forward":
-        return faults[0]
+        return faults[0]._replace(rank=rank)
     if not math.isfinite(probes.run(batch).mean):
         return Fault("forward", None)
     # The root's own code, such as its loss, is less help than the first layer that it reaches.
     module = next((fault.module for fault in faults if fault.module), "" if faults else None)
-    return Fault("backward", module, faults[0].operation if faults else None)
+    return Fault("backward", module, faults[0].operation if faults else None, rank)

@@ -117,7 +117,7 @@ class Replay:
             if not failed:
                 return layers | find_largest_samples(probes)
             if found := find_offenders(probes):
-                return {"rank": rank} | found
+                return found
             if self._has_scaler and not ranks:
                 note = "The loss scale made the gradient overflow. The scaler skips such a step."
                 return layers | find_largest_samples(probes) | {"notes": [note]}

@@ -43,7 +43,7 @@ class ReplayRun(Run):
         run.own_config = own_config
         self._saved_config, self._job_cfg = run.saved_config(), cfg
         self._replay: Replay | None = None
-        super().__init__(_temporary_folder(self._folder, original.checkpoint))
+        super().__init__(_temporary_folder(original.checkpoint))
         register_run(self.path, self)
 
         # The run's first launch may have moved its initial weights away, with the run before it.
@@ -58,6 +58,13 @@ class ReplayRun(Run):
 
     def saved_config(self) -> dict[str, Any]:
         return self._saved_config
+
+    def start(self, resumed_at: int | None) -> None:
+        """Also copy the sizes that the run was restarted with, after it ran out of memory."""
+        super().start(resumed_at)
+        requests = os.path.join(self._folder, REQUESTS_FILE)
+        if comm.get_local_rank() == 0 and PathManager.isfile(requests):
+            write_text(os.path.join(self.path, REQUESTS_FILE), read_text(requests))
 
     def on_train(self, trainer: Any) -> None:
         if self._iteration >= trainer.max_iter > 0:
@@ -93,17 +100,14 @@ class ReplayRun(Run):
         return notes
 
 
-def _temporary_folder(original: str, checkpoint: str) -> str:
+def _temporary_folder(checkpoint: str) -> str:
     """Create a run folder, at the same path on every machine, with a link to `checkpoint`."""
     created = tempfile.mkdtemp(prefix="hookline-explain-") if comm.is_main_process() else ""
     folder = comm.broadcast(created)
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     os.makedirs(folder, mode=0o700, exist_ok=True)
-    if comm.get_local_rank() == 0:
-        if name := os.path.basename(checkpoint):
-            os.symlink(os.path.abspath(Source(checkpoint).local_path()), os.path.join(folder, name))
-            write_text(os.path.join(folder, POINTER), name)
-        if PathManager.isfile(requests := os.path.join(original, REQUESTS_FILE)):
-            write_text(os.path.join(folder, REQUESTS_FILE), read_text(requests))
+    if comm.get_local_rank() == 0 and (name := os.path.basename(checkpoint)):
+        os.symlink(os.path.abspath(Source(checkpoint).local_path()), os.path.join(folder, name))
+        write_text(os.path.join(folder, POINTER), name)
     comm.synchronize()
     return folder

@@ -24,6 +24,7 @@ class Fault(NamedTuple):
     phase: str
     module: str | None
     operation: str | None = None
+    rank: int | None = None
 
 
 def largest_value(data: Any) -> float:
@@ -55,7 +56,7 @@ def trace(
     with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
         tracer = _Tracer(model, hooks, allows_masks)
         passes()
-    by_rank = comm.all_gather(tracer.faults)
+    by_rank = comm.all_gather([fault._replace(rank=comm.get_rank()) for fault in tracer.faults])
     # A pipeline's forward pass goes up the ranks, and its backward pass down.
     forward = [fault for own in by_rank for fault in own if fault.phase == "forward"]
     return forward + [fault for own in by_rank[::-1] for fault in own if fault.phase == "backward"]

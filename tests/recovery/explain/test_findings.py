@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from engine import SimpleTrainer, default_setup, load_config
 from engine.data import TrainingSampler
+from tests import planted as by_iteration
 from tests.recovery.explain.planted import network, planting, samples
 from tests.runs import CUDA, fault
 
@@ -142,6 +143,18 @@ def test_weights_that_a_hook_spoils_blame_no_sample(run, explain):
     words = (*planting(), "HOOKS", "[{NAME: SpoilWeights, at: 5}]")
     run.train(*words, expect=1)
     assert summary(explain(6, *words)) == (5, None, [], "layers.3", "update")
+
+
+@slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_fault_of_one_rank_in_a_split_step_names_the_rank_and_no_sample(run, explain, strategy):
+    memory = by_iteration.plant("memory", 3, 4, rank=1, fits=3)
+    nan = by_iteration.plant("nan", 4, phase="backward", rank=1, layer=1)
+    words = (*by_iteration.planting(memory, nan), *SKIP, "RECOVERY.OUT_OF_MEMORY", "split")
+    words += ("PARALLEL.STRATEGY", strategy, "SOLVER.IMS_PER_BATCH", 8, "SOLVER.MAX_ITER", 6)
+    run.train(*words, ranks=2)
+    found = explain(4, *words, ranks=2)
+    assert summary(found) == (4, 1, [], "layers.4", "backward") and found["replay"]["same_loss"]
 
 
 def test_a_fault_that_does_not_recur_blames_no_sample(run, explain, tmp_path):
