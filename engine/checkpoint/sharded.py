@@ -33,6 +33,7 @@ from engine.utils.file_io import (
     report_write_errors,
     sync_folder,
 )
+from engine.utils.machines import world_sizes
 
 from .archive import DamagedError, verify_checksum, write_archive
 
@@ -43,7 +44,9 @@ T = TypeVar("T")
 
 def create_partial_folder(path: str) -> str | None:
     """Create a hidden folder beside `path` for all ranks. Return None if they share no disk."""
-    if is_remote(path):
+    # A machine that is missing from the job may not see the disk of the only one that is left.
+    world = comm.get_world_size()
+    if is_remote(path) or (world < max(world_sizes()) and world == comm.get_local_size()):
         return None
     parent, name = os.path.split(path)
     partial = os.path.join(parent, f".{name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")

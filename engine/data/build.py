@@ -1,6 +1,7 @@
 """Builds loaders from the `DATASETS` and `DATALOADER` sections of a config."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from engine.launcher.cores import cores_per_rank
 from engine.mesh import current_mesh
 from engine.protocols import HasCollate, implements
 from engine.utils import InputError, preserved_random_state
+from engine.utils.errors import first_few
+from engine.utils.machines import world_sizes
 
 from .catalog import DatasetCatalog
 from .datasets import DatasetFromList
@@ -119,16 +122,21 @@ def use_model_collate(loader: Any, model: object) -> None:
 def micro_batch_size(cfg: CfgNode) -> int:
     """Return the number of samples in one forward pass of one rank."""
     total, steps = cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.ACCUMULATE_STEPS
-    ranks = current_mesh().data_size
-    size, rest = divmod(total, ranks * steps)
-    if rest:
+    allowed = [size // current_mesh().model_size for size in world_sizes()]
+    if unfit := [ranks for ranks in allowed if total % (ranks * steps)]:
+        ranks, unit = unfit[-1], math.lcm(*allowed) * steps
         sharers = f"{ranks} ranks" if ranks > 1 else "1 rank"
         sharers += f" with {steps} accumulation steps" if steps > 1 else ""
-        nearest = " or ".join(str(n * ranks * steps) for n in (size, size + 1) if n)
+        nearest = " or ".join(str(n * unit) for n in (total // unit, total // unit + 1) if n)
+        if len(allowed) > 1:
+            nearest += " after scaling" * bool(cfg.SOLVER.REFERENCE_WORLD_SIZE)
+            nearest += (
+                f", or raise --min-machines, which allows {first_few(map(str, allowed))} ranks"
+            )
         raise InputError(
             f"SOLVER.IMS_PER_BATCH is {total}, which {sharers} cannot share equally. Use {nearest}."
         )
-    return size
+    return total // (current_mesh().data_size * steps)
 
 
 def _fetcher(names: Any, dataset: Any, mapper: Any, collate_fn: Any, training: bool) -> Fetcher:

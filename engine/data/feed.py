@@ -14,6 +14,7 @@ from engine import comm
 from engine.mesh import Mesh
 from engine.protocols import HasEpochSize, SetsEpoch, Stateful, implements
 from engine.utils import InputError, to_device
+from engine.utils.machines import world_sizes
 from engine.utils.random_state import preserved_cpu_generators, snapshot_generators
 
 from .duplicates import BATCHES_TO_COMPARE, FirstBatches, warn_of_identical_ranks
@@ -24,6 +25,7 @@ from .readers.indexed import IndexedReader, is_indexed
 from .readers.stateful import DatasetStateReader, StatefulReader
 from .readers.stateful_loader import StatefulLoader, has_state
 from .readers.winding import WindingReader
+from .samplers import ShardSampler
 from .workers import is_standard
 
 logger = logging.getLogger(__name__)
@@ -113,6 +115,15 @@ class Feed:
         """Start the loader, and warn if no resume can be exact. All ranks must call this."""
         for reason in dict.fromkeys(filter(None, comm.all_gather(self._start()))):
             logger.warning("A resume of this run is not exact. %s", reason)
+        if len(world_sizes()) > 1 and self._depends_on_ranks():
+            logger.warning(
+                "This loader's samples depend on the number of ranks, so when a machine leaves or "
+                "joins, the steps get other samples and may get another batch size. To keep both, "
+                "use build_train_loader, with a map-style data set that is the same on all ranks."
+            )
+
+    def _depends_on_ranks(self) -> bool:
+        return True
 
     def _start(self) -> str | None:
         """Return why a resume cannot be exact, if that is known."""
@@ -169,6 +180,9 @@ class StreamFeed(Feed):
     @property
     def epoch(self) -> int:
         return self._stream.position // self._stream.sampler.epoch_size
+
+    def _depends_on_ranks(self) -> bool:
+        return isinstance(self._stream.sampler, ShardSampler)
 
     def _load(self) -> Any:
         if self._iterator is None:

@@ -56,6 +56,7 @@ def default_argument_parser(epilog: str | None = None) -> argparse.ArgumentParse
     add("--eval-only", action="store_true", help="evaluate MODEL.WEIGHTS without training")
     add("--num-gpus", type=int, default=1, metavar="N", help="GPUs, or CPU ranks, per machine")
     add("--num-machines", type=int, default=1, metavar="M", help="number of machines in the job")
+    add("--min-machines", type=int, metavar="L", help="go on with as few as L of the machines")
     add("--machine-rank", type=int, default=0, metavar="R", help="index of this machine, from 0")
     add("--dist-url", default="auto", metavar="URL", help="tcp://HOST:PORT of machine 0")
     add("--max-restarts", type=int, default=0, metavar="K", help="restarts after a crash or hang")

@@ -18,6 +18,7 @@ from engine.utils import InputError, seed_all_rng, setup_logger
 from engine.utils.current_run import set_current_run
 from engine.utils.devices import select_device
 from engine.utils.logger import drop_log_files
+from engine.utils.machines import world_sizes
 from engine.utils.random_state import new_seed
 
 from .rank_agreement import check_configs
@@ -95,7 +96,7 @@ def _fill_in_launch_values(cfg: CfgNode, first_launch: dict[str, Any], default_s
         cfg.SEED = seed if seed >= 0 else comm.broadcast(default_seed)
     if cfg.SOLVER.REFERENCE_WORLD_SIZE and not cfg.SOLVER.SCALE_TO_WORLD_SIZE:
         first_size = first_launch.get("SOLVER", {}).get("SCALE_TO_WORLD_SIZE")
-        cfg.SOLVER.SCALE_TO_WORLD_SIZE = first_size or comm.get_world_size()
+        cfg.SOLVER.SCALE_TO_WORLD_SIZE = first_size or max(world_sizes())
     if frozen:
         cfg.freeze()
 

@@ -48,6 +48,7 @@ from engine.utils import InputError, preserved_random_state, to_device
 from engine.utils.current_run import announce_write
 from engine.utils.devices import device_of
 from engine.utils.logger import ensure_logger
+from engine.utils.machines import world_sizes
 
 from . import build
 from .config_changes import config_state, review_changes
@@ -81,7 +82,7 @@ class DefaultTrainer(OuterTrainer):
         import_user_modules(cfg.IMPORTS)
         check_configs(cfg)
         set_timeouts(usual=cfg.WATCHDOG.TIMEOUT, scoring=cfg.WATCHDOG.SCORING_TIMEOUT)
-        scaled_to = cfg.SOLVER.SCALE_TO_WORLD_SIZE or comm.get_world_size()
+        scaled_to = cfg.SOLVER.SCALE_TO_WORLD_SIZE or max(world_sizes())
         self._given_cfg = cfg
         self._config_state = config_state(cfg, scaled_to if cfg.SOLVER.REFERENCE_WORLD_SIZE else 0)
         cfg = self.auto_scale_workers(cfg, scaled_to)

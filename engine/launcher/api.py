@@ -34,6 +34,7 @@ def launch(
     timeout: timedelta = DEFAULT_TIMEOUT,
     *,
     max_restarts: int | None = None,
+    min_machines: int | None = None,
     device: str | None = None,
     devices_per_rank: int = 1,
     hang_timeouts: Timeouts | None = None,
@@ -51,6 +52,8 @@ def launch(
         timeout: how long a collective may wait.
         max_restarts: how often to start the ranks again after a crash, a kill or a hang. By default
             it is taken from `args[0]`, if that came from `default_argument_parser`.
+        min_machines: go on with as few as this many machines, always with machine 0, and take back
+            those that return. By default it is taken from `args[0]` too.
         device: `cuda`, `mps` or `cpu`; by default CUDA if it is available.
         devices_per_rank: how many of the GPUs each rank gets.
         hang_timeouts: the watchdog's, until `default_setup` or a trainer sets them.
@@ -66,6 +69,8 @@ def launch(
     """
     if max_restarts is None:
         max_restarts = getattr(args[0], "max_restarts", 0) if args else 0
+    if min_machines is None and args:
+        min_machines = getattr(args[0], "min_machines", None)
     if is_interactive():  # IPython would follow a job's failure with advice on how to quit
         warnings.filterwarnings("ignore", "To exit: use", UserWarning)
     job = Job(main_func, tuple(args), timeout, hang_timeouts or Timeouts())
@@ -79,9 +84,12 @@ def launch(
         if placement := torchrun_placement(device, devices_per_rank):
             if max_restarts:
                 raise InputError("Under torchrun, give --max-restarts to torchrun itself.")
+            if min_machines is not None:
+                raise InputError("Under torchrun, use its --nnodes MIN:MAX, not --min-machines.")
             return run_under_torchrun(job, placement)
         placement = plan_placement(
-            num_gpus_per_machine, num_machines, machine_rank, dist_url, device, devices_per_rank
+            *(num_gpus_per_machine, num_machines, machine_rank, dist_url),
+            *(device, devices_per_rank, min_machines),
         )
         if placement.launchers * placement.ranks > 1 or max_restarts:
             from .supervisor import supervise  # torch's elastic agent takes time to import

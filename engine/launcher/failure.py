@@ -5,7 +5,6 @@ import json
 import re
 import signal
 import sys
-import time
 import traceback
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from engine import comm
 from engine.utils import InputError
 from engine.utils.errors import EXIT_BAD_INPUT, EXIT_FAILED, RestartNeeded, RunError
+from engine.utils.machines import job_machines
 from engine.utils.notes import note_exhausted_resource, notes_of
 from engine.utils.signals import STOP_SIGNALS, Interrupted
 
@@ -101,6 +101,8 @@ def report_failure(store: dist.Store, failure: JobFailure) -> JobFailure:
             poll(lambda: reported_failure(store) is not None, 5)
             if first := reported_failure(store):
                 return first
+        if failure.is_interruption and store.check(["interruption"]):
+            failure = failure._replace(message=store.get("interruption").decode())
     except dist.DistError:  # machine 0 is gone, so each rank prints its own failure
         failure.show()
         return failure
@@ -110,15 +112,21 @@ def report_failure(store: dist.Store, failure: JobFailure) -> JobFailure:
     return failure
 
 
+def explain_interruption(store: dist.Store, message: str) -> None:
+    """Have `message` shown in place of the name of the signal that the launcher will send."""
+    store.set("interruption", message)
+
+
 def reported_failure(store: dist.Store) -> JobFailure | None:
     """Return the failure recorded in `store`, or None."""
     return JobFailure(*json.loads(store.get("failure"))) if store.check(["failure"]) else None
 
 
-def wait_if_peer_failure(error: BaseException) -> None:
+def wait_if_peer_failure(error: BaseException, store: dist.Store) -> None:
     """If `error` only means that another rank died, wait so that its failure is reported first."""
     if _is_peer_failure(error):
-        time.sleep(1)
+        with suppress(dist.DistError):  # machine 0 takes its time to declare another one lost
+            poll(lambda: reported_failure(store) is not None, 15 if job_machines() else 1)
 
 
 def _is_peer_failure(error: BaseException) -> bool:

@@ -23,6 +23,7 @@ class Placement:
         first_gpu: the GPU of this launcher's first rank.
         machine: equal for the launchers of one machine.
         url: the rendezvous URL; empty if there is only one launcher.
+        min_launchers: the fewest that the job goes on with; 0 without `--min-machines`.
     """
 
     ranks: int
@@ -33,6 +34,7 @@ class Placement:
     launchers: int = 1
     machine: int = 0
     url: str = ""
+    min_launchers: int = 0
 
     @property
     def uses_cuda(self) -> bool:
@@ -56,12 +58,15 @@ def plan_placement(
     url: str | None,
     device: str | None,
     devices_per_rank: int,
+    min_machines: int | None = None,
 ) -> Placement:
     """Return the placement for `launch`'s arguments and the enclosing `srun`, if there is one."""
     named, device = device, _device_kind(device)
     url = "" if url in (None, "auto") else str(url)
     if devices < -1:
         raise InputError(f"--num-gpus is {devices}. Use a positive number, or -1 for all GPUs.")
+    if min_machines is not None:
+        _check_min_machines(min_machines, machines, url)
     devices = max(torch.cuda.device_count() if devices == -1 else devices, 1)
     step = slurm.current_step() if machines == 1 or not url else None
     if step and step.has_task_per_gpu:
@@ -83,7 +88,8 @@ def plan_placement(
         where = (machine, machines, machine, url if machines > 1 else "")
     _check_device_per_rank(named, ranks * where[1])
     first_gpu = _first_gpu(named, index, devices)
-    return Placement(ranks, device, devices_per_rank, first_gpu, *where)
+    minimum = min_machines if min_machines and machines > 1 else 0
+    return Placement(ranks, device, devices_per_rank, first_gpu, *where, minimum)
 
 
 def torchrun_placement(device: str | None, devices_per_rank: int) -> Placement | None:
@@ -149,4 +155,17 @@ def _check_machines(machines: int, machine: int, url: str) -> None:
         raise InputError(
             "A job on several machines needs --dist-url tcp://HOST:PORT, with the address of "
             "machine 0 and a free port."
+        )
+
+
+def _check_min_machines(minimum: int, machines: int, url: str) -> None:
+    if not 1 <= minimum <= machines:
+        raise InputError(
+            f"--min-machines is {minimum} and --num-machines is {machines}. The first must be at "
+            "least 1 and at most the second."
+        )
+    if machines > 1 and (not url or url.startswith("file://")):
+        raise InputError(
+            "--min-machines needs --dist-url tcp://HOST:PORT, with the address of machine 0 and a "
+            "free port."
         )

@@ -119,7 +119,7 @@ def run_rank(
                 if end.code:
                     raise
     except BaseException as error:
-        wait_if_peer_failure(error)
+        wait_if_peer_failure(error, store)
         failure = report_failure(store, JobFailure.from_exception(error, place.rank))
         log_to_files_only(logging.ERROR, failure.message)
         return failure.code, None

@@ -2,6 +2,7 @@
 
 import functools
 import ipaddress
+import math
 import os
 import socket
 import sys
@@ -85,23 +86,40 @@ class StoreAddress:
         )
         return store, replace(self, port=port)
 
-    def connect(self) -> dist.Store:
-        """Connect to the store, waiting until machine 0 has started it."""
+    def connect(self, seconds_refused: float = math.inf) -> dist.Store:
+        """Connect to the store, waiting until machine 0 has started it.
+
+        Args:
+            seconds_refused: how long to wait while machine 0 answers that its port is closed.
+        """
         if self.file:
             return dist.FileStore(self.file)
-        wait_until(self._is_listening, lambda: f"machine 0 at {self.host}:{self.port}")
+        name, since = f"machine 0 at {self.host}:{self.port}", time.monotonic()
+
+        def is_listening() -> bool:
+            nonlocal since
+            if not isinstance(error := self._connection_error(), ConnectionRefusedError):
+                since = time.monotonic()
+            elif time.monotonic() - since > seconds_refused:
+                raise InputError(
+                    f"No job has run on {name} for {seconds_refused} s. Unless the job has ended, "
+                    "start it there, and run this command again."
+                )
+            return error is None
+
+        wait_until(is_listening, lambda: name)
         return dist.TCPStore(self.host, self.port, timeout=RENDEZVOUS_TIMEOUT)
 
-    def _is_listening(self) -> bool:
+    def _connection_error(self) -> OSError | None:
         try:
             socket.create_connection((self.host, self.port), timeout=5).close()
         except socket.gaierror as error:
             if error.errno != socket.EAI_AGAIN:
                 raise InputError(f"The host {self.host} in --dist-url does not resolve.") from None
-            return False
-        except OSError:
-            return False
-        return True
+            return error
+        except OSError as error:
+            return error
+        return None
 
 
 class TimedStore:
@@ -134,7 +152,7 @@ class TimedStore:
                 return result.result()
             waited += 1
             self._is_lost = 0 < self._seconds <= waited
-        raise dist.DistNetworkError(f"No answer for {self._seconds:g} s (WATCHDOG.TIMEOUT).")
+        raise dist.DistNetworkError(f"No answer for {self._seconds:g} s.")
 
 
 def wait_until(ready: Callable[[], bool], awaited: Callable[[], str]) -> None:

@@ -20,6 +20,7 @@ from engine.utils.signals import Interrupted, handle_stop_signals
 
 from . import slurm
 from .calls import remote_call
+from .elastic_membership import ElasticRendezvous
 from .failure import JobFailure, report_failure, reported_failure
 from .membership import Rendezvous, round_store
 from .output import caller_outputs
@@ -34,6 +35,7 @@ from .watchdog import Watchdog
 _GRACE_AFTER_FAILURE = 3
 _GRACE_AFTER_SIGNAL = 10
 _SECONDS_FOR_REQUEUE = 130
+_SECONDS_FOR_EXIT_BARRIER = 30  # all ranks have finished by then, so only a lost machine is late
 
 
 def supervise(job: Job, placement: Placement, max_restarts: int, import_main: bool) -> Any:
@@ -63,7 +65,8 @@ def _run(supervisor: "_Supervisor") -> None:
         slurm.requeue_after_time_limit(end.code)
         raise
     finally:
-        remove_launch_record(supervisor.rendezvous.history.job_id)
+        if not supervisor.rendezvous.has_left:  # or it needs the record when it returns
+            remove_launch_record(supervisor.rendezvous.history.job_id)
         for number, handler in previous.items():
             signal.signal(number, handler)
 
@@ -91,7 +94,11 @@ class _Supervisor(elastic.SimpleElasticAgent):
         self._starter = starter
         self._placement = placement
         self._max_restarts = max_restarts
-        self.rendezvous = Rendezvous(placement, job.hang_timeouts.of_store, max_restarts > 0)
+        self.rendezvous = (
+            ElasticRendezvous(placement)
+            if placement.min_launchers
+            else Rendezvous(placement, job.hang_timeouts.of_store, max_restarts > 0)
+        )
         self._processes: dict[int, BaseProcess] = {}
         self._signal = self._counted = 0
         self._finished = False
@@ -103,7 +110,7 @@ class _Supervisor(elastic.SimpleElasticAgent):
             max_restarts=sys.maxsize,  # `_restart_or_exit` decides
             monitor_interval=0.05 if placement.launchers == 1 else 0.25,
         )
-        super().__init__(spec)
+        super().__init__(spec, _SECONDS_FOR_EXIT_BARRIER)
 
     def on_signal(self, number: int, _frame: object) -> None:
         """Pass a stop signal on to the ranks. Without ranks, or at a second Ctrl-C, quit."""
@@ -121,33 +128,30 @@ class _Supervisor(elastic.SimpleElasticAgent):
             count = f" ({history.counted} of {self._max_restarts})"
             count *= history.counted > counted_before
             print(f"Restarting{count}.", file=sys.stderr, flush=True)
-        self._finished = False
+        self._finished, variables = False, rendezvous.variables()
         for worker in worker_group.workers:
             rank, size, index = worker.global_rank, worker.world_size, worker.local_rank
             place = RankPlace(rank, size, index, rendezvous.address)
             self._processes[rank] = self._starter.start(
                 _rank_main,
                 (self._job, self._placement, rendezvous.round, place),
-                {
-                    "RANK": str(rank),
-                    "WORLD_SIZE": str(size),
-                    "LOCAL_RANK": str(index),
-                    "HOOKLINE_RESTART_COUNT": str(history.restarts),
-                    "HOOKLINE_JOB_ID": history.job_id,
-                },
+                {"RANK": str(rank), "WORLD_SIZE": str(size), "LOCAL_RANK": str(index), **variables},
             )
         return dict(enumerate(process.pid for process in self._processes.values()))
 
     def _monitor_workers(self, worker_group: elastic.WorkerGroup) -> elastic.RunResult:
         store = self.rendezvous.store
         try:
-            self.rendezvous.heartbeat()
-            failure = self._find_failure(store)
-            if not failure and self._have_all_finished(store):
+            if self.rendezvous.watch():
+                self._signal_ranks(signal.SIGTERM)
+            if failure := self._find_failure(store):
+                failure = self.rendezvous.review(failure, is_stopping=bool(self._signal))
+            elif self._have_all_finished(store):
                 ranks = dict.fromkeys(self._processes)
                 return elastic.RunResult(elastic.WorkerState.SUCCEEDED, ranks)
         except dist.DistError as error:
             store, failure = dist.HashStore(), _lost_machine_0(error)
+            failure = failure._replace(needs_restart=bool(self._placement.min_launchers))
             failure.show()
             self.rendezvous.disconnect()
         if not failure:
@@ -166,13 +170,13 @@ class _Supervisor(elastic.SimpleElasticAgent):
         if not self._finished and all(each.exitcode == 0 for each in self._processes.values()):
             self._finished = True
             store.add("finished", 1)
-        return self._finished and store.add("finished", 0) == self._placement.launchers
+        return self._finished and self.rendezvous.have_all_finished()
 
     def _restart_or_exit(self, store: dist.Store, failure: JobFailure) -> None:
         """Let the ranks end. Then return if they are to be restarted, or raise `SystemExit`."""
         history = self.rendezvous.history
-        is_allowed = failure.needs_restart or history.counted < self._max_restarts
-        restarts = failure.is_restartable and is_allowed and not self._signal
+        is_allowed = failure.is_restartable and history.counted < self._max_restarts
+        restarts = (is_allowed or failure.needs_restart) and not self._signal
         if restarts and failure.fingerprint and failure.fingerprint in history.fingerprints:
             restarts = False
             message = (
@@ -198,7 +202,7 @@ class _Supervisor(elastic.SimpleElasticAgent):
         poll(lambda: store.check(["requeue/done"]), _SECONDS_FOR_REQUEUE)
         store.add("leaving", 1)
         if self._placement.launcher == 0:  # the store ends with this process
-            poll(lambda: store.add("leaving", 0) == self._placement.launchers, 5)
+            poll(lambda: store.add("leaving", 0) == len(self.rendezvous.members), 5)
 
     def _signal_ranks(self, number: int) -> None:
         for process in self._processes.values():

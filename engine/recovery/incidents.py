@@ -25,13 +25,26 @@ class Incidents:
         writes = output_dir and comm.is_main_process()
         self._file = OutputFile.at(os.path.join(output_dir, INCIDENTS_FILE)) if writes else None
 
-    def add(self, iteration: int, kind: str, action: str, message: str, **details: Any) -> None:
-        """Record an incident. `message` says in a sentence or two what happened."""
+    def add(
+        self,
+        iteration: int,
+        kind: str,
+        action: str,
+        message: str,
+        *,
+        is_logged: bool = False,
+        **details: Any,
+    ) -> None:
+        """Record an incident. `message` says in a sentence or two what happened.
+
+        Args:
+            is_logged: an earlier launch has logged it, and then saved no checkpoint.
+        """
         # JSON has no NaN or infinity, and `float` reads their names.
         details = {k: str(v) if _is_non_finite(v) else v for k, v in details.items()}
         record = {"iteration": iteration, "kind": kind, "action": action, **details}
         self.records.append(record | {"message": message})
-        if comm.is_main_process():
+        if comm.is_main_process() and not is_logged:
             logger.warning("Iteration %d: %s", iteration, message)
         if self._file:
             announce_write(self._file.path)

@@ -7,6 +7,7 @@ from engine.loop.step_recovery import StepRecovery
 from engine.protocols import Stateful
 
 from .incidents import Incidents
+from .machines import record_machine_changes
 
 
 class Recovery(StepRecovery):
@@ -31,6 +32,7 @@ class Recovery(StepRecovery):
 
     def start(self, trainer: Any) -> None:
         self.incidents.rewrite_file()
+        record_machine_changes(self.incidents, trainer.start_iter)
 
     def _parts(self) -> dict[str, Stateful]:
         return {"incidents": self.incidents}

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from engine import comm
 from engine.utils import InputError, map_tensors, to_device
 from engine.utils.devices import defer_device_placement
+from engine.utils.machines import world_sizes
 from engine.utils.tensors import tensors_in
 
 from ..buffers import shared_buffers
@@ -59,6 +60,8 @@ class PipelineStrategy(Strategy):
         self.stages = stages or len(sizes) or comm.get_world_size()
         self.stage = comm.get_rank() % self.stages
         self.sizes = list(sizes)
+        # The numbers of ranks that these stages must suit. One rank runs no pipeline.
+        self._worlds = [n for n in world_sizes() if n > 1] if stages or sizes else [self.stages]
         self._chunks, self._kind = chunks, schedule
         self._traces: dict[Any, Trace | None] = {}
         self._schedule: tuple[Any, Schedule] | None = None
@@ -66,11 +69,11 @@ class PipelineStrategy(Strategy):
         self._check_settings()
 
     def _check_settings(self) -> None:
-        world = comm.get_world_size()
-        if world % self.stages:
+        if world := max((n for n in self._worlds if n % self.stages), default=0):
+            has = "has" if world == comm.get_world_size() else "may, with --min-machines, have"
             raise InputError(
                 f"A pipeline of {self.stages} stages needs a multiple of {self.stages} ranks, and "
-                f"the job has {world}. Change --num-gpus or PARALLEL.PIPELINE.STAGES."
+                f"the job {has} {world}. Change --num-gpus or PARALLEL.PIPELINE.STAGES."
             )
         if self._kind == "1f1b" and self._chunks < self.stages:
             raise InputError(
@@ -131,10 +134,11 @@ class PipelineStrategy(Strategy):
         if not (tensors := tensors_in(share)):
             raise InputError("Under pipeline a batch's input must be, or hold, batched tensors.")
         size = len(tensors[0]) * self.stages
-        if size % self._chunks:
-            fitting = [n for n in range(self.stages, size + 1) if size % n == 0]
+        sizes = [size * comm.get_world_size() // world for world in self._worlds]
+        if unfit := [each for each in sizes if each % self._chunks]:
+            fitting = [n for n in range(self.stages, size + 1) if math.gcd(*sizes) % n == 0]
             raise InputError(
-                f"A pipeline's micro-batch of {size} samples cannot be cut into {self._chunks} "
+                f"A pipeline's micro-batch of {unfit[0]} samples cannot be cut into {self._chunks} "
                 f"equal chunks. Set PARALLEL.PIPELINE.CHUNKS to one of {fitting[:8]}, or change "
                 "SOLVER.IMS_PER_BATCH."
             )
