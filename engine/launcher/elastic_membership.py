@@ -114,7 +114,8 @@ class ElasticRendezvous(Rendezvous):
         if self.rank > 0 or self._has_interrupted:
             return False
         if waiting := self._joined() - set(self.members):
-            explain_interruption(self.store, f"Stopped to go on with {named(waiting)} too.")
+            print(f"Taking in {named(waiting)}, after a save.", file=sys.stderr, flush=True)
+            explain_interruption(self.store, f"Stopped to take in {named(waiting)}.")
             self._has_interrupted = True
         return self._has_interrupted
 
