@@ -19,8 +19,9 @@ from .membership import SECONDS_WITHOUT_HEARTBEAT, Rendezvous, named
 from .placement import Placement
 from .rendezvous import poll
 
-_SECONDS_TO_START = 30  # for a launcher to join a round, and again to start its ranks
-_SECONDS_REFUSED = 60
+_SECONDS_TO_JOIN = 30  # for an expected machine, once there are enough without it
+_SECONDS_TO_START = 30  # a launcher has no heartbeat while its fork server imports torch
+_SECONDS_REFUSED = 60  # after which a closed port on machine 0 means that there is no job
 
 
 class ElasticRendezvous(Rendezvous):
@@ -57,11 +58,11 @@ class ElasticRendezvous(Rendezvous):
 
     def _gather(self) -> bool:
         self.members, self._silences, self._has_interrupted = [], {}, False
-        store, everyone = self.store, range(self.world_size)
+        store = self.store
         store.set(f"joined/{self.rank}", "")
         if self.rank == 0:
             self._choose_members()
-        self._wait(lambda: store.check(["members"]), lambda: self._missing("joined", everyone))
+        self._wait(lambda: store.check(["members"]), self._absent)
         if self.has_failed():
             return False
         self.members, self._ranks = json.loads(store.get("members"))
@@ -75,15 +76,16 @@ class ElasticRendezvous(Rendezvous):
 
     def _choose_members(self) -> None:
         everyone, minimum = range(self.world_size), self._placement.min_launchers
-        self._wait(
-            lambda: len(self._joined()) >= minimum, lambda: self._missing("joined", everyone)
-        )
-        poll(lambda: self._expected <= self._joined() or self.has_failed(), _SECONDS_TO_START)
+        self._wait(lambda: len(self._joined()) >= minimum, self._absent)
+        poll(lambda: self._expected <= self._joined() or self.has_failed(), _SECONDS_TO_JOIN)
         ranks = [self._planned_ranks(machine) for machine in everyone]
         self.store.set("members", json.dumps([sorted(self._joined()), ranks]))
 
     def _joined(self) -> set[int]:
         return {each for each in range(self.world_size) if self.store.check([f"joined/{each}"])}
+
+    def _absent(self) -> str:
+        return self._missing("joined", range(self.world_size))
 
     # While they run
 
@@ -118,6 +120,11 @@ class ElasticRendezvous(Rendezvous):
             explain_interruption(self.store, f"Stopped to take in {named(waiting)}.")
             self._has_interrupted = True
         return self._has_interrupted
+
+    def have_all_finished(self) -> bool:
+        if (have_finished := super().have_all_finished()) and self._has_interrupted:
+            time.sleep(1)  # so that the machine that waits sees it before the store closes
+        return have_finished
 
     # After a failure
 

@@ -1,18 +1,24 @@
-"""Jobs with --min-machines, whose machines are network namespaces with their own disks."""
+"""Jobs with --min-machines. In most, the machines are network namespaces with their own disks."""
 
 import json
 import os
 import signal
-import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
 
-from engine.launcher.rendezvous import StoreAddress
+from engine import comm, default_argument_parser, launch, launch_from_args
+from engine.hooks import CallbackHook
+from engine.launcher import elastic_membership
+from engine.launcher.rendezvous import StoreAddress, poll
 from engine.utils import InputError
+from engine.utils.signals import stop_signals
 from tests.hosts import PORT, Hosts, can_make_hosts
 from tests.runs import Run, assert_rising, fault, free_port, with_hooks
+from tests.trainers import trainer_with
 
 PLAIN = ("MODEL.ARGS.random", False, "TEST.EVAL_PERIOD", 0)  # no BatchNorm or dropout
 
@@ -106,7 +112,6 @@ class Cluster:
         expected = Run(folder / "run").train(*traced(folder), *words, ranks=3)
         assert samples(self.folder) == samples(folder) and len(samples(folder)) > 25
         weights, others = self.run.checkpoint()["model"], expected.checkpoint()["model"]
-        print("DIFF", max((weights[k] - others[k]).abs().max() for k in weights))
         torch.testing.assert_close(weights, others, rtol=0, atol=1e-6)
         assert_rising(self.run)
 
@@ -126,23 +131,17 @@ def test_three_machines_go_to_two_and_back(cluster, loss):
     cluster.open(5)
     cluster.wait_at(15, saved=9)
     cluster.hosts.set_connected(1, loss == "kill")
-    t = time.time()  # TIME
     if loss != "partition":
         cluster.kill(1)
     cluster.open(15)
     cluster.wait_for_launch(2)
-    print("LOSS", time.time() - t)  # TIME
     cluster.wait_at(25)
     cluster.hosts.set_connected(1, True)
-    t = time.time()  # TIME
     if loss != "partition":
         cluster.start(1)
     cluster.wait_for_line("Taking in machine 1")
-    print("START", time.time() - t)  # TIME
-    t = time.time()  # TIME
     cluster.open(25)
     cluster.wait_for_launch(3)
-    print("BACK", time.time() - t)  # TIME
     output = cluster.finish()
     _, lost_at, back_at = cluster.run.starts()
     assert lost_at == 10 and 25 < back_at < 30
@@ -152,14 +151,12 @@ def test_three_machines_go_to_two_and_back(cluster, loss):
     cluster.assert_as_unbroken()
 
 
+@pytest.mark.slow
 def test_a_machine_that_shuts_down_loses_no_step(cluster):
     cluster.start_all("SOLVER.ACCUMULATE_STEPS", 2)
     cluster.wait_at(5)
     cluster.terminate(2)
-    t = time.time()  # TIME
     cluster.open(5)
-    cluster.wait_for_launch(2)  # TIME
-    print("TERM", time.time() - t)  # TIME
     assert "The job goes on without this machine" in cluster.end(2, 128 + signal.SIGTERM)
     cluster.finish()
     assert cluster.changes() == [(7, 3, 2, [2], [])]
@@ -262,6 +259,56 @@ def test_a_machine_that_is_back_before_it_is_missed_takes_its_place(cluster):
 def test_a_batch_that_two_of_three_machines_cannot_share_is_refused(cluster):
     cluster.start_all("SOLVER.IMS_PER_BATCH", 9)
     assert cluster.finish(expect=2).count("2 ranks cannot share equally. Use 6 or 12") == 1
+
+
+@pytest.fixture
+def pool(monkeypatch):
+    """Threads for launchers on loopback, which share the session's fork server."""
+    monkeypatch.setattr(elastic_membership, "_SECONDS_TO_JOIN", 0)
+    with ThreadPoolExecutor() as pool:
+        yield pool
+
+
+def wait_alone_for_another_machine(args):
+    def wait(trainer):
+        if trainer.iter == 4 and comm.get_world_size() == 1:
+            Path(args.alone).touch()
+            assert poll(lambda: stop_signals.received, 60)
+
+    trainer_with(args, CallbackHook(after_step=wait)).train()
+
+
+def test_a_machine_that_joins_is_taken_in_and_no_step_is_lost(pool, run, unbroken, tmp_path):
+    words = (*PLAIN, "HOOKS", "[]")
+    flags = ("--num-machines", 2, "--min-machines", 1, "--dist-url", f"127.0.0.1:{free_port()}")
+    jobs = []
+    for index in range(2):
+        given = run.words(*words, *flags, "--machine-rank", index)
+        args = default_argument_parser().parse_args(given)
+        args.alone = tmp_path / "alone"
+        jobs.append(pool.submit(launch_from_args, wait_alone_for_another_machine, args))
+        assert poll(args.alone.exists, 120)
+    assert [job.result() for job in jobs] == [None, None]
+    assert run.starts() == [0, 6]
+    records = map(json.loads, (run.folder / "incidents.json").read_text().splitlines())
+    assert [(each["iteration"], each["after"]) for each in records] == [(0, 1), (6, 2)]
+    torch.testing.assert_close(run.checkpoint()["model"], unbroken(*words).checkpoint()["model"])
+
+
+def finish_when_asked_to_stop(started):
+    with stop_signals.deferred():
+        started.touch()
+        return poll(lambda: stop_signals.received, 60)
+
+
+def test_a_machine_that_joins_as_the_job_finishes_runs_nothing(pool, tmp_path):
+    options = {"dist_url": f"127.0.0.1:{free_port()}", "min_machines": 1, "device": "cpu"}
+    files = [tmp_path / "first", tmp_path / "second"]
+    first = pool.submit(launch, finish_when_asked_to_stop, 1, 2, 0, args=files[:1], **options)
+    assert poll(files[0].exists, 120)
+    with pytest.raises(SystemExit, match="0"):
+        launch(finish_when_asked_to_stop, 1, 2, 1, args=files[1:], **options)
+    assert first.result() and not files[1].exists()
 
 
 @pytest.mark.parametrize(
