@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from engine import comm
+from engine.loop.step_recovery import StepRecovery
 from engine.memory.out_of_memory import allocator_error
 from engine.parallel.objective import Losses, Objective
 from engine.parallel.splitting import count_samples, split_micro_batches
@@ -38,7 +39,7 @@ _KEEP_AFTER, _KEEP_WITHIN = 3, 20
 _SECONDS_TO_WAIT = 30.0
 
 
-class Splitting:
+class Splitting(StepRecovery):
     """Cuts each micro-batch into 2, 4, 8... parts. The incidents are its whole saved state."""
 
     def __init__(self, incidents: Incidents) -> None:
@@ -60,9 +61,9 @@ class Splitting:
             if not trainer.resumed:
                 hook.save_as_latest()  # without a checkpoint, a restart would be a new run
 
-    def compute_gradients(self, objective: Objective, micro_batches: list[Any]) -> Losses:
+    def compute_gradients(self, trainer: Any, micro_batches: list[Any]) -> Losses:
         self._apply_requests()
-        strategy, parts = self._trainer.strategy, self._kept_parts
+        objective, strategy, parts = trainer.objective, trainer.strategy, self._kept_parts
         if not strategy.has_local_passes():
             try:
                 return self._run(strategy.forward_backward, objective, micro_batches, parts)

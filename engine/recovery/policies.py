@@ -16,6 +16,7 @@ from engine.utils.notes import add_note
 from .bad_samples import BadSamples, suggest_key
 from .explain.command import explain_command
 from .incidents import Incidents
+from .machines import record_machine_changes
 from .out_of_memory import Splitting
 from .rollback import Rollback
 from .skipping import Skipping, Streak
@@ -51,50 +52,46 @@ class Recovery(StepRecovery):
                 "RECOVERY.NON_FINITE skip or RECOVERY.SPIKE_SIGMAS too."
             )
         self.incidents = incidents = Incidents(os.fspath(output_dir))
-        self._skipping = self._rollback = self._splitting = None
-        if skips:
-            self._skipping = Skipping(incidents, non_finite == "skip", spike_sigmas, max_skips)
-        if rollbacks:
-            self._rollback = Rollback(incidents, rollbacks, margin=max_skips)
-        if out_of_memory == "split":
-            self._splitting = Splitting(incidents)
-        self._bad_samples = BadSamples(incidents, bad_samples) if bad_samples else None
+        limits = non_finite == "skip", spike_sigmas, max_skips
+        self._skipping = Skipping(incidents, *limits) if skips else None
+        self._rollback = Rollback(incidents, rollbacks, margin=max_skips) if rollbacks else None
+        self._splitting = Splitting(incidents) if out_of_memory == "split" else None
+        replacing = BadSamples(incidents, bad_samples) if bad_samples else None
+        asked = replacing, self._skipping, self._rollback, self._splitting
+        self._policies: list[StepRecovery] = [policy for policy in asked if policy]
+        self._replaces = bool(replacing)
         self._trainer: Any = None
         self._is_bypassed = False
 
     def watch(self, feed: Feed) -> None:
-        if self._bad_samples:
-            self._bad_samples.watch(feed)
+        for policy in self._policies:
+            policy.watch(feed)
 
     def start(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._is_bypassed = bool(self._skipping or self._splitting)
-        asked = self._skipping, self._bad_samples, self._rollback, self._splitting
-        policies = [policy for policy in asked if policy]
-        self.incidents.rewrite_file(create=bool(policies))
-        for policy in policies:
+        self._trainer, self._is_bypassed = trainer, bool(self._skipping or self._splitting)
+        self.incidents.rewrite_file(create=bool(self._policies))
+        record_machine_changes(self.incidents, trainer.start_iter)
+        for policy in self._policies:
             policy.start(trainer)
-        if not self._bad_samples:
+        if not self._replaces:
             trainer._step_context.loading.on_error = lambda error: suggest_key(trainer, error)
 
     def before_step(self) -> None:
-        if self._skipping:
-            self._skipping.before_step()
-        if self._bad_samples:
-            self._bad_samples.before_step()
+        for policy in self._policies:
+            policy.before_step()
 
     def after_load(self) -> None:
-        if self._bad_samples:
-            self._bad_samples.after_load()
+        for policy in self._policies:
+            policy.after_load()
 
     def share_bad_samples(self) -> None:
-        if self._bad_samples:
-            self._bad_samples.share()
+        for policy in self._policies:
+            policy.share_bad_samples()
 
     def compute_gradients(self, trainer: Any, micro_batches: list[Any]) -> Losses:
         self._is_bypassed = False
         if self._splitting and self._trainer:
-            return self._splitting.compute_gradients(trainer.objective, micro_batches)
+            return self._splitting.compute_gradients(trainer, micro_batches)
         return super().compute_gradients(trainer, micro_batches)
 
     def should_skip(self, objective: Objective, losses: Losses) -> bool | torch.Tensor:
@@ -105,30 +102,31 @@ class Recovery(StepRecovery):
     def end_step(self, reads_device: bool) -> bool:
         if self._is_bypassed:
             self._refuse_own_step()
-        if self._bad_samples:
-            self._bad_samples.end_step()
-        skipping, rollback = self._skipping, self._rollback
-        if not skipping:
-            return True
-        skipping.end_step()
-        may_save = rollback is not None and rollback.is_left and rollback.may_save()
+        for policy in self._policies:
+            policy.end_step(reads_device)
+        return self._skipping is None or self._keeps_step(self._skipping, reads_device)
+
+    def _keeps_step(self, skipping: Skipping, reads_device: bool) -> bool:
+        """Roll back or stop if skipping has not helped."""
+        rollback = self._rollback if self._rollback and self._rollback.is_left else None
+        may_save = rollback is not None and rollback.may_save()
         # A save reads the decisions too, but acting on them then would depend on signals.
         if reads_device or may_save or skipping.is_on_host:
             skipping.read()
             if skipping.failed:
-                return self._give_up_skipping(skipping.failed)
+                self._give_up_skipping(skipping.failed)
+                return False
         if rollback and may_save and not rollback.has_finite_weights():  # they cannot be saved
             rollback.roll_back(skipping.first_in_doubt(), "The weights are not finite")
             return False
-        if rollback:
-            rollback.update_candidates(skipping.first_in_doubt())
+        if self._rollback:  # with none left too, since a resume may allow more
+            self._rollback.update_candidates(skipping.first_in_doubt())
         return True
 
-    def _give_up_skipping(self, streak: Streak) -> bool:
+    def _give_up_skipping(self, streak: Streak) -> None:
         cause = f"{streak.length} steps in a row were skipped, from iteration {streak.first} on"
         if self._rollback and self._rollback.is_left:
-            self._rollback.roll_back(streak.first, cause)
-            return False
+            return self._rollback.roll_back(streak.first, cause)
         self.incidents.add(self._trainer.iter, streak.kind, "stop", f"{cause}, so the run stops.")
         done = len(self.incidents.of_kind("rollback"))
         error = RunError(f"{cause}.")
