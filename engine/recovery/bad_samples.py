@@ -10,6 +10,7 @@ from engine.data import is_shard
 from engine.data.failed_samples import is_from_loading
 from engine.data.feed import Feed, make_feed
 from engine.data.replacement import BadSample, Replacer
+from engine.loop.step_recovery import StepRecovery
 from engine.memory.out_of_memory import allocator_error
 from engine.utils import InputError
 from engine.utils.errors import OutageError
@@ -66,14 +67,14 @@ def suggest_key(trainer: Any, error: BaseException) -> None:
         )
 
 
-class BadSamples:
+class BadSamples(StepRecovery):
     """Allows `limit` distinct bad samples over all ranks. The incidents are its only state."""
 
     def __init__(self, incidents: Incidents, limit: int) -> None:
         self._incidents = incidents
         self._replacer = Replacer(limit, blames_sample)
         self._known: set[Key] = set()
-        self._new: dict[Key, BadSample] = {}  # on this rank, since the last `share`
+        self._new: dict[Key, BadSample] = {}  # on this rank, since they were last shared
         self._in_step = self._has_shared = False
 
     def watch(self, feed: Feed) -> None:
@@ -93,14 +94,15 @@ class BadSamples:
 
     def after_load(self) -> None:
         if self._in_step:  # a hook may take batches on one rank alone
-            self.share()
+            self.share_bad_samples()
 
-    def end_step(self) -> None:
+    def end_step(self, reads_device: bool) -> bool:
         if not self._has_shared:  # a subclass's step may not call `next_batches`
-            self.share()
+            self.share_bad_samples()
         self._in_step = False
+        return True
 
-    def share(self) -> None:
+    def share_bad_samples(self) -> None:
         """Record the new bad samples of all ranks, or end the run. All ranks must call this."""
         trainer, self._has_shared = self._trainer, True
         if not trainer._stopping.any_rank(bool(self._new)):

@@ -11,6 +11,7 @@ import torch
 
 from engine import comm
 from engine.loop.period import Period
+from engine.loop.step_recovery import StepRecovery
 from engine.parallel.shards import local_part
 from engine.parallel.strategy import norm_of
 from engine.utils import InputError
@@ -19,7 +20,7 @@ from .incidents import Incidents
 from .saving import saving_hook
 
 
-class Rollback:
+class Rollback(StepRecovery):
     """Keeps the checkpoints that a rollback may need, and returns to one.
 
     Args:

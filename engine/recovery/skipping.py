@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from engine import comm
+from engine.loop.step_recovery import StepRecovery
 from engine.parallel.objective import Losses, Objective, total_of
 from engine.parallel.optimizer_state import parameters_of
 from engine.parallel.weighting import weight_of
@@ -37,7 +38,7 @@ class _Decision(NamedTuple):
     rank: float  # the one with the largest loss
 
 
-class Skipping:
+class Skipping(StepRecovery):
     """Decides which updates are left out, and records them.
 
     Args:
@@ -117,9 +118,10 @@ class Skipping:
         """Whether `read` need not wait for a device."""
         return all(decision.is_cpu for _, _, decision in self._unread[-1:])
 
-    def end_step(self) -> None:
+    def end_step(self, reads_device: bool) -> bool:
         if (skipped := self._skipped) is not None:
             self._buffers.restore_if(bool(skipped) if skipped.is_cpu else skipped)
+        return True
 
     def read(self) -> None:
         """Record the incidents of the decisions so far. This waits for the device."""

@@ -8,8 +8,8 @@ import torch
 _WINDOW = 100
 _MIN_STEPS = 20
 _NORMAL_90TH_PERCENTILE = 1.2816
-# The least deviation, in medians. With too few steps to know it, only a gross spike counts.
-_MIN_DEVIATION, _EARLY_DEVIATION = 0.01, 10.0
+# Deviations in medians. With too few steps to measure one, only a gross spike counts.
+_LEAST_OF_LOSS, _LEAST_OF_NORM, _EARLY_DEVIATION = 0.05, 0.25, 10.0
 
 
 class RecentValues:
@@ -32,7 +32,8 @@ class RecentValues:
         last = (count - 1).clamp(min=0)
         median, high = ordered.index_select(0, torch.stack([last // 2, last * 9 // 10]))
         size = median.abs()
-        measured = ((high - median) / _NORMAL_90TH_PERCENTILE).maximum(size * _MIN_DEVIATION)
+        least = torch.stack([size[0] * _LEAST_OF_LOSS, size[1] * _LEAST_OF_NORM])
+        measured = ((high - median) / _NORMAL_90TH_PERCENTILE).maximum(least)
         guessed = size.clamp(min=1) * _EARLY_DEVIATION  # a first loss or norm may be nearly 0
         deviation = torch.where(count < _MIN_STEPS, guessed, measured)
         is_spike = (values > median + sigmas * deviation).any()
