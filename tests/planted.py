@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 
 from engine import HookBase, comm
@@ -12,6 +13,12 @@ from engine.parallel import unwrap_model
 from engine.tasks.classification.model import ImageClassifier
 
 NAN, UNREADABLE, HUGE = [700], [31, 1002], [416]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+JOB_DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.slow])]
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def incidents_of(run):

@@ -48,6 +48,7 @@ def temporary_run(args: argparse.Namespace) -> Iterator[CfgNode]:
         cfg.OUTPUT_DIR = folder
         cfg.WRITERS = []  # a tracker would record the benchmark as a run
         cfg.TEST.EXPECTED_RESULTS = []
+        cfg.RECOVERY.ROLLBACKS = cfg.RECOVERY.BAD_SAMPLES = 0  # they need checkpoints and indices
         cfg.freeze()
         default_setup(cfg, None)
         logging.getLogger("engine").addHandler(warnings)

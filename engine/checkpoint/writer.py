@@ -140,7 +140,18 @@ class Snapshots:
 
 
 def _require_finite(model: nn.Module, weights: Mapping[str, Any], path: str) -> None:
-    """A buffer or a frozen weight may hold infinities, as an attention mask does, but no NaN."""
+    if name := non_finite_weight(model, weights):
+        raise NonFiniteError(
+            f"{name} is no longer finite, so {path} was not written. Earlier checkpoints are "
+            "intact. Lower the learning rate or clip gradients."
+        )
+
+
+def non_finite_weight(model: nn.Module, weights: Mapping[str, Any]) -> str | None:
+    """Return the first name that must not be saved.
+
+    A buffer or a frozen weight may hold infinities, as an attention mask does, but no NaN.
+    """
     trained = {plain_name(model, name) for name, p in model.named_parameters() if p.requires_grad}
     for name, value in weights.items():
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
@@ -150,7 +161,5 @@ def _require_finite(model: nn.Module, weights: Mapping[str, Any], path: str) -> 
             continue
         extremes = map(float, torch.aminmax(value.float() if value.element_size() == 1 else value))
         if any(math.isnan(x) or (math.isinf(x) and name in trained) for x in extremes):
-            raise NonFiniteError(
-                f"{name} is no longer finite, so {path} was not written. Earlier checkpoints "
-                "are intact. Lower the learning rate or clip gradients."
-            )
+            return name
+    return None

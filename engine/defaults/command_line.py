@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -22,17 +23,29 @@ examples:
   %(prog)s --config-file mine.yaml --num-gpus 8 --resume SOLVER.BASE_LR 0.01
   %(prog)s --config-file mine.yaml --eval-only MODEL.WEIGHTS output/model_final.pth
 """
+# A script that was written for an earlier version may add flags of these names itself.
+_RESERVED_UNLESS_TAKEN: dict[str, dict[str, Any]] = {
+    "--explain": {
+        "dest": "explain_iteration",
+        "metavar": "N",
+        "help": "replay iteration N, and name what went wrong",
+    },
+    "--min-machines": {"metavar": "M", "help": "go on with as few as M of the machines"},
+}
 
 
 class _Parser(argparse.ArgumentParser):
     """Collects all arguments that are not flags in `opts`, in any position."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        for flag, options in _RESERVED_UNLESS_TAKEN.items():
+            with suppress(argparse.ArgumentError):
+                self.add_argument(flag, type=int, **options)
         parsed, rest = super().parse_known_args(args, namespace)
         parsed.opts = [word for word in rest if not word.startswith("--")]
         parsed.own_command = own_command() if args is None or list(args) == sys.argv[1:] else []
-        if parsed.explain is not None:
-            os.environ[EXPLAIN_VARIABLE] = str(parsed.explain)
+        if getattr(parsed, "explain_iteration", None) is not None:
+            os.environ[EXPLAIN_VARIABLE] = str(parsed.explain_iteration)
         return parsed, [word for word in rest if word.startswith("--") and word != "--"]
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
@@ -59,10 +72,8 @@ def default_argument_parser(epilog: str | None = None) -> argparse.ArgumentParse
     add("--config-file", default="", metavar="FILE", help="path or bundled name of a YAML config")
     add("--resume", action="store_true", help="resume from the newest checkpoint in OUTPUT_DIR")
     add("--eval-only", action="store_true", help="evaluate MODEL.WEIGHTS without training")
-    add("--explain", type=int, metavar="N", help="replay iteration N, and name what went wrong")
     add("--num-gpus", type=int, default=1, metavar="N", help="GPUs, or CPU ranks, per machine")
     add("--num-machines", type=int, default=1, metavar="N", help="number of machines in the job")
-    add("--min-machines", type=int, metavar="M", help="go on with as few as M of the machines")
     add("--machine-rank", type=int, default=0, metavar="R", help="index of this machine, from 0")
     add("--dist-url", default="auto", metavar="URL", help="tcp://HOST:PORT of machine 0")
     add("--max-restarts", type=int, default=0, metavar="K", help="restarts after a crash or hang")

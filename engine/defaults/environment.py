@@ -77,7 +77,8 @@ def _open_run(
     run: Run, cfg: CfgNode, args: Any, default_seed: int, own_config: OwnConfig | None
 ) -> None:
     run.own_config = own_config
-    run.command, run.has_explain_flag = getattr(args, "own_command", []), hasattr(args, "explain")
+    run.command = getattr(args, "own_command", [])
+    run.has_explain_flag = hasattr(args, "explain_iteration")
     resume = run.should_resume(getattr(args, "resume", False))
     if hasattr(args, "resume"):
         args.resume = resume

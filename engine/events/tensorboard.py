@@ -84,6 +84,7 @@ class TensorboardXWriter(ScalarWriter):
 
     def rewind(self, iteration: int) -> None:
         super().rewind(iteration)
+        self.close()  # only a new file can hide the later points
         self._arguments["purge_step"] = iteration
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from fvcore.common.checkpoint import Checkpointer
 from engine import checkpoint, comm
 from engine.checkpoint import DetectionCheckpointer
 from engine.checkpoint.checkpointer import SaveOptions
+from engine.checkpoint.sources import Source
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.loop.period import Period
 from engine.loop.stop import is_agreed
@@ -134,12 +135,26 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
         iteration = self.trainer.finished_iter
         self.save_numbered(iteration, self._options(), keep=iteration in self.protected)
 
+    def fault_of(self, iteration: int) -> str:
+        """Return why rank 0 cannot read the checkpoint of `iteration`, or `""` if it can."""
+        self._wait()
+        source, fault = Source(self._path_of(iteration)), ""
+        try:
+            if comm.is_main_process():
+                source.read(source.local_path())
+        except InputError as error:
+            fault = str(error)
+        return comm.broadcast(fault)
+
+    def _path_of(self, iteration: int) -> str:
+        checkpointer: Any = self.run_checkpointer()
+        return os.path.join(checkpointer.save_dir, f"{self._name_of(iteration)}.pth")
+
     def return_to(self, iteration: int) -> None:
         """Load the checkpoint of `iteration`. The next save removes the later ones."""
         checkpointer: Any = self.run_checkpointer()
         saved = {*self._kept, *self._superseded}
-        path = os.path.join(checkpointer.save_dir, f"{self._name_of(iteration)}.pth")
-        checkpointer.load_together(path)
+        checkpointer.load_together(self._path_of(iteration))
         self._kept = [name for name in self._kept if name in saved]
         self._superseded = sorted(saved - {*self._kept})
 

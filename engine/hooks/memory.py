@@ -69,6 +69,9 @@ class MemoryBreakdown(HookBase):
                     f"memory/{name}", size / 2**20, smoothing_hint=False
                 )
 
+    def after_rollback(self) -> None:
+        self._stop_tracking()
+
     def on_exception(self, error: BaseException) -> None:
         self._stop_tracking()
 
@@ -153,7 +156,6 @@ def _activation_advice(trainer: Any) -> Iterator[str]:
         f"SOLVER.ACCUMULATE_STEPS {2 * trainer.accumulate_steps} halves the activations, and makes "
         "the same update."
     )
-    yield "RECOVERY.OUT_OF_MEMORY split does that for the steps that need it, and carries on."
     yield from trainer.strategy.activation_advice()
     if not any(isinstance(m, Recomputed | RecomputedInRuns) for m in trainer.model.modules()):
         yield "MODEL.ACTIVATION_CHECKPOINTING True recomputes most activations, at a cost in time."

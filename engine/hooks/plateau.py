@@ -103,7 +103,10 @@ class PlateauMetric:
             return name, []
         history = histories[name]
         latest = history.last(HISTORY_LENGTH if history.smoothing_hint else 1)
-        return name, [entry for entry in latest if entry[1] > self._seen_at]
+        recovery = self._hook.trainer._recovery
+        skipped = recovery.skipped_iterations() if history.smoothing_hint else ()
+        new = [entry for entry in latest if entry[1] > self._seen_at]
+        return name, [entry for entry in new if entry[1] not in skipped]
 
     def state_dict(self) -> dict[str, Any]:
         return {"metric": self._metric, "seen_at": self._seen_at, "waiting": self._is_waiting}

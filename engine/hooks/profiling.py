@@ -67,6 +67,11 @@ class TorchProfiler(HookBase):
             PathManager.copy_from_local(trace, path, overwrite=True)
             logger.info("Wrote a trace of this step to %s", path)
 
+    def after_rollback(self) -> None:
+        if self._profiler:
+            self._profiler.stop()
+        self._profiler = None
+
     def on_exception(self, error: BaseException) -> None:
         self.after_step()
 

@@ -53,6 +53,7 @@ class LRScheduler(HookBase):
         self._plateau = PlateauMetric(self, self._metric, Period.of(period))
         self._loaded: dict[str, Any] = {}
         self._state: SchedulerState | None = None
+        self._first_state: SchedulerState | None = None  # from `before_train` to `after_train`
         self._known_groups = 0  # how many the scheduler has rates for
         self._logged_group: int | None = None
 
@@ -77,7 +78,7 @@ class LRScheduler(HookBase):
                 for group, rate in zip(groups, rates, strict=True):
                     group["lr"] = rate  # building the scheduler overwrote the loaded rate
                 self.load_state_dict(self._loaded)
-        self._scheduler_state()
+        self._first_state = self._scheduler_state()
         if self._logged_group is None:
             self._logged_group = self.get_best_param_group_id(self.optimizer)
         if isinstance(self.scheduler, ReduceLROnPlateau):
@@ -109,6 +110,7 @@ class LRScheduler(HookBase):
             scheduler.step()
 
     def after_train(self) -> None:
+        self._first_state = None
         if isinstance(self.scheduler, ReduceLROnPlateau):
             self._plateau.after_train()
 
@@ -130,6 +132,14 @@ class LRScheduler(HookBase):
             self._known_groups = len(rates)
         return self._state
 
+    def _undo_replacement(self, first: SchedulerState) -> None:
+        """Return to the scheduler that training began with, in a rollback."""
+        if self._scheduler:
+            self._scheduler = first.scheduler
+        else:
+            self.trainer.scheduler = first.scheduler
+        self._state = first
+
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self.scheduler, ParamScheduler):
             return self._loaded
@@ -145,6 +155,8 @@ class LRScheduler(HookBase):
         if isinstance(self.scheduler, ParamScheduler):
             self._loaded = state_dict
             return
+        if self._first_state and not state_dict.get(_RECORD, {}).get("is_replacement"):
+            self._undo_replacement(self._first_state)
         loader, groups, trainer = self._scheduler_state(), self.optimizer.param_groups, self.trainer
         state = dict(state_dict)
         record = state.pop(_RECORD, {})

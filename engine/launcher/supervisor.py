@@ -125,8 +125,8 @@ class _Supervisor(elastic.SimpleElasticAgent):
         history, counted_before = rendezvous.history, self._counted
         self._counted = history.counted
         if history.restarts:
-            count = f" ({history.counted} of {self._max_restarts})"
-            count *= history.counted > counted_before
+            is_counted = history.counted > counted_before
+            count = f" ({history.counted} of {self._max_restarts})" if is_counted else ""
             print(f"Restarting{count}.", file=sys.stderr, flush=True)
         self._finished, variables = False, rendezvous.variables()
         for worker in worker_group.workers:

@@ -44,6 +44,10 @@ class StepRecovery:
         """
         return True
 
+    def skipped_iterations(self) -> set[int]:
+        """Return those whose update was left out. One rank may call this alone."""
+        return set()
+
     def on_exception(self, error: BaseException) -> None:
         """Called before the hooks' `on_exception`. It must start no collective."""
 

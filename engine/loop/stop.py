@@ -93,6 +93,13 @@ class StopController:
         self._agree()
         self._flag, self._started = False, True
 
+    @contextmanager
+    def rewinding(self, max_iter: int) -> Iterator[None]:
+        """Keep only the requests of the earlier state that the block loads. All must call this."""
+        self.pending, self.last_iter, self.reason = None, max_iter - 1, None
+        yield
+        self._agree()
+
     def poll(self, error: BaseException | None = None) -> JobFailure | None:
         """Exchange the flags, unless this step has done so. All ranks must call this.
 

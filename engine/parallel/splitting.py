@@ -109,10 +109,10 @@ def take_samples(batch: Any, positions: Sequence[int], batch_dim: int = 0) -> An
 
 
 def split_micro_batches(
-    objective: Objective, micro_batches: Sequence[Any], parts: int, batch_dim: int = 0
+    objective: Objective, micro_batches: Sequence[Any], parts: Sequence[int], batch_dim: int = 0
 ) -> tuple[Objective, list[Any]]:
-    """Cut each micro-batch into `parts`. Returns an objective with the same mean over them."""
-    cut = [split_batch(batch, parts, batch_dim) for batch in micro_batches]
+    """Cut each micro-batch into its `parts`. Returns an objective with the same mean on them."""
+    cut = [split_batch(*pair, batch_dim) for pair in zip(micro_batches, parts, strict=True)]
     pieces, factors = list(itertools.chain(*cut)), {}
     for own in cut:
         sizes = [count_samples(piece, batch_dim) for piece in own]

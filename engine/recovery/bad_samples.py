@@ -133,5 +133,7 @@ class BadSamples(StepRecovery):
         name += f", from {file}," if file else ""
         message = f"{name} failed to load, so others take its place. {error}"
         details = {"sample": sample, "shard": shard, "file": file, "error": error}
-        known = {name: value for name, value in details.items() if value is not None}
+        known: dict[str, Any] = {
+            name: value for name, value in details.items() if value is not None
+        }
         self._incidents.add(self._trainer.iter, "bad_sample", "replace", message, **known)

@@ -1,12 +1,14 @@
 """`Recovery`, which applies the policies that a run has asked for."""
 
+import logging
 import os
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from engine.data.feed import Feed
 from engine.loop.step_recovery import StepRecovery
+from engine.memory.out_of_memory import allocator_error
 from engine.parallel.objective import Losses, Objective
 from engine.protocols import Stateful
 from engine.utils import InputError
@@ -20,6 +22,11 @@ from .machines import record_machine_changes
 from .out_of_memory import Splitting
 from .rollback import Rollback
 from .skipping import Skipping, Streak
+
+logger = logging.getLogger(__name__)
+
+# A run that ends after this many skips in a row is taken to have damaged weights.
+_SKIPS_AT_THE_END = 3
 
 
 class Recovery(StepRecovery):
@@ -54,7 +61,7 @@ class Recovery(StepRecovery):
         self.incidents = incidents = Incidents(os.fspath(output_dir))
         limits = non_finite == "skip", spike_sigmas, max_skips
         self._skipping = Skipping(incidents, *limits) if skips else None
-        self._rollback = Rollback(incidents, rollbacks, margin=max_skips) if rollbacks else None
+        self._rollback = Rollback(incidents, rollbacks, margin=max_skips) if skips else None
         self._splitting = Splitting(incidents) if out_of_memory == "split" else None
         replacing = BadSamples(incidents, bad_samples) if bad_samples else None
         asked = replacing, self._skipping, self._rollback, self._splitting
@@ -92,7 +99,12 @@ class Recovery(StepRecovery):
         self._is_bypassed = False
         if self._splitting and self._trainer:
             return self._splitting.compute_gradients(trainer, micro_batches)
-        return super().compute_gradients(trainer, micro_batches)
+        try:
+            return super().compute_gradients(trainer, micro_batches)
+        except Exception as error:
+            if allocator_error(error):
+                add_note(error, "RECOVERY.OUT_OF_MEMORY split would cut the step into parts.")
+            raise
 
     def should_skip(self, objective: Objective, losses: Losses) -> bool | torch.Tensor:
         if self._skipping and self._trainer:
@@ -104,34 +116,60 @@ class Recovery(StepRecovery):
             self._refuse_own_step()
         for policy in self._policies:
             policy.end_step(reads_device)
-        return self._skipping is None or self._keeps_step(self._skipping, reads_device)
+        if self._skipping and self._rollback:
+            return self._keeps_step(self._skipping, self._rollback, reads_device)
+        return True
 
-    def _keeps_step(self, skipping: Skipping, reads_device: bool) -> bool:
+    def _keeps_step(self, skipping: Skipping, rollback: Rollback, reads_device: bool) -> bool:
         """Roll back or stop if skipping has not helped."""
-        rollback = self._rollback if self._rollback and self._rollback.is_left else None
-        may_save = rollback is not None and rollback.may_save()
+        may_save = rollback.is_left and rollback.may_save()
         # A save reads the decisions too, but acting on them then would depend on signals.
         if reads_device or may_save or skipping.is_on_host:
             skipping.read()
-            if skipping.failed:
-                self._give_up_skipping(skipping.failed)
+            if streak := skipping.failed or self._streak_at_the_end(skipping, rollback):
+                cause = str(streak)
+                if not rollback.is_left:
+                    self._stop(streak, cause)
+                rollback.roll_back(streak.first, cause)
                 return False
-        if rollback and may_save and not rollback.has_finite_weights():  # they cannot be saved
+        if may_save and not rollback.can_save_weights():
             rollback.roll_back(skipping.first_in_doubt(), "The weights are not finite")
             return False
-        if self._rollback:  # with none left too, since a resume may allow more
-            self._rollback.update_candidates(skipping.first_in_doubt())
+        rollback.update_candidates(skipping.first_in_doubt())
         return True
 
-    def _give_up_skipping(self, streak: Streak) -> None:
-        cause = f"{streak.length} steps in a row were skipped, from iteration {streak.first} on"
-        if self._rollback and self._rollback.is_left:
-            return self._rollback.roll_back(streak.first, cause)
+    def _streak_at_the_end(self, skipping: Skipping, rollback: Rollback) -> Streak | None:
+        if not (self._trainer.is_last_step and (streak := skipping.longest_streak())):
+            return None
+        can_resume = self._trainer.stop_reason is not None
+        if streak.length >= _SKIPS_AT_THE_END and (rollback.is_left or not can_resume):
+            return streak
+        logger.warning(
+            "No step from iteration %d on was applied, so the last update may have damaged the "
+            "weights.",
+            streak.first,
+        )
+        return None
+
+    def _stop(self, streak: Streak, cause: str) -> NoReturn:
         self.incidents.add(self._trainer.iter, streak.kind, "stop", f"{cause}, so the run stops.")
-        done = len(self.incidents.of_kind("rollback"))
         error = RunError(f"{cause}.")
-        _advise(error, streak.first, f"RECOVERY.ROLLBACKS {done + 1} would return to a checkpoint")
+        _advise(error, streak.first, self._one_more_rollback())
         raise error
+
+    def _one_more_rollback(self) -> str:
+        done = len(self.incidents.of_kind("rollback"))
+        return f"RECOVERY.ROLLBACKS {done + 1} would return to a checkpoint"
+
+    def skipped_iterations(self) -> set[int]:
+        self.incidents.add_pending()
+        skipped: set[int] = set()
+        for record in self.incidents.records:
+            if record["action"] == "skip":
+                skipped.add(record["iteration"])
+            elif record["action"] == "rollback":
+                skipped = {each for each in skipped if each <= record["checkpoint"]}
+        return skipped
 
     def _refuse_own_step(self) -> None:
         if any((self._trainer.iter + 1) % each.period == 0 for each in self._trainer.objectives):
@@ -147,7 +185,7 @@ class Recovery(StepRecovery):
         iteration = self._trainer.finished_iter if error.iteration is None else error.iteration
         self.incidents.add(iteration, "non_finite", "stop", str(error), **error.details)
         if self._skipping and not error.details:  # it is about the weights
-            _advise(error, iteration, "RECOVERY.ROLLBACKS 1 would return to a checkpoint")
+            _advise(error, iteration, self._one_more_rollback())
         else:
             _advise(error, iteration, "RECOVERY.NON_FINITE skip would leave out such a step")
 

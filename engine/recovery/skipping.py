@@ -30,6 +30,9 @@ class Streak(NamedTuple):
     length: int
     kind: str
 
+    def __str__(self) -> str:
+        return f"{self.length} steps in a row were skipped, from iteration {self.first}"
+
 
 class _Decision(NamedTuple):
     skipped: float
@@ -154,6 +157,9 @@ class Skipping(StepRecovery):
         streak = self._streaks[objective] = streak._replace(length=streak.length + 1)
         if streak.length >= self._max_skips:
             self.failed = streak
+
+    def longest_streak(self) -> Streak | None:
+        return max(self._streaks.values(), key=lambda streak: streak.length, default=None)
 
     def first_in_doubt(self) -> int:
         """Return the earliest iteration at which a streak may turn out to have begun."""

@@ -145,11 +145,17 @@ class GroupHistory:
             },
         }
 
-    def restore_groups(self, state: dict[str, Any], named: Mapping[str, nn.Parameter]) -> None:
-        """Give the optimizer the groups of the checkpoint, before its state is loaded."""
+    def restore_groups(
+        self, state: dict[str, Any], named: Mapping[str, nn.Parameter], drops_later: bool = False
+    ) -> None:
+        """Give the optimizer the groups of the checkpoint, before its state is loaded.
+
+        Args:
+            drops_later: this run has gone on since, so further groups are not a change of its code.
+        """
         self.start()
         if record := state.get("groups"):
-            members = self._members_by_name(record, self._with_others(named))
+            members = self._members_by_name(record, self._with_others(named), drops_later)
             self._built_count, self._unfrozen = record["built"], list(record["unfrozen"])
             self._as_in_0_1 = record["as_in_0_1"]
         else:
@@ -168,7 +174,7 @@ class GroupHistory:
         return _settings(first) | names | {"params": parameters}
 
     def _members_by_name(
-        self, record: dict[str, Any], named: Mapping[str, torch.Tensor]
+        self, record: dict[str, Any], named: Mapping[str, torch.Tensor], drops_later: bool
     ) -> list[list[torch.Tensor]]:
         saved = [name for group in record["parameters"] for name in group]
         built = {name for group in record["parameters"][: record["built"]] for name in group}
@@ -181,7 +187,7 @@ class GroupHistory:
         lacking = [n for n in saved if n not in named or (n in built and named[n] not in held)]
         if lacking:
             raise other_groups(f"it lacks {first_few(lacking)}")
-        if extra := held - {named[name] for name in saved}:
+        if (extra := held - {named[name] for name in saved}) and not drops_later:
             raise other_groups(f"it also has {first_few(n for n in named if named[n] in extra)}")
         return [[named[name] for name in group] for group in record["parameters"]]
 

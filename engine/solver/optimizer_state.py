@@ -32,6 +32,7 @@ class OptimizerState:
         if len(self._objectives) < len(objectives):
             raise InputError("Several objectives need a different name each.")
         self._strategy, self._model = strategy, unwrap_model(model)
+        self._is_training = False
         self._histories: WeakKeyDictionary[Optimizer, GroupHistory] = WeakKeyDictionary()
         for objective in objectives:
             self._history(objective.optimizer)
@@ -46,9 +47,11 @@ class OptimizerState:
         """Enter this for all of `train`, by which time the schedulers are built."""
         for objective in self._objectives.values():
             self._history(objective.optimizer).start()
+        self._is_training = True
         try:
             yield
         finally:
+            self._is_training = False
             for history in list(self._histories.values()):
                 history.stop()
 
@@ -85,7 +88,7 @@ class OptimizerState:
         for name, objective in self._objectives.items():
             optimizer, history = objective.optimizer, self._history(objective.optimizer)
             is_loaded = history.has_loaded(state[name]["state"])
-            history.restore_groups(state[name], named)
+            history.restore_groups(state[name], named, drops_later=self._is_training)
             self._load(optimizer, state[name]["state"])
             if is_loaded:
                 history.ignore_edits(state[name])

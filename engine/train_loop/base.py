@@ -222,7 +222,8 @@ class TrainerBase:
     def _rewind(self, load: Callable[[], object]) -> None:
         """Continue from the earlier checkpoint that `load` loads, but with the next data."""
         self.storage.losses.share()
-        self._step_context.rewind(load)
+        with self._stopping.rewinding(self.max_iter):
+            self._step_context.rewind(load)
         self.start_iter = min(self.start_iter, self.iter + 1)
         self.storage.iter, self.step_result = self.iter + 1, None
         self._saved_state.rewind(self.storage)

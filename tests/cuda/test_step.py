@@ -51,7 +51,7 @@ MODELS = {
     "gan": ("examples/gan_digits.yaml",),
 }
 RECOVERY = ("RECOVERY.NON_FINITE", "skip", "RECOVERY.SPIKE_SIGMAS", 10, "RECOVERY.ROLLBACKS", 1)
-RECOVERY += ("RECOVERY.OUT_OF_MEMORY", "split")
+RECOVERY += ("RECOVERY.OUT_OF_MEMORY", "split", "RECOVERY.BAD_SAMPLES", 1)
 SETTINGS = {
     "float32": (),
     "float16": ("SOLVER.AMP.ENABLED", True, "SOLVER.ACCUMULATE_STEPS", 2),

@@ -6,13 +6,21 @@ from torch import nn
 
 from engine import SimpleTrainer, comm, create_ddp_model
 from engine.recovery import Recovery, out_of_memory
-from tests.planted import Plant, incidents_of, outline, plant, planting, run_out_of_memory
+from tests.planted import (
+    JOB_DEVICES,
+    Plant,
+    incidents_of,
+    outline,
+    plant,
+    planting,
+    run_out_of_memory,
+    slow,
+)
 from tests.runs import assert_same_bits
 from tools import train_net
 
 SPLIT = ("RECOVERY.OUT_OF_MEMORY", "split")
 PLAIN = ("MODEL.ARGS.random", False, "SOLVER.MAX_ITER", 14, "SOLVER.WARMUP_ITERS", 0)
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def assert_close(run, other):
@@ -43,7 +51,8 @@ class Samples(nn.Sequential):
         super().__init__(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 1))
 
     def forward(self, samples):
-        return super().forward(torch.stack([s["tokens"][0] for s in samples])).square().mean()
+        firsts = [sample.pop("tokens").div_(4)[0] for sample in samples]  # it changes its input
+        return super().forward(torch.stack(firsts)).square().mean()
 
 
 def one_update(kind, fits):
@@ -58,16 +67,16 @@ def one_update(kind, fits):
     trainer = SimpleTrainer(ddp, data, optimizer, accumulate_steps=2, recovery=recovery)
     trainer.register_hooks([Plant("memory", [0], "backward", fits=fits)] if fits else [])
     trainer.train(0, 1)
-    parts = [record["parts"] for record in recovery.incidents.records] if fits else []
-    return model.state_dict(), trainer.storage.history("total_loss").latest(), parts
+    sizes = [record["size"] for record in recovery.incidents.records] if fits else []
+    return model.state_dict(), trainer.storage.history("total_loss").latest(), sizes
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize(("kind", "fits", "parts"), [(Samples, 2, 4), (Tokens, 15, 2)])
-def test_unequal_parts_make_the_whole_update(run_ranks, ranks, kind, fits, parts):
+@pytest.mark.parametrize(("kind", "fits", "size"), [(Samples, 2, 2), (Tokens, 15, 3)])
+def test_unequal_parts_make_the_whole_update(run_ranks, ranks, kind, fits, size):
     for split, whole in run_ranks(lambda: (one_update(kind, fits), one_update(kind, 0)), ranks):
         torch.testing.assert_close(split[:2], whole[:2], rtol=0, atol=1e-6)
-        assert split[2] == [parts]
+        assert split[2] == [size]
 
 
 class Limited(nn.Linear):
@@ -91,8 +100,8 @@ def train_limited(fits, loader, steps=1):
 
 
 def test_the_smaller_size_is_kept_once_it_is_needed_often():
-    sizes, kept = train_limited(4, [[torch.ones(8, 2)]], steps=5)
-    assert sizes == [8, 4, 4] * 3 + [4, 4] * 2
+    sizes, kept = train_limited(4, [[torch.ones(size, 2)] for size in (8, 8, 8, 8, 3)], steps=5)
+    assert sizes == [8, 4, 4] * 3 + [4, 4, 3]
     assert kept == [False, False, True]
 
 
@@ -122,15 +131,15 @@ def test_a_step_that_cannot_be_split_ends_with_its_own_error(loader, note):
 FAULTS = plant("memory", 3, rank=1, fits=6), plant("memory", 12, phase="backward", fits=3)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("strategy", ["ddp", "zero"])
+@pytest.mark.parametrize("device", JOB_DEVICES)
+@pytest.mark.parametrize("strategy", ["ddp", slow("zero")])
 def test_one_rank_fails_in_either_pass_and_all_go_on(run, unbroken, strategy, device):
     words = (*PLAIN, "PARALLEL.STRATEGY", strategy, "MODEL.DEVICE", device)
     run.train(*words, *SPLIT, *planting(*FAULTS), ranks=2)
     assert_close(run, unbroken(*PLAIN, *planting(), ranks=2))
     records = incidents_of(run)
     assert outline(records) == [(3, "out_of_memory", "split"), (12, "out_of_memory", "split")]
-    assert [(record["rank"], record["parts"]) for record in records] == [(1, 2), (0, 4)]
+    assert [(record["rank"], record["size"]) for record in records] == [(1, 6), (0, 3)]
     assert run.starts() == [0]
 
 
@@ -141,6 +150,7 @@ def test_the_failed_attempt_leaves_no_trace_in_buffers_or_random_numbers(new_run
     assert_same_bits(new_run("late").train(*words, *planting(late), ranks=2), early)
 
 
+@pytest.mark.slow
 def test_without_an_error_it_changes_no_bit(run, unbroken):
     assert_same_bits(run.train(*SPLIT, ranks=3), unbroken(ranks=3))
     assert "model_initial.pth" not in run.checkpoints()
@@ -160,6 +170,7 @@ def test_fsdp_restarts_with_the_smaller_size_and_needs_no_max_restarts(run, unbr
     assert run.starts() == [0, 0, 10] and not list(run.folder.glob("earlier_run_*"))
 
 
+@pytest.mark.slow
 def test_a_pipeline_restarts_too(run, unbroken):
     words = ("--config-file", "quickstart/digits.yaml", "MODEL.DEVICE", "cpu", "SOLVER.MAX_ITER", 5)
     fault = plant("memory", 3, rank=1, layer=2, fits=12)
@@ -173,7 +184,8 @@ def train_with_a_short_wait(args):
     train_net.main(args)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", JOB_DEVICES)
+@pytest.mark.slow
 def test_a_model_with_collectives_of_its_own_restarts(run, device):
     words = (*SPLIT, "MODEL.SYNC_BN", True, "SOLVER.MAX_ITER", 5, "MODEL.DEVICE", device)
     fault = plant("memory", 3, phase="backward", rank=1, layer=1, fits=6)

@@ -13,11 +13,9 @@ from engine.checkpoint import DetectionCheckpointer
 from engine.recovery import Recovery
 from engine.utils import InputError
 from engine.utils.errors import RunError
-from tests.planted import incidents_of, outline, planting
+from tests.planted import JOB_DEVICES, incidents_of, outline, planting, slow
 from tests.runs import assert_rising, assert_same_bits
 from tests.trainers import toy_trainer
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def numbered_batches():
@@ -37,24 +35,25 @@ class Net(nn.Sequential):
         return F.mse_loss(super().forward(batch[0]), batch[1])
 
 
-def train(folder, batches, recovery=None, damage=(), factor=1e30, steps=30):
-    """The update on each batch in `damage` ruins the weights. Iteration 12 unfreezes a layer."""
+def train(folder, batches, recovery=None, damage=(), factor=1e30, keep=1, extra=()):
+    """The update on each batch in `damage` ruins the weights. Iteration 12 changes the solver."""
     model = Net()
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    optimizer = torch.optim.Adam([*model.parameters()][2:], 0.01)
     trainer = SimpleTrainer(model, batches, optimizer, recovery=recovery)
 
     def change_weights(trainer):
         if model.latest in damage:
             model[2].weight.data.mul_(factor)
         if trainer.iter == 12:
-            model[0].requires_grad_(True)
+            optimizer.add_param_group({"params": model[0].requires_grad_(True).parameters()})
+            trainer.scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
 
     checkpointer = DetectionCheckpointer(model, folder, trainer=trainer)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    saving = hooks.PeriodicCheckpointer(checkpointer, 5, max_to_keep=1)
-    trainer.register_hooks([hooks.LRScheduler(optimizer, scheduler), saving])
+    trainer.scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    saving = hooks.PeriodicCheckpointer(checkpointer, 5, max_to_keep=keep)
+    trainer.register_hooks([hooks.LRScheduler(), saving, *extra])
     trainer.register_hooks([hooks.CallbackHook(after_step=change_weights)])
-    trainer.train(0, steps)
+    trainer.train(0, 30)
     return trainer
 
 
@@ -88,6 +87,31 @@ def test_weights_that_cannot_be_saved_roll_back_at_once(tmp_path):
     assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
 
 
+def test_a_run_does_not_end_in_a_streak(tmp_path):
+    def stop_on_skip(trainer):
+        if trainer.step_result.skipped and trainer.iter == 18:
+            trainer.request_stop()
+
+    recovery = Recovery(non_finite="skip", rollbacks=2)
+    extra = [hooks.CallbackHook(after_step=stop_on_skip)]
+    trainer = train(tmp_path / "a", numbered_batches(), recovery, [16, 20 + 26], extra=extra)
+    assert [each["iteration"] for each in recovery.incidents.of_kind("rollback")] == [19, 29]
+    assert trainer.iter == 30 and trainer.model[2].weight.abs().max() < 10
+    with pytest.raises(RunError, match="3 steps in a row"):
+        train(tmp_path / "b", numbered_batches(), Recovery(non_finite="skip"), [26])
+
+
+def test_a_damaged_checkpoint_is_passed_over(tmp_path):
+    def cut_file(trainer):
+        if trainer.iter == 18:
+            (tmp_path / "model_0000009.pth").write_bytes(b"")
+
+    recovery = Recovery(non_finite="skip", max_skips=3, rollbacks=1)
+    extra = [hooks.CallbackHook(after_step=cut_file)]
+    train(tmp_path, numbered_batches(), recovery, [16], keep=None, extra=extra)
+    assert recovery.incidents.records[-1]["checkpoint"] == 4
+
+
 def test_the_run_stops_when_no_rollback_is_left(tmp_path):
     recovery = Recovery(non_finite="skip", max_skips=3, rollbacks=1)
     with pytest.raises(RunError, match="3 steps in a row") as raised:
@@ -107,14 +131,15 @@ def test_settings_that_could_never_roll_back_are_refused():
 # Jobs
 
 ROLL_BACK = ("RECOVERY.NON_FINITE", "skip", "RECOVERY.MAX_SKIPS", 3, "RECOVERY.ROLLBACKS", 1)
+KEEP_ONE = ("SOLVER.CHECKPOINT_PERIOD", 5, "SOLVER.MAX_TO_KEEP", 1)
 
 
 def with_damage(*hooks):
     return planting({"NAME": "Damage", "position": 24 * 23}, {"NAME": "EMA"}, *hooks)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("device", JOB_DEVICES)
+@pytest.mark.parametrize("strategy", ["ddp", slow("fsdp")])
 def test_a_job_that_is_stopped_around_its_rollback_ends_with_the_same_bits(
     new_run, strategy, device
 ):
@@ -135,13 +160,14 @@ def test_a_job_that_is_stopped_around_its_rollback_ends_with_the_same_bits(
 
 
 def test_a_run_that_has_stopped_carries_on_with_the_key_that_its_message_names(run):
-    run.train(*ROLL_BACK[:4], *with_damage(), "SOLVER.CHECKPOINT_PERIOD", 5, expect=1)
+    run.train(*ROLL_BACK[:4], *with_damage(), *KEEP_ONE, expect=1)
     assert "RECOVERY.ROLLBACKS 1" in run.output
-    run.train(*ROLL_BACK, *with_damage(), "SOLVER.CHECKPOINT_PERIOD", 5, "--resume")
+    run.train(*ROLL_BACK, *with_damage(), *KEEP_ONE, "--resume")
     assert incidents_of(run)[-1]["checkpoint"] == 19
     assert run.results()["clean"]["fit"]["error"] < 1
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_the_checkpoint_of_its_start(run, unbroken):
     fault = {"NAME": "Fault", "what": "raise", "at": 3}
     run.train(*ROLL_BACK, *planting({"NAME": "Nudge"}, fault), ranks=2, expect=1)

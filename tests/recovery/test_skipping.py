@@ -17,12 +17,11 @@ from engine.recovery.spikes import RecentValues
 from engine.utils import InputError
 from engine.utils.errors import RunError
 from engine.utils.tensors import digest
-from tests.planted import incidents_of, outline, plant, planting
+from tests.planted import DEVICES, JOB_DEVICES, incidents_of, outline, plant, planting, slow
 from tests.runs import CUDA, assert_same_bits
 from tests.trainers import toy_trainer, trainer_with
 
 SKIP = ("RECOVERY.NON_FINITE", "skip", "RECOVERY.SPIKE_SIGMAS", 10)
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 OPTIMIZERS = {
     "fused SGD": lambda p: torch.optim.SGD(p, 0.05, momentum=0.9, weight_decay=0.1, fused=True),
     "fused AdamW": lambda p: torch.optim.AdamW(p, 0.01, fused=True),
@@ -154,6 +153,17 @@ def test_a_first_loss_of_nearly_zero_makes_no_later_one_a_spike():
     assert not any(found)
 
 
+def test_a_plateau_scheduler_does_not_see_skipped_spikes():
+    model, data = nn.Linear(1, 1), [[torch.ones(1), torch.ones(1) * y] for y in (5, 5, 1e6, 5)]
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+    recovery = Recovery(spike_sigmas=10)
+    trainer = SimpleTrainer(model, data, optimizer, loss_fn=F.mse_loss, recovery=recovery)
+    trainer.register_hooks([hooks.LRScheduler(optimizer, scheduler)])
+    trainer.train(0, 16)
+    assert len(recovery.incidents.records) == 4 and optimizer.param_groups[0]["lr"] == 0.01
+
+
 def test_an_own_step_that_would_skip_nothing_is_refused():
     class OwnStep(SimpleTrainer):
         def run_step(self):
@@ -188,8 +198,8 @@ def check_unchanged(iterations, args):
     trainer_with(args, hooks.CallbackHook(after_step=compare)).train()
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
+@pytest.mark.parametrize("device", JOB_DEVICES)
+@pytest.mark.parametrize("strategy", ["ddp", slow("zero"), slow("fsdp")])
 def test_all_ranks_skip_together(run, strategy, device):
     words = (*SKIP, *FAULTS, "PARALLEL.STRATEGY", strategy, "SOLVER.OPTIMIZER", "AdamW")
     words += ("MODEL.DEVICE", device, "SOLVER.BASE_LR", 0.01, "SOLVER.MAX_ITER", 30)
@@ -210,7 +220,8 @@ def test_the_stages_of_a_pipeline_skip_together(run):
     assert outline(incidents_of(run)) == [(3, "non_finite", "skip"), (5, "non_finite", "skip")]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", JOB_DEVICES)
+@pytest.mark.slow
 def test_a_resumed_run_has_the_same_bits_and_incidents(new_run, device):
     words = (*SKIP, *FAULTS, "MODEL.DEVICE", device, "DETERMINISTIC", True)
     unbroken, run = new_run("unbroken").train(*words, ranks=2), new_run()

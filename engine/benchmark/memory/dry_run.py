@@ -26,7 +26,7 @@ from engine.parallel.shards import is_shard
 from engine.train_loop import HookBase
 from engine.utils import InputError
 from engine.utils.devices import device_of
-from engine.utils.tensors import tensors_in
+from engine.utils.tensors import map_tensors, tensors_in
 
 from .batches import CachedBatches
 from .results import HOST, Peaks, RankMemory
@@ -42,9 +42,10 @@ def with_overrides(cfg: CfgNode, values: dict[str, Any]) -> CfgNode:
 
 
 class _LocalPasses(StepRecovery):
-    """With `RECOVERY.OUT_OF_MEMORY split`, the gradients reach DDP's buckets only at the end."""
+    """With `RECOVERY.OUT_OF_MEMORY split`, a step copies its batch, and averages at the end."""
 
     def compute_gradients(self, trainer: Any, micro_batches: list[Any]) -> Losses:
+        _as_loaded = map_tensors(torch.clone, micro_batches)
         losses = trainer.strategy.local_passes(trainer.objective, micro_batches, trainer.precision)
         trainer.strategy.average_gradients(trainer.objective)
         return losses
@@ -67,6 +68,7 @@ class DryRunTrainer(DefaultTrainer):
         # The trainer builds its parts in class methods, so these have to belong to a class.
         kind = type("DryRunTrainer", (DryRunTrainer,), {"batches": batches, "fake_mode": fake_mode})
         values = {"DATASETS.TEST": (), "DATALOADER.NUM_WORKERS": 0, "SOLVER.MAX_ITER": 10**6}
+        values["RECOVERY.BAD_SAMPLES"] = 0  # replayed batches have no indices
         trainer = kind(with_overrides(cfg, values))
         trainer.storage = EventStorage()
         if fake_mode:

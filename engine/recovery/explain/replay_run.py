@@ -23,7 +23,7 @@ from engine.utils.explaining import is_explaining, iteration_to_explain
 from engine.utils.file_io import write_text
 from engine.utils.urls import redact_urls
 
-from ..out_of_memory import REQUESTS_FILE
+from ..split_requests import REQUESTS_FILE
 from .explanation import build_explanation, publish
 from .original import past_the_end, read_original
 from .replay import Findings, Replay, own_step_error
@@ -67,6 +67,8 @@ class ReplayRun(Run):
             write_text(os.path.join(self.path, REQUESTS_FILE), read_text(requests))
 
     def on_train(self, trainer: Any) -> None:
+        if not is_explaining():  # this is a later job in the same process, as in a notebook
+            return
         if self._iteration >= trainer.max_iter > 0:
             raise past_the_end(self._iteration, trainer.max_iter - 1)
         self._start = trainer.start_iter
