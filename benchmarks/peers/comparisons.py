@@ -169,20 +169,6 @@ def compare_switches(work: Workload, settings: Settings) -> list[Row]:
     return speed_rows(specs, {name: timing.seconds for name, timing in timings.items()})
 
 
-def compare_recovery(work: Workload, settings: Settings) -> list[Row]:
-    """Compare Hookline's defaults with the policies of `RECOVERY`, on steps that need none."""
-    specs = [
-        work.hookline("defaults"),
-        work.hookline("defaults again, for the noise"),
-        # The few cached batches are soon learnt, and a spike's step would save the update's time.
-        work.hookline("skipping", "RECOVERY.NON_FINITE", "skip", "RECOVERY.SPIKE_SIGMAS", "1e9"),
-        work.hookline("splitting", "RECOVERY.OUT_OF_MEMORY", "split"),
-    ]
-    timings = time_interleaved(specs, settings.rounds, settings.turn_seconds)
-    require_same_update({name: timing.weight_change for name, timing in timings.items()})
-    return speed_rows(specs, {name: timing.seconds for name, timing in timings.items()})
-
-
 def speed_rows(specs: Sequence[JobSpec], seconds: dict[str, list[float]]) -> list[Row]:
     """Return each job's times, and its speed relative to its baseline."""
     return [
@@ -205,7 +191,6 @@ COMPARISONS = {
     "loading": (compare_loading, ["fashion_mlp:1"]),
     "startup": (compare_startup, ["tiny_mlp:8"]),
     "switches": (compare_switches, ["deep_mlp:2", "resnet18:2"]),
-    "recovery": (compare_recovery, ["resnet18:2", "deep_mlp:2", "tiny_mlp:2"]),
 }
 
 

@@ -13,20 +13,16 @@ parameters that were frozen or unfrozen, since ranks that differ in that would h
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
-
-import torch
-import torch.distributed as dist
 
 from engine import comm
 from engine.launcher.failure import JobFailure, set_iteration
-from engine.parallel.shared_barrier import SharedMemoryBarrier
-from engine.utils import InputError, shared_memory
+from engine.utils import InputError
 from engine.utils.errors import first_few
 from engine.utils.signals import Interrupted, stop_signals
 
+from .exchange import Exchange, create_exchange
 from .state import TrainState
 
 logger = logging.getLogger(__name__)
@@ -47,7 +43,6 @@ class StopController:
         last_iter: the iteration after which training ends, as agreed by all ranks.
         reason: the reason of the agreed request, if any.
         signal: the number of the signal that the ranks have agreed on, or 0.
-        any_rank: a cheap collective that takes this rank's flag, and tells whether any is set.
     """
 
     def __init__(self, state: TrainState) -> None:
@@ -58,7 +53,7 @@ class StopController:
         self._state = state
         self._started = False
         self._flag: bool | None = None  # None once this step has sent it
-        self.any_rank: Callable[[bool], bool] = bool
+        self._exchange: Exchange = bytes
         self._freezing: dict[str, bool] = {}
 
     @contextmanager
@@ -89,7 +84,7 @@ class StopController:
     def start(self, max_iter: int) -> None:
         """Agree on what was requested before the first step. All ranks must call this."""
         self.last_iter, self.reason, self.signal = max_iter - 1, None, 0
-        self.any_rank = _create_exchange()
+        self._exchange = create_exchange(1)
         self._agree()
         self._flag, self._started = False, True
 
@@ -113,6 +108,10 @@ class StopController:
         if flag is None or not self.any_rank(flag or error is not None):
             return None
         return self._agree(error)
+
+    def any_rank(self, flag: bool) -> bool:
+        """Return whether any rank's `flag` is set. All ranks must call this, which is cheap."""
+        return any(self._exchange(b"\1" if flag else b"\0"))
 
     def poll_again(self) -> None:
         """Allow one more `poll` in this step. All ranks must call this."""
@@ -153,33 +152,3 @@ def _require_same_freezing(by_rank: tuple[dict[str, bool], ...]) -> None:
                 f"Ranks 0 and {rank} differ in whether these parameters are frozen: "
                 f"{first_few(differing)}. Register the hook that changes them on every rank."
             )
-
-
-class _SharedMemoryExchange:
-    """A rank alternates between two bytes, because it may be one turn ahead of the slowest."""
-
-    def __init__(self, memory: Any, barrier: SharedMemoryBarrier) -> None:
-        self._memory, self._barrier = memory, barrier
-        self._rank, self._ranks = comm.get_rank(), comm.get_world_size()
-        self._start = 0
-
-    def __call__(self, flag: bool) -> bool:
-        start = self._start = self._ranks - self._start
-        self._memory[start + self._rank] = flag
-        self._barrier.wait()
-        return any(self._memory[start : start + self._ranks])
-
-
-def _exchange_over_gloo(flag: bool) -> bool:
-    flags = torch.tensor([flag], dtype=torch.uint8, device="cpu")
-    dist.all_reduce(flags, dist.ReduceOp.MAX, comm.control_group())
-    return bool(flags.numpy()[0])
-
-
-def _create_exchange() -> Callable[[bool], bool]:
-    """Return a collective that takes this rank's flag, and tells whether any rank's is set."""
-    if comm.get_world_size() == 1:
-        return bool
-    memory = shared_memory(2 * comm.get_world_size())
-    barrier = SharedMemoryBarrier.create(comm.control_group()) if memory else None
-    return _SharedMemoryExchange(memory, barrier) if barrier else _exchange_over_gloo

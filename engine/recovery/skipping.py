@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from engine import comm
+from engine.loop.exchange import create_exchange
 from engine.loop.step_recovery import StepRecovery
 from engine.parallel.objective import Losses, Objective, total_of
 from engine.parallel.optimizer_state import parameters_of
@@ -66,6 +67,7 @@ class Skipping(StepRecovery):
 
     def start(self, trainer: Any) -> None:
         self._trainer, self._buffers = trainer, BufferCopy(trainer.model)
+        self._exchange = create_exchange(3 * torch.float32.itemsize)
         trainer.storage.losses.requires_finite = not self._non_finite
 
     def before_step(self) -> None:
@@ -93,15 +95,22 @@ class Skipping(StepRecovery):
         gradients = [p.grad for p in parameters_of(objective.optimizer) if p.grad is not None]
         norm = self._trainer.strategy.total_norm(gradients, 2.0)
         loss, weight = total_of(losses), weight_of(losses)
-        table = torch.zeros((comm.get_world_size(), 3), device=self._device(norm, loss))
-        own = table[comm.get_rank()]
+        own = torch.empty(3, dtype=torch.float32, device=self._device(norm, loss))
         for index, value in enumerate((loss.reshape(()), norm, 1.0 if weight is None else weight)):
             own[index].fill_(value)
+        by_rank, norms, weights = self._of_all_ranks(own).unbind(1)
+        mean = (by_rank * weights).sum() / weights.sum().clamp(min=torch.finfo(own.dtype).tiny)
+        return torch.stack([mean, norms.max()]), by_rank.argmax()
+
+    def _of_all_ranks(self, own: torch.Tensor) -> torch.Tensor:
+        if own.is_cpu:
+            joined = bytearray(self._exchange(own.numpy().tobytes()))
+            return torch.frombuffer(joined, dtype=own.dtype).view(-1, len(own))
+        table = own.new_zeros((comm.get_world_size(), len(own)))
+        table[comm.get_rank()] = own
         if len(table) > 1:
             dist.all_reduce(table)
-        by_rank, norms, weights = table.unbind(1)
-        mean = (by_rank * weights).sum() / weights.sum().clamp(min=torch.finfo().tiny)
-        return torch.stack([mean, norms.max()]), by_rank.argmax()
+        return table
 
     @staticmethod
     def _device(norm: torch.Tensor, loss: torch.Tensor) -> torch.device:

@@ -20,7 +20,7 @@ class RecentValues:
     """
 
     def __init__(self) -> None:
-        self._rows = torch.full((_WINDOW, 2), math.nan)  # NaN is a row that is not filled yet
+        self._rows = torch.full((_WINDOW, 2), math.nan, dtype=torch.float32)  # NaN is not filled
 
     def check(self, values: torch.Tensor, sigmas: float) -> torch.Tensor:
         """Return whether one of the two `values` is over `sigmas` deviations above its median.

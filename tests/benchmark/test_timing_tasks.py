@@ -70,6 +70,11 @@ def benchmark(tmp_path, monkeypatch):
     return run
 
 
+def test_a_config_with_every_recovery_key_can_be_timed(benchmark):
+    keys = ("NON_FINITE=skip", "ROLLBACKS=1", "BAD_SAMPLES=1", "OUT_OF_MEMORY=split")
+    assert len(benchmark(*(f"RECOVERY.{key}" for key in keys))["rounds"]) == 3
+
+
 def test_train_reports_both_loops_and_leaves_the_run_folder_alone(benchmark, tmp_path):
     run = tmp_path / "run"
     run.mkdir()
