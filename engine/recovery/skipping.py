@@ -50,12 +50,14 @@ class Skipping(StepRecovery):
 
     Attributes:
         failed: the streak that has reached `max_skips`, if any.
+        is_on_host: the decisions are made on the CPU, so `read` waits for no device.
     """
 
     def __init__(
         self, incidents: Incidents, non_finite: bool, spike_sigmas: float, max_skips: int
     ) -> None:
         self.failed: Streak | None = None
+        self.is_on_host = False
         self._incidents, self._non_finite = incidents, non_finite
         self._sigmas, self._max_skips = spike_sigmas, max_skips
         self._streaks: dict[str, Streak] = {}  # by objective, as are the next two
@@ -88,7 +90,8 @@ class Skipping(StepRecovery):
         decision = torch.cat([skip[None], values, rank[None]])
         self._unread.append((self._trainer.iter, objective.name, decision))
         self._skipped = skip if self._skipped is None else skip | self._skipped
-        return bool(self._skipped) if skip.is_cpu else self._skipped
+        self.is_on_host = skip.is_cpu
+        return bool(self._skipped) if self.is_on_host else self._skipped
 
     def _measure(self, objective: Objective, losses: Losses) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the mean loss and the gradient norm, and the rank with the largest loss."""
@@ -125,14 +128,9 @@ class Skipping(StepRecovery):
             self._trained[name], self._recent[name] = count, RecentValues()
         return self._recent[name]
 
-    @property
-    def is_on_host(self) -> bool:
-        """Whether `read` need not wait for a device."""
-        return all(decision.is_cpu for _, _, decision in self._unread[-1:])
-
     def end_step(self, reads_device: bool) -> bool:
         if (skipped := self._skipped) is not None:
-            self._buffers.restore_if(bool(skipped) if skipped.is_cpu else skipped)
+            self._buffers.restore_if(bool(skipped) if self.is_on_host else skipped)
         return True
 
     def read(self) -> None:
