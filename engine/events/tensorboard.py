@@ -84,7 +84,8 @@ class TensorboardXWriter(ScalarWriter):
 
     def rewind(self, iteration: int) -> None:
         super().rewind(iteration)
-        self.close()  # only a new file can hide the later points
+        if "_writer" in vars(self):  # only a new file can hide the later points
+            self.close()
         self._arguments["purge_step"] = iteration
 
     def close(self) -> None:

@@ -70,6 +70,7 @@ def test_users_own_error_keeps_its_traceback(write, name):
     assert caught.traceback[-1].path == path
 
 
+@pytest.mark.slow
 def test_script_runs_once_and_a_spawned_worker_unpickles_an_aliased_class(write, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     write("project/json.py", "class Sample:\n    answer = 42")

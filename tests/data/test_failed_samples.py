@@ -102,6 +102,7 @@ train(lambda: [torch.zeros(1) for _ in range(100)])
 """
 
 
+@pytest.mark.slow
 def test_a_small_shared_memory_and_a_low_limit_on_open_files_get_their_cures():
     if os.geteuid() or subprocess.run(["unshare", "--mount", "true"]).returncode:
         pytest.skip("needs root and mount namespaces")

@@ -38,6 +38,7 @@ def test_resumed_run_ends_with_the_same_bits(run, unbroken, ranks, words):
     assert all(losses[r["iteration"]] == r.get("total_loss") for r in reference.metrics())
 
 
+@pytest.mark.slow
 def test_resume_is_exact_over_gloo_with_several_buckets(new_run, monkeypatch):
     monkeypatch.setenv("HOOKLINE_SHARED_MEMORY", "0")
     words = ("PARALLEL.DDP.BUCKET_CAP_MB", 0.001, "MODEL.ARGS.width", 200)

@@ -82,6 +82,7 @@ def test_a_rank_starts_a_worker_for_each_of_its_spare_cores(case, run_ranks):
     assert run_ranks(workers_as_one_of, 2, launchers) == expected
 
 
+@pytest.mark.slow
 def test_so_do_the_ranks_that_two_tasks_launch(tmp_path):
     launchers, expected = CASES["tasks bound to unequal cores, without --cpus-per-task"]
     (script := tmp_path / "script.py").write_text(SCRIPT)

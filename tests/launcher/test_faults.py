@@ -48,6 +48,7 @@ def test_non_finite_weights_behind_a_finite_loss_are_not_saved_either(run):
     assert run.latest()["iteration"] == 29
 
 
+@pytest.mark.slow
 def test_restarts_after_a_crash_a_kill_and_a_hang_end_with_the_same_bits(run, unbroken, tmp_path):
     faults = [
         {"NAME": "Fault", "what": what, "at": at, "rank": at % 3, "once": str(tmp_path / what)}

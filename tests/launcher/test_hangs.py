@@ -106,6 +106,7 @@ def test_a_busy_start_and_an_evaluation_that_makes_progress_are_no_hang(run):
     assert run.metrics()[-1]["done"] == 1
 
 
+@pytest.mark.slow
 def test_scoring_has_a_longer_timeout_of_its_own(run):
     cue = {"NAME": "Fault", "what": "hang", "where": "evaluate", "rank": 1}
     pause = {"NAME": "Fault", "what": "hang", "at": 15, "seconds": 0.7}  # right after the first

@@ -174,3 +174,10 @@ def test_a_run_resumes_from_the_checkpoint_of_its_start(run, unbroken):
     assert run.checkpoints() == ["model_initial.pth"]
     assert_same_bits(run.train(*ROLL_BACK, "--resume", ranks=2), unbroken(ranks=2))
     assert not list(run.folder.glob("earlier_run_*"))
+
+
+def test_tensorboard_hides_the_abandoned_steps(run):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run.train(*ROLL_BACK, *with_damage(), "LOG_PERIOD", 1, "SOLVER.MAX_ITER", 30)
+    events = reader.EventAccumulator(str(run.folder)).Reload().Scalars("lr")
+    assert [event.step for event in events] == list(range(30))

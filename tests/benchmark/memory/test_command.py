@@ -79,6 +79,7 @@ def test_the_tool_reports_a_pipeline_and_leaves_the_run_folder_alone(train_net, 
     ]
 
 
+@pytest.mark.slow
 def test_the_largest_batch_fits_and_the_next_does_not(benchmark_memory):
     limit = 2**20
     report = benchmark_memory(f"{TINY} --predict-world-size 2 --memory-limit 1MiB")
@@ -116,6 +117,7 @@ def test_shapes_that_depend_on_the_data_fall_back_to_real_tensors(benchmark_memo
     assert [file.name for file in tmp_path.iterdir()] == ["memory.json"]
 
 
+@pytest.mark.slow
 def test_start_up_is_warned_of_unless_the_model_is_built_on_meta(benchmark_memory):
     job = (
         "--config-file examples/gpt.yaml --predict-world-size 32 MODEL.DEVICE cpu "

@@ -51,6 +51,7 @@ def test_every_task_of_slurm_gets_the_weights(tmp_path, on_one_rank):
     torch.testing.assert_close(saved_in(tmp_path), on_one_rank * 2, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_notebook_in_the_docs_runs_twice_over(tmp_path):
     with kernel_in(tmp_path) as kernel:
         first, second = (kernel.run_notebook(ROOT / "docs/fit.ipynb") for _ in range(2))
