@@ -7,8 +7,12 @@ changes its policy from turn to turn, and each turn is compared with the plain o
 """
 
 import argparse
+import functools
 import random
 import statistics
+import time
+from collections.abc import Callable
+from typing import Any
 
 from tabulate import tabulate
 
@@ -17,6 +21,19 @@ from engine.benchmark.trainer import BenchmarkTrainer, Measurement, temporary_ru
 from engine.recovery import Recovery
 
 _PLAIN = "off"
+
+
+def _time_calls(recovery: Recovery, spent: list[float]) -> None:
+    """Add the seconds of each call that skipping makes to `spent`, with its wait for the ranks."""
+
+    def timed(method: Callable[..., Any], *args: Any) -> Any:
+        began = time.perf_counter()
+        result = method(*args)
+        spent.append(time.perf_counter() - began)
+        return result
+
+    for name in ("before_step", "should_skip", "end_step"):
+        setattr(recovery, name, functools.partial(timed, getattr(recovery, name)))
 
 
 def measure(trainer: BenchmarkTrainer, rounds: int, steps: int) -> Measurement[list[list[str]]]:
@@ -32,11 +49,16 @@ def measure(trainer: BenchmarkTrainer, rounds: int, steps: int) -> Measurement[l
         policy.start(trainer)
         trainer._recovery = policy
         yield 2
+    spent: list[float] = []
+    _time_calls(policies["skipping"], spent)
     for number in range(rounds):
         for name in random.Random(number).sample(list(policies), len(policies)):
             trainer._recovery = policies[name]
             seconds[name].append((yield from trainer.time_steps(steps)))
-    return [_row(name, own, seconds[_PLAIN]) for name, own in seconds.items()]
+    each = max(comm.all_gather(sum(spent))) / (rounds * steps)
+    share = each / statistics.mean(seconds[_PLAIN])
+    rows = [_row(name, own, seconds[_PLAIN]) for name, own in seconds.items()]
+    return [*rows, ["skipping's own calls, on the host", f"{each * 1000:.3f}", f"{share:+.1%}"]]
 
 
 def _row(name: str, own: list[float], plain: list[float]) -> list[str]:
