@@ -93,7 +93,8 @@ class RestartRequests:
 def _parse(text: str) -> list[Request]:
     requests = []
     for line in text.splitlines():
-        with suppress(ValueError, KeyError, TypeError):  # the step then fails, and asks again
+        # Without a damaged line, its step fails and asks again.
+        with suppress(ValueError, KeyError, TypeError, OverflowError):
             record = json.loads(line)
             requests.append(Request(*(int(record[key]) for key in Request._fields)))
     return [request for request in requests if request.size > 0]

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from engine import SimpleTrainer, comm, create_ddp_model
-from engine.recovery import Recovery, out_of_memory
+from engine.recovery import Recovery, out_of_memory, split_requests
 from tests.planted import (
     JOB_DEVICES,
     Plant,
@@ -177,6 +177,12 @@ def test_a_pipeline_restarts_too(run, unbroken):
     run.train(*words, *SPLIT, "PARALLEL.STRATEGY", "pipeline", *planting(fault), ranks=2)
     assert_close(run, unbroken(*words))
     assert outline(incidents_of(run)) == [(3, "out_of_memory", "restart")]
+
+
+@pytest.mark.parametrize("size", ["Infinity", "NaN", "null", "0", '"n/a"', "4, "])
+def test_a_damaged_request_is_ignored(size):
+    line = '{{"iteration": 3, "size": {}, "rank": 1}}\n'.format
+    assert split_requests._parse(line(size) + line(2)) == [split_requests.Request(3, 2, 1)]
 
 
 def train_with_a_short_wait(args):
