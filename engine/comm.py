@@ -128,6 +128,12 @@ def set_timeout(timeout: timedelta) -> None:
     _timeout = timeout
 
 
+def apply_timeout(group: Any) -> None:
+    """Give the job's timeout to a group that torch has created with its default one."""
+    if _timeout and dist.get_backend() != "fake":
+        group.set_timeout(_timeout)
+
+
 def new_group(ranks: list[int] | None = None, backend: str | None = None) -> Any:
     """Call `dist.new_group` with the job's timeout."""
     return dist.new_group(ranks, _timeout, "fake" if dist.get_backend() == "fake" else backend)

@@ -20,6 +20,11 @@ def is_huggingface(model: object) -> bool:
     return not _library_classes(kind).isdisjoint(_MODEL_CLASSES)
 
 
+def is_peft(module: object) -> bool:
+    """Return whether `module` is one of `peft`'s wrappers or layers."""
+    return any(each.__module__.startswith("peft.") for each in type(module).__mro__)
+
+
 def is_model_output(output: object) -> bool:
     """Return whether `output` is one of the `ModelOutput`s that these models return."""
     kind: type = type(output)
@@ -89,6 +94,20 @@ def _skips_first_label(model: Any) -> bool:
     kind: type = type(base)
     generates = "GenerationMixin" in _library_classes(kind)
     return generates and not _setting(model, "is_encoder_decoder", False)
+
+
+def tensor_parallel_plan(model: Any) -> Mapping[str, str] | None:
+    """Return the plan that a `transformers` model comes with, if any."""
+    kind: type = type(model)
+    return getattr(model, "tp_plan", None) if "PreTrainedModel" in _library_classes(kind) else None
+
+
+def layers_to_split(layer: Any, style: object) -> list[Any]:
+    """Return `layer` or, if it has a LoRA adapter, its base and the factor on the split side."""
+    side = {"colwise": "lora_B", "rowwise": "lora_A"}.get(style) if isinstance(style, str) else None
+    if side and is_peft(layer) and hasattr(layer, side) and not layer.lora_variant:
+        return [layer.base_layer, *getattr(layer, side).values()]
+    return [layer]
 
 
 def _base_model(model: Any) -> Any:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from engine import comm
@@ -16,9 +17,11 @@ class Mesh:
 
     Attributes:
         model_size: how many consecutive ranks get the same samples. It divides the world size.
+        shard_size: how many ranks of the `data` dimension shard one copy of the weights; 0 for all.
     """
 
     model_size: int = 1
+    shard_size: int = 0
 
     @property
     def data_size(self) -> int:
@@ -35,12 +38,36 @@ class Mesh:
         """This rank's index among the ranks that get the same share."""
         return comm.get_rank() % self.model_size
 
+    @property
+    def model_ranks(self) -> range:
+        """The ranks that get the same share as this one."""
+        return range(self.data_rank * self.model_size, (self.data_rank + 1) * self.model_size)
+
     def device_mesh(self, device_type: str) -> DeviceMesh:
-        """Create torch's mesh for this layout. All ranks must call this."""
-        # A dimension of size 1 would still create a process group for each rank.
-        sizes = {"data": self.data_size, "model": self.model_size}
-        names = ("data", "model") if self.model_size > 1 else ("data",)
-        return init_device_mesh(device_type, tuple(sizes[n] for n in names), mesh_dim_names=names)
+        """Create torch's mesh, with `data` divided into `replica` and `shard`. All ranks call this.
+
+        Of these, `replica` and `model` are left out if their size is 1, since they would still
+        create a process group for each rank.
+        """
+        shard = self.shard_size or self.data_size
+        sizes = {"replica": self.data_size // shard, "shard": shard, "model": self.model_size}
+        sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
+        mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for group in mesh.get_all_groups() if mesh.ndim > 1 else ():
+            comm.apply_timeout(group)
+        return mesh
+
+    def new_model_group(self, backend: str | None = None) -> ProcessGroup:
+        """Create the group of `model_ranks`. All ranks must call this."""
+        size = self.model_size
+        members = [range(first, first + size) for first in range(0, comm.get_world_size(), size)]
+        return [comm.new_group(list(ranks), backend) for ranks in members][self.data_rank]
+
+    def new_data_group(self) -> ProcessGroup:
+        """Create the group of the ranks with this `model_rank`. All ranks must call this."""
+        size = self.model_size
+        members = [range(first, comm.get_world_size(), size) for first in range(size)]
+        return [comm.new_group(list(ranks)) for ranks in members][self.model_rank]
 
     @contextmanager
     def as_current(self) -> Iterator[None]:

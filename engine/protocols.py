@@ -68,6 +68,13 @@ class HasPipelineLayers(Protocol):
         """Return the loss, or a dict of losses, for the last layer's output."""
 
 
+class HasTensorPlan(Protocol):
+    """A model whose layers can be split over the ranks."""
+
+    def tensor_parallel_plan(self) -> Mapping[str, Any]:
+        """Return "colwise", "rowwise" or a `ParallelStyle` for each pattern of module names."""
+
+
 # Model classes, which may define their task's loaders and evaluator
 
 

@@ -20,6 +20,7 @@ def has_baseline(trainer: DefaultTrainer) -> bool:
     """Whether a plain DDP loop with one torch optimizer does the same work as `trainer`."""
     return (
         trainer.cfg.PARALLEL.STRATEGY in ("auto", "ddp")
+        and not trainer.strategy.sharded
         and not implements(trainer.model, HasObjectives)
         and trainer.cfg.SOLVER.OPTIMIZER.lower() not in ("lbfgs", "muon")
     )

@@ -36,8 +36,12 @@ def run(args: argparse.Namespace) -> None:
             "--task scaling starts its own jobs on one machine. Run it directly, with --num-gpus N "
             "for the largest of them, and add --bandwidth to project to more machines."
         )
-    if cfg.PARALLEL.STRATEGY == "pipeline":
-        raise InputError("--task scaling is for data parallelism. Use --task train for pipelines.")
+    parallel = cfg.PARALLEL
+    if parallel.STRATEGY == "pipeline" or parallel.TENSOR.SIZE > 1 or parallel.FSDP.SHARD_SIZE:
+        raise InputError(
+            "--task scaling is for data parallelism. Use --task train for pipelines, tensor "
+            "parallelism and hybrid sharding."
+        )
     batch = cfg.SOLVER.IMS_PER_BATCH // (cfg.SOLVER.REFERENCE_WORLD_SIZE or most)
     batch = max(batch // cfg.SOLVER.ACCUMULATE_STEPS, 1) * cfg.SOLVER.ACCUMULATE_STEPS
     # The job of one rank runs in this process and would keep its GPU, so it comes last.

@@ -75,7 +75,9 @@ def measure_eval(cfg: CfgNode, options: TimingOptions) -> Result:
         return time_steps(lambda: collections.deque(stream, maxlen=0), 1) / steps
 
     with torch.no_grad(), inference_context(model):
-        return _rates(options.repeat(time_inference), batch_size * comm.get_world_size())
+        return _rates(
+            options.repeat(time_inference), batch_size * strategy_of(model).mesh.data_size
+        )
 
 
 def _full_batches(loader: Any) -> tuple[list[Any], int]:

@@ -3,6 +3,7 @@
 import os
 import re
 import zlib
+from collections.abc import Callable
 from typing import IO, Any
 
 import torch
@@ -24,9 +25,9 @@ class DamagedError(InputError):
 class _ChecksumWriter:
     """Writes and checksums all but the last two bytes, which `write_comment` replaces."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], after_write: Callable[[], None]) -> None:
         self.failure: OSError | None = None  # torch.save replaces it with its own error
-        self._file = file
+        self._file, self._after_write = file, after_write
         self._checksum = 0
         self._tail = b""
 
@@ -37,6 +38,7 @@ class _ChecksumWriter:
         self._write_through(memoryview(self._tail))
         self._write_through(view[:-_COMMENT_LENGTH_SIZE])
         self._tail = view[-_COMMENT_LENGTH_SIZE:].tobytes()
+        self._after_write()
         return len(data)
 
     def flush(self) -> None:
@@ -58,10 +60,12 @@ class _ChecksumWriter:
             report_progress()
 
 
-def write_archive(content: dict[str, Any], path: str) -> None:
-    """Write `content` to `path` atomically."""
+def write_archive(
+    content: dict[str, Any], path: str, after_write: Callable[[], None] = lambda: None
+) -> None:
+    """Write `content` to `path` atomically, and call `after_write` after each tensor or header."""
     with report_write_errors(path), atomic_write(path) as file:
-        stream: Any = _ChecksumWriter(file)
+        stream: Any = _ChecksumWriter(file, after_write)
         torch.save(content, stream)
         if stream.failure:
             raise stream.failure

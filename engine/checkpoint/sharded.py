@@ -125,11 +125,11 @@ def _commit(content: ShardedContent, checksums: dict[str, int], partial: str, pa
         _swap_in(partial, path)
 
 
-def replace_with_file(content: dict[str, Any], path: str) -> None:
+def replace_with_file(content: dict[str, Any], path: str, after_write: Callable[[], None]) -> None:
     """Replace the sharded checkpoint at `path`, from another strategy, with a single file."""
     parent, name = os.path.split(path)
     staged = os.path.join(parent, f".{name}{PARTIAL_SUFFIX}")
-    write_archive(content, staged)
+    write_archive(content, staged, after_write)
     _swap_in(staged, path)
 
 

@@ -3,7 +3,8 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from engine.utils.tensors import map_tensors, tensors_in
 
 from . import sharded
 from .archive import write_archive
+from .staging import StagedContent
 
 
 class CheckpointWriter:
@@ -51,16 +53,17 @@ class CheckpointWriter:
         """Write content of which each rank has shards. All ranks must call this.
 
         With `as_folder`, and a disk that they share, each rank writes its own shards. Otherwise
-        rank 0 gathers them into one file.
+        rank 0 joins them into one file.
         """
         shards = ShardedContent(content)
         self.wait()
         partial = sharded.create_partial_folder(path) if as_folder else None
         shards.rest = shards.rest if comm.is_main_process() else {"model": {}}
-        if partial is None:
+        if partial is None and comm.is_main_process():
             shards.rest = self._to_host(shards.rest, copy)
-            if whole := shards.gather():
-                self._start(self._write_file, whole, path, on_written)
+            self._start(self._write_staged, StagedContent(shards, path), path, on_written)
+        elif partial is None:
+            shards.send()
         else:
             shards.rest, shards.own = self._to_host((shards.rest, shards.own), copy)
             # The thread needs its own group, or its collectives would mix with those of training.
@@ -96,16 +99,26 @@ class CheckpointWriter:
     def _write_file(
         self, content: dict[str, Any], path: str, on_written: Callable[[], None]
     ) -> None:
-        _require_finite(self._model, content["model"], path)
-        write = sharded.replace_with_file if sharded.is_sharded(path) else write_archive
-        write(content, path)
+        _require_finite(self._model, content["model"].items(), path)
+        _write_single_file(content, path)
+        on_written()
+
+    def _write_staged(
+        self, staged: StagedContent, path: str, on_written: Callable[[], None]
+    ) -> None:
+        with closing(staged):
+            content = staged.open()
+            _require_finite(self._model, staged.one_by_one(content["model"]), path)
+            _write_single_file(content, path, staged.release)
+            del content  # a mapped file keeps its disk space
         on_written()
 
     def _write_folder(
         self, shards: ShardedContent, partial: str, path: str, on_written: Callable[[], None]
     ) -> None:
         own = {piece.path[1]: v for piece, v in shards.own.items() if piece.path[0] == "model"}
-        check = functools.partial(_require_finite, self._model, shards.rest["model"] | own, path)
+        weights = (shards.rest["model"] | own).items()
+        check = functools.partial(_require_finite, self._model, weights, path)
         sharded.write_folder(shards, partial, path, self._group, check)
         if comm.is_main_process():
             on_written()
@@ -139,7 +152,14 @@ class Snapshots:
         return map_tensors(copy, state)
 
 
-def _require_finite(model: nn.Module, weights: Mapping[str, Any], path: str) -> None:
+def _write_single_file(
+    content: dict[str, Any], path: str, after_write: Callable[[], None] = lambda: None
+) -> None:
+    write = sharded.replace_with_file if sharded.is_sharded(path) else write_archive
+    write(content, path, after_write)
+
+
+def _require_finite(model: nn.Module, weights: Iterable[tuple[str, Any]], path: str) -> None:
     if name := non_finite_weight(model, weights):
         raise NonFiniteError(
             f"{name} is no longer finite, so {path} was not written. Earlier checkpoints are "
@@ -147,13 +167,13 @@ def _require_finite(model: nn.Module, weights: Mapping[str, Any], path: str) -> 
         )
 
 
-def non_finite_weight(model: nn.Module, weights: Mapping[str, Any]) -> str | None:
+def non_finite_weight(model: nn.Module, weights: Iterable[tuple[str, Any]]) -> str | None:
     """Return the first name that must not be saved.
 
     A buffer or a frozen weight may hold infinities, as an attention mask does, but no NaN.
     """
     trained = {plain_name(model, name) for name, p in model.named_parameters() if p.requires_grad}
-    for name, value in weights.items():
+    for name, value in weights:
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
             continue
         value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value

@@ -149,6 +149,11 @@ key("PARALLEL.DDP.WRAPPER", "", "The dotted name of a class to use in place of t
 key("PARALLEL.DP.DEVICES", (), "The GPUs that `dp` uses; empty for all of the rank's.", items=int,
     per_machine=True)
 key("PARALLEL.DP.BATCH_DIM", 0, "The dimension along which `dp` splits tensors.", minimum=0)
+key("PARALLEL.FSDP.SHARD_SIZE", 0, "Shard within groups of this many ranks, and replicate across "
+    "them; 0 for all.", minimum=0)
+key("PARALLEL.FSDP.LOW_PRECISION_GATHER", False, "With `SOLVER.AMP`, gather weights in its type.")
+key("PARALLEL.TENSOR.SIZE", 1, "The consecutive ranks that share each layer of the model's plan, "
+    "and so get the same samples.", minimum=1)
 key("PARALLEL.PIPELINE.STAGES", 0, "The number of stages; 0 for one on each rank.", minimum=0)
 key("PARALLEL.PIPELINE.CHUNKS", 4, "The number of chunks in each micro-batch.", minimum=1)
 key("PARALLEL.PIPELINE.SCHEDULE", "1f1b", "The order of forward and backward passes.",

@@ -62,16 +62,21 @@ class Share:
         return make_feed(self, torch.device("cpu"))
 
 
-def make_feed(loader: Iterable[Any], device: torch.device | None, epoch: int = 0) -> "Feed":
+def make_feed(
+    loader: Iterable[Any], device: torch.device | None, epoch: int = 0, mesh: Mesh | None = None
+) -> "Feed":
     """Return the feed for `loader`.
 
     Args:
         device: where batches are put; None leaves them where they are.
         epoch: where to start, for a loader that does not count epochs itself.
+        mesh: that of the model that the batches are for.
     """
     share = loader if isinstance(loader, Share) else Share(loader)
-    kind = StreamFeed if isinstance(share.loader, TrainLoader) else EpochFeed
-    return kind(loader, share, device, epoch)
+    if not isinstance(share.loader, TrainLoader):
+        return EpochFeed(loader, share, device, epoch, mesh or Mesh())
+    share.loader.use_mesh(mesh or Mesh())
+    return StreamFeed(loader, share, device)
 
 
 def length_of(loader: Any) -> int | None:
@@ -203,7 +208,7 @@ class Feed:
 class StreamFeed(Feed):
     """A `TrainLoader` is already endless, has a position, and moves its batches to the device."""
 
-    def __init__(self, loader: Any, share: Share, device: torch.device | None, epoch: int) -> None:
+    def __init__(self, loader: Any, share: Share, device: torch.device | None) -> None:
         super().__init__(loader)
         self._stream: TrainLoader = share.loader
         self._stream.device = device
@@ -255,9 +260,11 @@ class EpochFeed(Feed):
     Batches that are dealt are counted on every rank, so all ranks have the same position.
     """
 
-    def __init__(self, loader: Any, share: Share, device: torch.device | None, epoch: int) -> None:
+    def __init__(
+        self, loader: Any, share: Share, device: torch.device | None, epoch: int, mesh: Mesh
+    ) -> None:
         super().__init__(loader)
-        self._share, self._device = share, device
+        self._share, self._device, self._mesh = share, device, mesh
         self._private = PrivateGenerators(share.random) if share.random else None
         self._reader = _reader_for(share.loader)(share.loader, self._private)
         self._length = length_of(share.loader)
@@ -362,7 +369,7 @@ class EpochFeed(Feed):
             self._restore_generators()
 
     def _setup(self) -> dict[str, Any]:
-        ranks = "any" if self._private else comm.get_world_size()
+        ranks = "any" if self._private else self._mesh.data_size
         return {"ranks": ranks, "batches": self._length} | self._reader.setup()
 
     def state_dict(self) -> State:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from engine.mesh import current_mesh
+from engine.mesh import Mesh, current_mesh
 from engine.utils import InputError, seed_all_rng
 
 from .counter_random import CounterRandom
@@ -35,6 +35,7 @@ class BatchLoader:
         self.batch_size = batch_size
         self.num_workers = num_workers
         self._worker_options = {"prefetch_factor": prefetch_factor, "pin_memory": pin_memory}
+        self._mesh = current_mesh()
 
     @property
     def dataset(self) -> Any:
@@ -42,6 +43,14 @@ class BatchLoader:
 
     def fetch(self, positions: range) -> Any:
         """Return the batch of the samples at `positions`."""
+        raise NotImplementedError
+
+    def use_mesh(self, mesh: Mesh) -> None:
+        """Give the same samples to the ranks that share layers, if it was built without `mesh`."""
+        if mesh.model_size > self._mesh.model_size and not is_shard(self.dataset):
+            self._divide_over(mesh)
+
+    def _divide_over(self, mesh: Mesh) -> None:
         raise NotImplementedError
 
     def _fetch_all(self, batches: Iterable[range]) -> Iterator[Any]:
@@ -80,7 +89,6 @@ class TrainLoader(BatchLoader):
         self.seeds_generators = False
         self.replacer: Replacer | None = None
         self.replaced: Replaced | None = None
-        self._mesh = current_mesh()
 
     @property
     def epoch_size(self) -> int:
@@ -90,6 +98,9 @@ class TrainLoader(BatchLoader):
     def stride(self) -> int:
         """The samples that all ranks together take with one batch each."""
         return self.batch_size * self._mesh.data_size
+
+    def _divide_over(self, mesh: Mesh) -> None:
+        self.batch_size, self._mesh = self.stride // mesh.data_size, mesh
 
     def fetch(self, positions: range) -> Any:
         indices = self.sampler.indices(positions)
@@ -135,9 +146,13 @@ class EvaluationLoader(BatchLoader):
 
     def __init__(self, fetcher: Fetcher, **options: Any) -> None:
         super().__init__(fetcher, **options)
-        size, step = len(self.dataset), self.batch_size
+        self._divide_over(self._mesh)
+
+    def _divide_over(self, mesh: Mesh) -> None:
+        size, step, self._mesh = len(self.dataset), self.batch_size, mesh
         count = math.ceil(size / step)
-        share = range(count) if is_shard(self.dataset) else InferenceSampler(count)
+        with mesh.as_current():
+            share = range(count) if is_shard(self.dataset) else InferenceSampler(count)
         self._batches = [range(i * step, min((i + 1) * step, size)) for i in share]
         self.batch_sizes = list(map(len, self._batches))
 

@@ -31,6 +31,7 @@ from engine.launcher.watchdog import set_timeouts
 from engine.modeling.build import build_model, compile_model, model_class
 from engine.modeling.modes import preserved_modes
 from engine.parallel import Strategy, build_strategy, strategy_of, unwrap_model
+from engine.parallel.build import adapt_strategy
 from engine.parallel.calling import call_model
 from engine.parallel.lazy import initialize_lazy, lazy_names
 from engine.protocols import (
@@ -210,7 +211,7 @@ class DefaultTrainer(OuterTrainer):
         if lazy_names(model) and _needs_shapes(cfg):
             cls._initialize_lazy(cfg, model, training)
         check_models(model)
-        return cls._distribute(cfg, model, strategy, training)
+        return cls._distribute(cfg, model, adapt_strategy(cfg, strategy, model), training)
 
     @classmethod
     def _distribute(

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from engine.data.build import use_model_collate
+from engine.data.loaders import BatchLoader
 from engine.data.workers import start_iterator
 from engine.launcher.watchdog import Phase, watched_as
 from engine.modeling.modes import preserved_modes
@@ -52,7 +53,10 @@ def inference_on_dataset(
     """
     if evaluator is None or isinstance(evaluator, Sequence):
         evaluator = DatasetEvaluators(evaluator or [])
+    strategy = strategy_of(model)
     use_model_collate(data_loader, model)
+    if isinstance(data_loader, BatchLoader):
+        data_loader.use_mesh(strategy.mesh)
 
     def call(name: str) -> None:
         if callbacks and name in callbacks:
@@ -69,7 +73,6 @@ def inference_on_dataset(
             if isinstance(model, nn.Module):
                 stack.enter_context(inference_context(model))
             call("on_start")
-            strategy = strategy_of(model)
             for inputs, outputs in strategy.infer(model, batches()):
                 call("after_inference")
                 if strategy.mesh.model_rank == 0:  # the others have the same samples

@@ -76,7 +76,7 @@ class PreciseBN(HookBase):
     def _inputs(self) -> Iterator[Any]:
         plain_model = getattr(self.trainer, "loss_fn", None) is not None
         device = device_of(self._model) if getattr(self.trainer, "moves_batches", True) else None
-        feed = make_feed(self._loader, device, epoch=self.trainer.epoch)
+        feed = make_feed(self._loader, device, self.trainer.epoch, strategy_of(self._model).mesh)
         if not feed.why_no_replacement():
             self.trainer._recovery.watch(feed)
         for batch in itertools.islice(feed, self._num_iter):

@@ -10,6 +10,7 @@
     ranks                                         rank 0's parts, then each other rank's that differ
     exact                                         whether a resume gives the unbroken run's bits
     inexact_data                                  the reasons why the ranks' data cannot, if any
+    model_size                                    how many ranks had the same samples, if several
     devices                                       where the tensors were
 
 A part is a value that may differ between ranks: `random`, `data`, `stop`, `non_persistent`,
@@ -32,7 +33,7 @@ from engine.checkpoint.serialization import (
     to_plain,
 )
 from engine.events import EventStorage
-from engine.parallel import unwrap_model
+from engine.parallel import strategy_of, unwrap_model
 from engine.parallel.buffers import buffers_of, non_persistent_names, set_buffer
 from engine.parallel.shards import contains_shards
 from engine.protocols import Stateful
@@ -58,6 +59,7 @@ _BASE_KEYS = {
     "inexact_data",
     "requires_grad",
     "recovery",
+    "model_size",
 }
 
 
@@ -75,6 +77,8 @@ class SavedState:
     ) -> dict[str, Any]:
         """Return this rank's state dict. It starts no collective."""
         shared: dict[str, Any] = self._state.state_dict() | {"hooks": {}}
+        if (model_size := strategy_of(model).mesh.model_size) > 1:
+            shared["model_size"] = model_size
         own = {"random": get_random_state(), "stop": self._stopping.pending}
         for name, component in components.items():
             (own if name in _RANK_COMPONENTS else shared)[name] = component.state_dict()
@@ -124,7 +128,7 @@ class SavedState:
             logger.info("Resuming on %d ranks from %d.", comm.get_world_size(), len(by_rank))
         self._state.load_state_dict(saved)
         self._stopping.add_requests(parts.get("stop") for parts in by_rank)
-        own = _own_parts(by_rank)
+        own = _own_parts(saved, model)
         own["non_persistent"] = merged([each.get("non_persistent", {}) for each in (own, *by_rank)])
         self._devices = saved.get("devices", {}) | own.get("devices", {})
         for name, component in components.items():
@@ -136,7 +140,7 @@ class SavedState:
             for name in buffers_of(unwrap_model(model)).keys() & buffers.keys():
                 set_buffer(unwrap_model(model), name, buffers[name])
         self._waiting = {f"hooks/{key}": state for key, state in saved["hooks"].items()} | own
-        self._from_rank_0 = dict(self._waiting) if comm.get_rank() >= len(by_rank) else {}
+        self._from_rank_0 = {} if _saved_rank(saved, model) else dict(self._waiting)
 
     def restore_hooks(self, model: object) -> None:
         """Give each registered hook its loaded state, once."""
@@ -146,7 +150,7 @@ class SavedState:
                 hook.load_state_dict(restore_devices(name, state, self._devices, device_of(model)))
 
     def correct_shared_hooks(self, model: object) -> None:
-        """On a rank that saved nothing, load rank 0's hook states under rank 0's keys.
+        """On a rank that has got rank 0's parts, load rank 0's hook states under rank 0's keys.
 
         The keys differ if rank 0 has an additional hook of the same class. That is known only once
         the hooks have been matched.
@@ -204,7 +208,7 @@ def scatter_ranks(state_dict: Any, model: object) -> Any:
     """Put this rank's values into the entries of `state_dict` that a subclass added."""
     if (base := find_base(state_dict)) is None:
         return state_dict
-    own = _own_parts(base["ranks"])
+    own = _own_parts(base, model)
     return state_dict | {
         key: restore_devices(f"subclass/{key}", value, own["devices"], device_of(model))
         for key, value in _under("subclass/", own).items()
@@ -232,10 +236,17 @@ def _inexact_data(by_rank: list[Parts]) -> list[str]:
     return list(dict.fromkeys(filter(None, reasons)))
 
 
-def _own_parts(by_rank: list[Parts]) -> Parts:
+def _saved_rank(base: dict[str, Any], model: object) -> int | None:
+    """Return the rank that had this one's place in the mesh when `base` was saved, if any did."""
+    mesh, size = strategy_of(model).mesh, base.get("model_size", 1)
+    rank = mesh.data_rank * size + mesh.model_rank % size
+    return rank if rank < len(base["ranks"]) else None
+
+
+def _own_parts(base: dict[str, Any], model: object) -> Parts:
     """A rank that did not exist when the state was saved gets rank 0's parts, except `random`."""
-    rank = comm.get_rank()
-    if rank < len(by_rank):
+    by_rank = base["ranks"]
+    if (rank := _saved_rank(base, model)) is not None:
         return by_rank[0] | by_rank[rank]
     return {name: part for name, part in by_rank[0].items() if name != "random"}
 

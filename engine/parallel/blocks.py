@@ -21,13 +21,17 @@ def find_blocks(model: nn.Module, patterns: Sequence[str] = ()) -> list[nn.Modul
     return list(dict.fromkeys(found if patterns else _repeated_layers(model)))
 
 
+def name_matches(name: str, pattern: str) -> bool:
+    """Return whether a dotted `name` fits `pattern`, in which `*` does not stand for a dot."""
+    return name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)
+
+
 def _matches(model: nn.Module, pattern: str) -> list[nn.Module]:
     modules = {n: m for n, m in model.named_modules() if n and not isinstance(m, _NOT_CALLABLE)}
     matches = [
         module
         for name, module in modules.items()
-        if fnmatchcase(type(module).__name__, pattern)
-        or (fnmatchcase(name, pattern) and name.count(".") == pattern.count("."))
+        if fnmatchcase(type(module).__name__, pattern) or name_matches(name, pattern)
     ]
     if not matches:
         classes = sorted({type(module).__name__ for module in modules.values()})

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from engine import comm
 from engine.config import CfgNode
+from engine.mesh import Mesh
 from engine.utils import InputError
 from engine.utils.devices import select_device
 
@@ -19,15 +20,39 @@ from .ddp import DDPStrategy
 from .dp import DataParallelStrategy
 from .half_weights import keep_weights_in
 from .recomputing import recompute_activations
+from .shards import is_dtensor
 from .strategy import Strategy
 from .sync_batch_norm import synchronize_batch_norm
 
 logger = logging.getLogger(__name__)
 
+_WITH_TENSOR_PARALLELISM = ("auto", "ddp", "fsdp")
+
 
 def build_strategy(cfg: CfgNode) -> Strategy:
     """Return the strategy that `PARALLEL` describes, with the model changes set in `MODEL`."""
-    strategy = _choose(cfg)
+    _warn_of_unused_keys(cfg)
+    return _completed(cfg, _choose(cfg))
+
+
+def adapt_strategy(cfg: CfgNode, strategy: Strategy, model: nn.Module) -> Strategy:
+    """Return `strategy`, or that of `cfg` on the mesh that the user has put `model` on."""
+    if comm.get_world_size() == 1 or not any(map(is_dtensor, model.parameters())):
+        return strategy
+    from .tensor.recognition import mesh_of
+
+    size, asked = mesh_of(model).model_size, cfg.PARALLEL.TENSOR.SIZE
+    if asked not in (1, size):
+        raise InputError(
+            f"PARALLEL.TENSOR.SIZE is {asked}, but the model is distributed already, with a size "
+            f"of {size}. Leave the key out."
+        )
+    if cfg.PARALLEL.STRATEGY not in _WITH_TENSOR_PARALLELISM:
+        return strategy  # it refuses the model
+    return _completed(cfg, _sharding(cfg, size))
+
+
+def _completed(cfg: CfgNode, strategy: Strategy) -> Strategy:
     strategy.device = select_device(cfg.MODEL.DEVICE)
     strategy.changes = _model_changes(cfg)
     return strategy
@@ -35,6 +60,13 @@ def build_strategy(cfg: CfgNode) -> Strategy:
 
 def _choose(cfg: CfgNode) -> Strategy:
     name, pipeline = cfg.PARALLEL.STRATEGY, cfg.PARALLEL.PIPELINE
+    if (size := cfg.PARALLEL.TENSOR.SIZE) > 1:
+        if name not in _WITH_TENSOR_PARALLELISM:
+            raise InputError(
+                f"PARALLEL.TENSOR.SIZE is {size}, which {name} cannot be combined with. Set "
+                "PARALLEL.STRATEGY to ddp or fsdp."
+            )
+        return _sharding(cfg, size)
     if name == "dp":
         if cfg.MODEL.SYNC_BN or cfg.MODEL.COMPILE.ENABLED:
             raise InputError(
@@ -52,16 +84,45 @@ def _choose(cfg: CfgNode) -> Strategy:
 
         return ZeROStrategy(**_ddp_options(cfg))
     elif name == "fsdp":
-        from .fsdp import FSDPStrategy
-
-        return FSDPStrategy(cfg.MODEL.BLOCKS)
+        return _sharding(cfg, 1)
     elif name == "pipeline" and (pipeline.STAGES or len(pipeline.BALANCE)) != 1:
         from .pipeline import PipelineStrategy
 
+        if cfg.MODEL.COMPILE.ENABLED:
+            logger.warning(
+                "MODEL.COMPILE has no effect under pipeline, which calls the model's layers and "
+                "not its forward."
+            )
         return PipelineStrategy(
             pipeline.STAGES, pipeline.CHUNKS, pipeline.SCHEDULE, pipeline.BALANCE
         )
     return DDPStrategy(**_ddp_options(cfg))
+
+
+def _sharding(cfg: CfgNode, tensor_size: int) -> Strategy:
+    from .fsdp import FSDPStrategy
+    from .tensor.strategy import TensorParallelStrategy
+
+    fsdp, amp, shards = cfg.PARALLEL.FSDP, cfg.SOLVER.AMP, cfg.PARALLEL.STRATEGY == "fsdp"
+    is_low = shards and fsdp.LOW_PRECISION_GATHER and amp.ENABLED
+    kind = TensorParallelStrategy if tensor_size > 1 else FSDPStrategy
+    mesh = Mesh(tensor_size, fsdp.SHARD_SIZE if shards else 1)
+    return kind(mesh, cfg.MODEL.BLOCKS, _amp_dtype(cfg) if is_low else None)
+
+
+def _amp_dtype(cfg: CfgNode) -> torch.dtype:
+    default = "float16" if torch.device(cfg.MODEL.DEVICE).type == "cuda" else "bfloat16"
+    return getattr(torch, cfg.SOLVER.AMP.DTYPE or default)
+
+
+def _warn_of_unused_keys(cfg: CfgNode) -> None:
+    fsdp = cfg.PARALLEL.FSDP
+    if cfg.PARALLEL.STRATEGY != "fsdp" and (fsdp.SHARD_SIZE or fsdp.LOW_PRECISION_GATHER):
+        logger.warning(
+            "The keys under PARALLEL.FSDP have no effect without PARALLEL.STRATEGY fsdp."
+        )
+    elif fsdp.LOW_PRECISION_GATHER and not cfg.SOLVER.AMP.ENABLED:
+        logger.warning("PARALLEL.FSDP.LOW_PRECISION_GATHER has no effect without SOLVER.AMP.")
 
 
 def _ddp_options(cfg: CfgNode) -> dict[str, Any]:
@@ -84,11 +145,10 @@ def _ddp_options(cfg: CfgNode) -> dict[str, Any]:
 
 
 def _model_changes(cfg: CfgNode) -> list[Callable[[nn.Module], None]]:
-    model, amp = cfg.MODEL, cfg.SOLVER.AMP
+    model = cfg.MODEL
     changes: list[Callable[[nn.Module], None]] = []
     if model.DTYPE != "float32":
-        on_cuda = torch.device(model.DEVICE).type == "cuda"
-        if amp.ENABLED and (amp.DTYPE == "float16" or (on_cuda and not amp.DTYPE)):
+        if cfg.SOLVER.AMP.ENABLED and _amp_dtype(cfg) == torch.float16:
             raise InputError(
                 f"MODEL.DTYPE is {model.DTYPE}, and float16's loss scaling needs float32 weights. "
                 "Turn SOLVER.AMP.ENABLED off, or set SOLVER.AMP.DTYPE bfloat16."

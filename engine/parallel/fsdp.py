@@ -1,31 +1,36 @@
-"""Sharding of parameters, gradients and optimizer state over all ranks, with torch's FSDP2."""
+"""Sharding of parameters, gradients and optimizer state over the ranks, with torch's FSDP2."""
 
 import itertools
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.optim import Adafactor, Adam, Optimizer, SparseAdam
 
 from engine import comm
-from engine.utils import InputError, to_device
+from engine.mesh import Mesh
+from engine.utils import InputError, map_tensors, to_device
 from engine.utils.devices import defer_device_placement, device_of
 from engine.utils.errors import first_few
 from engine.utils.layouts import is_strided
+from engine.utils.machines import world_sizes
 
 from .blocks import find_blocks
 from .buffers import shared_buffers
 from .calling import call_model, inputs_hidden_from_hooks
-from .fsdp_gradients import GradientTracker
+from .fsdp_gradients import REDUCES_UNUSED, GradientTracker
+from .half_weights import convert_inputs_of_layers
 from .materialize import TensorOwners, broadcast_from_rank_0, direct_tensors, initialized_modules
 from .objective import Losses, Objective
 from .optimizer_state import export_state, import_state, parameters_of, refuse_lbfgs, unfuse
-from .shards import all_reduce_norms, as_shard, is_dtensor, local_part
+from .shards import all_reduce_norms, as_shard, is_dtensor, local_part, sharding_groups
 from .strategy import StepPrecision, Strategy, norm_of
 from .wrappers import named_parameters, unwrap_model
 
@@ -34,18 +39,28 @@ class FSDPStrategy(Strategy):
     """Shards the model, and gathers each block's parameters only while the block runs.
 
     Args:
+        mesh: with a `shard_size`, each group of that many ranks holds a copy of the model.
         blocks: patterns for `find_blocks`.
+        gather_dtype: the type of the gathered parameters; by default their own.
     """
 
     name = "fsdp"
     sharded = True
     serves_objectives = False
+    takes_dtensors = True
 
-    def __init__(self, blocks: Sequence[str] = ()) -> None:
-        self._patterns = blocks
+    def __init__(
+        self,
+        mesh: Mesh | None = None,
+        blocks: Sequence[str] = (),
+        gather_dtype: torch.dtype | None = None,
+    ) -> None:
+        self.mesh = mesh or Mesh()
+        self._patterns, self._gather_dtype = blocks, gather_dtype
         self._gradients = GradientTracker()
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         self._replicated: dict[str, nn.Parameter] = {}
+        self._defers_all_reduce = False
 
     def building(self) -> AbstractContextManager[Any]:
         return defer_device_placement()
@@ -54,30 +69,55 @@ class FSDPStrategy(Strategy):
         """Do nothing: `spread` initializes one block at a time."""
 
     def spread(self, model: nn.Module) -> nn.Module:
-        if isinstance(unwrap_model(model), FSDPModule):
-            return model
-        mesh = self.mesh.device_mesh(self.device.type)["data"]
-        bare = unwrap_model(model)
-        owners = TensorOwners(bare)
-        units = {
-            bare,
-            *(b for b in find_blocks(bare, self._patterns) if _is_self_contained(b, owners)),
-        }
-        for module in initialized_modules(bare, owners):
-            if module in units:
-                self._broadcast_unit(module, owners)
-                is_root = module is bare
-                with inputs_hidden_from_hooks(bare, self.device) if is_root else nullcontext():
-                    self._shard(module, mesh)
-        self._replicated = {n: p for n, p in named_parameters(bare).items() if not is_dtensor(p)}
+        if not isinstance(bare := unwrap_model(model), FSDPModule):
+            self._shard_model(bare)
+            named = named_parameters(bare).items()
+            self._replicated = {name: p for name, p in named if p in self._gradients.replicated}
         return model
 
-    def _shard(self, unit: nn.Module, mesh: Any) -> None:
-        replicated = {*self._gradients.replicated}
-        replicated |= _unshardable(p for p in unit.parameters() if p not in replicated)
+    def _shard_model(self, model: nn.Module) -> None:
+        _require_shard_size(self.mesh)
+        mesh, owners = self.mesh.device_mesh(self.device.type), TensorOwners(model)
+        data = mesh[tuple(name for name in mesh.mesh_dim_names or () if name != "model")]
+        # An older torch would lose the sum of a block that the last micro-batch does not run.
+        self._defers_all_reduce = data.ndim > 1 and REDUCES_UNUSED
+        policies = self._units(model, owners)
+        for module in initialized_modules(model, owners):
+            self._split(module, mesh, owners)
+            if module in policies:
+                self._broadcast_unit(module, owners)
+                is_root = module is model
+                with inputs_hidden_from_hooks(model, self.device) if is_root else nullcontext():
+                    self._shard(module, data, policies[module])
+
+    def _units(
+        self, model: nn.Module, owners: TensorOwners
+    ) -> dict[nn.Module, MixedPrecisionPolicy]:
+        """Return the modules whose parameters are gathered together, each with its types."""
+        blocks = [b for b in find_blocks(model, self._patterns) if _is_self_contained(b, owners)]
+        if not self._gather_dtype:
+            return dict.fromkeys([model, *blocks], MixedPrecisionPolicy())
+        convert_inputs_of_layers(model, self._gather_dtype)
+        low = MixedPrecisionPolicy(self._gather_dtype, torch.float32, cast_forward_inputs=False)
+        # BatchNorm's weights must have the type of its statistics.
+        norms = [m for m in model.modules() if getattr(m, "running_mean", None) is not None]
+        return dict.fromkeys([model, *blocks], low) | dict.fromkeys(norms, MixedPrecisionPolicy())
+
+    def _split(self, module: nn.Module, mesh: DeviceMesh, owners: TensorOwners) -> None:
+        """Apply tensor parallelism to `module`, which has just got its values."""
+
+    def _shard(self, unit: nn.Module, mesh: DeviceMesh, policy: MixedPrecisionPolicy) -> None:
+        gradients = self._gradients
+        gradients.replicated |= _unshardable([p for p in unit.parameters() if p not in gradients])
         # By default the root stays unsharded after a pass that has no backward.
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=replicated)
-        self._gradients.add_unit(unit)
+        fully_shard(
+            unit,
+            mesh=mesh,
+            reshard_after_forward=True,
+            mp_policy=policy,
+            ignored_params={*gradients.replicated},
+        )
+        gradients.add_unit(unit)
 
     def _broadcast_unit(self, unit: nn.Module, owners: TensorOwners) -> None:
         """Put rank 0's values of the unsharded tensors on the device."""
@@ -93,13 +133,13 @@ class FSDPStrategy(Strategy):
         refuse_lbfgs(optimizer, self.name)
         if isinstance(optimizer, Adafactor):
             raise InputError(
-                "torch's Adafactor cannot update the parts of matrices that fsdp gives it. Set "
-                "PARALLEL.STRATEGY to zero or pipeline, or use another SOLVER.OPTIMIZER."
+                f"torch's Adafactor cannot update the parts of matrices that {self.name} gives it. "
+                "Set PARALLEL.STRATEGY to zero or pipeline, or use another SOLVER.OPTIMIZER."
             )
         if isinstance(optimizer, SparseAdam):
             raise InputError(
-                "fsdp shards only dense gradients, and SparseAdam takes only sparse ones. Set "
-                "PARALLEL.STRATEGY to ddp or zero, or use another SOLVER.OPTIMIZER."
+                f"{self.name} shards only dense gradients, and SparseAdam takes only sparse ones. "
+                "Set PARALLEL.STRATEGY to ddp or zero, or use another SOLVER.OPTIMIZER."
             )
         if optimizer not in self._optimizers:  # a subclass's step may not call `forward_backward`
             self._optimizers.add(optimizer)
@@ -113,7 +153,9 @@ class FSDPStrategy(Strategy):
         return optimizer
 
     def state_advice(self) -> list[str]:
-        return ["More ranks would each hold less of the model."]
+        if self.mesh.shard_size in (0, self.mesh.data_size):
+            return ["More ranks would each hold less of the model."]
+        return ["PARALLEL.STRATEGY fsdp with PARALLEL.FSDP.SHARD_SIZE 0 shards over all ranks."]
 
     def forward_backward(
         self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
@@ -121,7 +163,7 @@ class FSDPStrategy(Strategy):
         trained = [n for n, p in self._replicated.items() if p.requires_grad and p.numel()]
         if precision.scaler and trained:
             raise InputError(
-                f"fsdp cannot shard {first_few(trained)}, and float16's loss scaling does "
+                f"{self.name} cannot shard {first_few(trained)}, and float16's loss scaling does "
                 "not support such parameters beside sharded ones. Set SOLVER.AMP.DTYPE bfloat16."
             )
         if self._replicated:  # one that was frozen may have joined the optimizer
@@ -131,15 +173,25 @@ class FSDPStrategy(Strategy):
         self._gradients.finish()
         return losses
 
+    @contextmanager
+    def accumulating(self, objective: Objective) -> Iterator[None]:
+        """Reduce within each replica, but leave the average of the replicas to the last pass."""
+        roots: list[Any] = [unwrap_model(module) for module in objective.modules]
+        with ExitStack() as stack:
+            for root in roots if self._defers_all_reduce else ():
+                root.set_requires_all_reduce(False)
+                stack.callback(root.set_requires_all_reduce, True)
+            yield
+
     def tensor_norms(self, tensors: Sequence[torch.Tensor], p: float) -> list[torch.Tensor]:
         norms = [_norm(local_part(tensor), p) for tensor in tensors]
-        sharded: dict[int, Any] = {i: each for i, each in enumerate(tensors) if is_dtensor(each)}
-        if sharded:
-            example, whole = next(iter(sharded.values())), torch.stack([norms[i] for i in sharded])
-            for dimension, placement in enumerate(example.placements):
-                if placement.is_shard():
-                    whole = all_reduce_norms(whole, p, example.device_mesh.get_group(dimension))
-            for index, norm in zip(sharded, whole, strict=True):
+        by_group = defaultdict(list)
+        for index, tensor in enumerate(tensors):
+            for group in sharding_groups(tensor):
+                by_group[group].append(index)
+        for group, indices in by_group.items():
+            joined = all_reduce_norms(torch.stack([norms[i] for i in indices]), p, group)
+            for index, norm in zip(indices, joined, strict=True):
                 norms[index] = norm
         return norms
 
@@ -163,10 +215,18 @@ class FSDPStrategy(Strategy):
                 filler = comm.broadcast(to_device(fresh, "cpu"), busy.index((True, False)))
                 batch = filler if batch is None else batch
             batch = to_device(batch, device)
-            output = call_model(model, batch)
+            output = self._call(model, batch)
             _reshard(model)
             if fresh is not None:
                 yield batch, output
+
+    def _call(self, model: Callable[[Any], Any], batch: Any) -> Any:
+        """Weights in half precision need autocast, but evaluators expect float32."""
+        if not (dtype := self._gather_dtype):
+            return call_model(model, batch)
+        with torch.autocast(self.device.type, dtype):
+            output = call_model(model, batch)
+        return map_tensors(lambda each: each.float() if each.dtype == dtype else each, output)
 
     def export(self, state: Mapping[str, Any]) -> dict[str, Any]:
         return {name: as_shard(each) if is_dtensor(each) else each for name, each in state.items()}
@@ -176,6 +236,20 @@ class FSDPStrategy(Strategy):
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         import_state(optimizer, state)
+
+
+def _require_shard_size(mesh: Mesh) -> None:
+    counts = [world // mesh.model_size for world in world_sizes() if world > 1]
+    if unfit := [count for count in counts if count % (mesh.shard_size or count)]:
+        common, what = (
+            math.gcd(*counts),
+            "tensor-parallel groups" if mesh.model_size > 1 else "ranks",
+        )
+        fitting = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+        raise InputError(
+            f"PARALLEL.FSDP.SHARD_SIZE is {mesh.shard_size}, which does not divide the number of "
+            f"{what}, {unfit[-1]}. Use {fitting}, or 0 for all."
+        )
 
 
 def _is_self_contained(block: nn.Module, owners: TensorOwners) -> bool:
@@ -189,9 +263,8 @@ def _is_self_contained(block: nn.Module, owners: TensorOwners) -> bool:
     )
 
 
-def _unshardable(parameters: Iterable[nn.Parameter]) -> set[nn.Parameter]:
+def _unshardable(own: Sequence[nn.Parameter]) -> set[nn.Parameter]:
     """Return the scalar, empty, complex and sparse parameters, and trained ones of a rarer type."""
-    own = [parameter for parameter in parameters if not is_dtensor(parameter)]
     found = {p for p in own if not (p.ndim and p.numel()) or p.is_complex() or not is_strided(p)}
     if torch.__version__ < "2.13":  # its FSDP fails on integers
         found |= {p for p in own if not p.is_floating_point()}

@@ -14,6 +14,11 @@ def keep_weights_in(model: nn.Module, dtype: torch.dtype) -> None:
     """
     # `model.to` would also convert complex weights, and drop their imaginary parts.
     model._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+    convert_inputs_of_layers(model, dtype)
+
+
+def convert_inputs_of_layers(model: nn.Module, dtype: torch.dtype) -> None:
+    """Have each layer with weights or statistics convert its input to `dtype`."""
     for layer in model.modules():
         has_weights = any(True for _ in layer.parameters(recurse=False))
         if layer is not model and (has_weights or hasattr(layer, "running_mean")):

@@ -2,13 +2,15 @@
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from engine import comm
+from engine.utils.devices import device_of
 
 from .ddp import DDPStrategy
 from .shards import is_dtensor
-from .strategy import Strategy, prepared_by
-from .wrappers import Transparent
+from .strategy import Strategy, prepared_by, record_strategy
+from .wrappers import Transparent, unwrap_model
 
 
 def strategy_of(model: object) -> Strategy:
@@ -19,20 +21,33 @@ def strategy_of(model: object) -> Strategy:
         return strategy
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         return DDPStrategy()
-    if any(map(is_dtensor, model.parameters())):
-        from .fsdp import FSDPStrategy  # slow to import
+    return _strategy_of_dtensors(model) if any(map(is_dtensor, model.parameters())) else Strategy()
 
+
+def _strategy_of_dtensors(model: nn.Module) -> Strategy:
+    from .fsdp import FSDPStrategy  # these are slow to import
+    from .tensor.recognition import mesh_of
+    from .tensor.strategy import TensorParallelStrategy
+
+    if (mesh := mesh_of(model)).model_size == 1:
         return FSDPStrategy()
-    return Strategy()
+    strategy = TensorParallelStrategy(mesh, keeps_parameters=True)
+    strategy.device = device_of(model)
+    record_strategy(unwrap_model(model), strategy)  # an optimizer's hooks need the trainer's
+    return strategy
 
 
-def distributed(model: nn.Module) -> nn.Module:
-    """Return `model`, wrapped in DDP if each of several ranks would train its own copy."""
+def distributed(model: nn.Module, optimizer: Optimizer) -> nn.Module:
+    """Return `model`, with its gradients averaged if several ranks would train their own copies."""
+    strategy = strategy_of(model)
+    if strategy.awaits_prepare:
+        strategy.prepare(model)
+        strategy.distribute_optimizer(optimizer)
     # torch's and other libraries' data-parallel wrappers have `no_sync`.
     is_wrapped = any(
         isinstance(each, Transparent) or hasattr(each, "no_sync") for each in model.modules()
     )
     if comm.get_world_size() == 1 or is_wrapped:
         return model
-    is_replicated = type(strategy_of(model)) in (Strategy, DDPStrategy)
+    is_replicated = type(strategy) in (Strategy, DDPStrategy)
     return DDPStrategy(broadcast_buffers=False).prepare(model) if is_replicated else model

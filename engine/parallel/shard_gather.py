@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -42,11 +43,13 @@ class ShardedContent:
         self.infos_by_rank: list[list[ShardInfo]] = []
         seen: set[Any] = set()
         shapes: dict[Path, Any] = {}  # the lowest rank's, since replicas may resize a buffer
+        order: dict[Path, int] = {}  # in which `receive` takes the tensors
         for infos, small in comm.gather((list(self.own), to_device(self._small, "cpu"))):
             for path in small.keys() - shapes.keys():
                 put(self.rest, path, small[path])
             shapes = dict.fromkeys(small) | {i.path: i.whole_shape for i in infos} | shapes
             fitting = [info for info in infos if info.whole_shape == shapes[info.path]]
+            fitting.sort(key=lambda info: order.setdefault(info.path, len(order)))
             self.infos_by_rank.append([info for info in fitting if info not in seen])
             seen.update(infos)
         assigned: list[Any] = [None]
@@ -79,31 +82,41 @@ class ShardedContent:
         return self.rest
 
     def gather(self) -> dict[str, Any]:
-        """Gather the whole content in rank 0's host memory. This uses no extra device memory."""
-        group = comm.control_group()
+        """Gather the whole content in rank 0's host memory. All ranks must call this."""
         if not comm.is_main_process():
-            for values in self.own.values():
-                dist.send(_bytes_of(values.cpu().contiguous()), 0, group)
-                report_progress()
+            self.send()
             return {}
-        content = self.filled_with(lambda info: torch.empty(info.whole_shape, dtype=info.dtype))
-        for rank, info in self._ranks_and_infos():
-            values = torch.empty(info.sizes, dtype=info.dtype) if rank else self.own[info]
-            if rank:
-                dist.recv(_bytes_of(values), rank, group)
-            view_of(get(content, info.path), info.offsets, info.sizes).copy_(values)
+        for path, tensor in self.receive():
+            put(self.rest, path, tensor)
+        return self.rest
+
+    def send(self) -> None:
+        """Send this rank's shards to rank 0, which calls `receive`. This takes no device memory."""
+        for values in self.own.values():
+            dist.send(bytes_of(values.cpu().contiguous()), 0, comm.control_group())
             report_progress()
-        return content
+
+    def receive(self) -> Iterator[tuple[Path, torch.Tensor]]:
+        """On rank 0, yield each sharded tensor whole and on the host, one at a time."""
+        by_path = defaultdict(list)
+        for rank, info in self._ranks_and_infos():
+            by_path[info.path].append((rank, info))
+        for path, parts in by_path.items():
+            yield path, self._joined(parts)
+
+    def _joined(self, parts: list[tuple[int, ShardInfo]]) -> torch.Tensor:
+        whole = torch.empty(parts[0][1].whole_shape, dtype=parts[0][1].dtype)
+        for rank, info in parts:
+            part = view_of(whole, info.offsets, info.sizes)
+            values = part.contiguous() if rank else self.own[info]
+            if rank:
+                dist.recv(bytes_of(values), rank, comm.control_group())
+            part.copy_(values)
+            report_progress()
+        return whole
 
     def _ranks_and_infos(self) -> Iterator[tuple[int, ShardInfo]]:
         return ((rank, info) for rank, infos in enumerate(self.infos_by_rank) for info in infos)
-
-
-def get(content: Any, path: Path) -> Any:
-    """Return the value at `path`."""
-    for key in path:
-        content = content[key]
-    return content
 
 
 def put(content: dict[Any, Any], path: Path, value: Any) -> None:
@@ -113,5 +126,6 @@ def put(content: dict[Any, Any], path: Path, value: Any) -> None:
     content[path[-1]] = value
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view of the bytes of a contiguous `tensor`."""
     return tensor.view(-1).view(torch.uint8)

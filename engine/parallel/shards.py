@@ -57,6 +57,14 @@ def local_part(tensor: Any) -> torch.Tensor:
     return tensor.detach().to_local() if is_dtensor(tensor) else tensor
 
 
+def sharding_groups(tensor: Any) -> list[dist.ProcessGroup]:
+    """Return the group of each mesh dimension along which the ranks hold different parts."""
+    if not is_dtensor(tensor):
+        return []
+    mesh, placements = tensor.device_mesh, enumerate(tensor.placements)
+    return [mesh.get_group(i) for i, p in placements if not p.is_replicate() and mesh.size(i) > 1]
+
+
 def as_shard(value: Any) -> Shard:
     """Return this rank's part of `value`, which is all of it unless it is a `DTensor`."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:

@@ -16,7 +16,6 @@ from engine.protocols import HasObjectives, implements
 from engine.utils import InputError, map_tensors, to_device
 from engine.utils.devices import device_of
 from engine.utils.layouts import is_expanded
-from engine.utils.random_state import get_random_state, set_random_state
 from engine.utils.tensors import detached_copy
 
 from .buffers import set_buffer
@@ -47,6 +46,8 @@ class Strategy:
         sharded: no rank has the whole model or its whole state, so all ranks must make each call.
         runs_whole_model: calling the model on one rank runs all of its layers.
         serves_objectives: the model may have several networks and optimizers.
+        takes_dtensors: the user may have distributed the model's parameters already.
+        awaits_prepare: the strategy was found on a user's model, which a trainer must prepare.
         batch_dim: the dimension of a batch's tensors that holds the samples.
         mesh: which ranks get different samples.
         device: where `prepare` puts the model.
@@ -58,6 +59,8 @@ class Strategy:
     sharded = False
     runs_whole_model = True
     serves_objectives = True
+    takes_dtensors = False
+    awaits_prepare = False
     batch_dim = 0
 
     mesh = Mesh()
@@ -83,16 +86,13 @@ class Strategy:
                 "PARALLEL.STRATEGY to ddp or zero."
             )
         if comm.get_world_size() > 1:
-            require_distributable(bare, self.name, self.sharded)
-        if self.mesh.model_size > 1:  # ranks with the same samples need the same dropout masks
-            first_rank = comm.get_rank() - self.mesh.model_rank
-            set_random_state(comm.all_gather(get_random_state())[first_rank])
+            require_distributable(bare, self.name, self.sharded, self.takes_dtensors)
         for change in self.changes:
             change(bare)
         self.materialise(bare)
         # With objectives, `build_optimizer` is called on the model's networks.
         for module in bare.modules() if has_objectives else [bare]:
-            vars(module)["_prepared_by"] = _PreparedBy(self)
+            record_strategy(module, self)
         self.example_batch = example_batch
         try:
             return self.spread(model)
@@ -143,6 +143,12 @@ class Strategy:
         return [fsdp] if self.sharded else [zero, fsdp]
 
     # The step
+
+    def share_random_state(self) -> None:
+        """Give the ranks with the same samples one random state, for augmentation and dropout.
+
+        All ranks call this before each step, since a hook on one of them may have drawn numbers.
+        """
 
     def forward_backward(
         self, objective: Objective, micro_batches: Sequence[Any], precision: StepPrecision
@@ -322,6 +328,11 @@ class _PreparedBy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, ()  # it is false, and `torch.load(weights_only=True)` allows it
+
+
+def record_strategy(module: nn.Module, strategy: Strategy) -> None:
+    """Make `prepared_by` return `strategy` for the unwrapped `module`."""
+    vars(module)["_prepared_by"] = _PreparedBy(strategy)
 
 
 def prepared_by(model: nn.Module) -> Strategy | None:

@@ -7,11 +7,19 @@ from engine.utils.errors import first_few
 from engine.utils.layouts import is_strided
 
 from .lazy import lazy_names
+from .shards import is_dtensor
 from .wrappers import named_parameters
 
 
-def require_distributable(model: nn.Module, strategy: str, sharded: bool) -> None:
+def require_distributable(
+    model: nn.Module, strategy: str, sharded: bool, takes_dtensors: bool
+) -> None:
     """Raise if several ranks could not train `model` as one process does."""
+    if not takes_dtensors and any(map(is_dtensor, model.parameters())):
+        raise InputError(
+            f"The model is distributed with DTensor already, which {strategy} cannot add to. Pass "
+            "it to the trainer as it is, with PARALLEL.STRATEGY auto or fsdp."
+        )
     if names := lazy_names(model):
         raise InputError(
             f"The lazy tensors {first_few(names)} have no shape yet, so the ranks cannot share "

@@ -13,6 +13,7 @@ from engine import comm
 from engine.utils import InputError
 from engine.utils.errors import first_few
 
+from .shards import local_part
 from .wrappers import plain_name
 
 
@@ -36,7 +37,7 @@ def average_gradient(parameter: torch.Tensor, count: int, group: Any = None) -> 
     if gradient.is_sparse:  # NCCL sends only dense tensors
         gradient = torch.zeros_like(parameter).add_(gradient)
     parameter.grad = gradient
-    return dist.all_reduce(gradient.div_(count), group=group, async_op=True)
+    return dist.all_reduce(local_part(gradient).div_(count), group=group, async_op=True)
 
 
 def require_all_averaged(ddp: DistributedDataParallel) -> None:

@@ -80,7 +80,7 @@ class Rollback(StepRecovery):
         model = self._trainer.model
         state = self._trainer.strategy.model_state(model)
         own = {name: each["values"] if is_shard(each) else each for name, each in state.items()}
-        return not any(comm.all_gather(non_finite_weight(model, own)))
+        return not any(comm.all_gather(non_finite_weight(model, own.items())))
 
     def update_candidates(self, first_in_doubt: int) -> None:
         """Add the checkpoint that this step saves, and release those that no rollback needs."""

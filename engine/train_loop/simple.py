@@ -76,7 +76,8 @@ class SimpleTrainer(TrainerBase):
         if accumulate_steps < 1 or gather_metric_period < 1:
             raise InputError("accumulate_steps and gather_metric_period must be 1 or more.")
         self._modes = TrainingModes(model, unwrap_model(model))
-        self.model = model = model if isinstance(optimizer, Sequence) else distributed(model)
+        model = model if isinstance(optimizer, Sequence) else distributed(model, optimizer)
+        self.model = model
         self.strategy = strategy_of(model)
         if isinstance(optimizer, Sequence):
             self.objectives = self.strategy.checked(optimizer)
@@ -190,7 +191,7 @@ class SimpleTrainer(TrainerBase):
 
     def _make_feed(self, data_loader: Iterable[Any]) -> Feed:
         device = device_of(self.model) if self.moves_batches else None
-        feed = make_feed(data_loader, device, self.finished_epochs)
+        feed = make_feed(data_loader, device, self.finished_epochs, self.strategy.mesh)
         self._recovery.watch(feed)
         return feed
 

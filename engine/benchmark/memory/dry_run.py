@@ -1,7 +1,7 @@
 """Runs a job's start-up, steps and save under a memory tracker, without writing files."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -21,12 +21,11 @@ from engine.memory import MemoryTracker
 from engine.memory.fake_tensors import FakeLargeTensors
 from engine.memory.usage import fullest_device
 from engine.parallel.objective import Losses
-from engine.parallel.optimizer_state import local_optimizer, parameters_of
 from engine.parallel.shards import is_shard
 from engine.train_loop import HookBase
 from engine.utils import InputError
 from engine.utils.devices import device_of
-from engine.utils.tensors import map_tensors, tensors_in
+from engine.utils.tensors import map_tensors
 
 from .batches import CachedBatches
 from .results import HOST, Peaks, RankMemory
@@ -116,17 +115,11 @@ class DryRunTrainer(DefaultTrainer):
         return Snapshots().take(state + [hook.state_dict() for hook in self.hooks])
 
     def joined_bytes(self) -> int:
-        """The host memory that this rank needs to join all shards for `model_final.pth`."""
+        """The host memory in which rank 0 joins the shards for `model_final.pth`: one tensor."""
         if not (self.strategy.sharded and comm.is_main_process()):
             return 0
         # Sharded tensors, and those of other stages, have their whole shapes here too.
-        weights = self.strategy.model_state(self.model).values()
-        total = _bytes(self.model.parameters()) if any(map(is_shard, weights)) else 0
-        for objective in self.objectives:
-            state = local_optimizer(objective.optimizer).state
-            per_byte = _bytes(tensors_in(list(state.values()))) / max(_bytes(state), 1)
-            total += round(per_byte * _bytes(parameters_of(objective.optimizer)))
-        return total
+        return max((p.numel() * p.element_size() for p in self.model.parameters()), default=0)
 
     @contextmanager
     def _explain_synthetic_failure(self) -> Iterator[None]:
@@ -195,7 +188,3 @@ def _collect(tracker: MemoryTracker) -> Peaks:
 
 def _sizes(peaks: Peaks) -> dict[torch.device, int]:
     return {device: usage.peak_bytes for device, usage in peaks.items()}
-
-
-def _bytes(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

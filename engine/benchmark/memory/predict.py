@@ -51,7 +51,7 @@ class Predictor:
 
     def batch_unit(self, cfg: CfgNode) -> int:
         """The number that `SOLVER.IMS_PER_BATCH` must be a multiple of."""
-        unit = self.world_size * cfg.SOLVER.ACCUMULATE_STEPS
+        unit = max(self.world_size // cfg.PARALLEL.TENSOR.SIZE, 1) * cfg.SOLVER.ACCUMULATE_STEPS
         if (stages := self.stages(cfg)) > 1:  # their shares are joined, and cut into chunks
             unit *= math.lcm(stages, cfg.PARALLEL.PIPELINE.CHUNKS) // stages
         return unit

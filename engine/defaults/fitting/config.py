@@ -63,7 +63,8 @@ def complete_config(cfg: CfgNode, given: FitArguments) -> CfgNode:
         size = getattr(getattr(train, "batch_sampler", train), "batch_size", None)
     cfg = cfg.clone()
     size = size if isinstance(size, int) else 1  # `samples_per_second` then counts batches
-    cfg.SOLVER.IMS_PER_BATCH = sum(comm.all_gather(size)) * cfg.SOLVER.ACCUMULATE_STEPS
+    sizes = comm.all_gather(size)[:: cfg.PARALLEL.TENSOR.SIZE]
+    cfg.SOLVER.IMS_PER_BATCH = sum(sizes) * cfg.SOLVER.ACCUMULATE_STEPS
     cfg.TEST.IMS_PER_BATCH = cfg.TEST.IMS_PER_BATCH or given.batch_size or 0
     cfg.freeze()
     return cfg

@@ -55,7 +55,8 @@ class FitTrainer(DefaultTrainer):
         self._named_groups = groups_by_name(self.given.optimizer, self.given.model)
         super().__init__(cfg)
         self.loss_fn = self.given.loss_fn
-        self._val = None if self.given.val is None else self._build_val_loader(cfg)
+        with self.strategy.mesh.as_current():
+            self._val = None if self.given.val is None else self._build_val_loader(cfg)
 
     # The model, the optimizer and the scheduler
 

@@ -60,6 +60,16 @@ class GPT(nn.Module):
     def pipeline_loss(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         return nn.functional.cross_entropy(output.flatten(0, 1).float(), target.flatten())
 
+    def tensor_parallel_plan(self) -> dict[str, Any]:
+        from engine.parallel.tensor import FusedColwiseParallel  # slow to import
+
+        return {
+            "blocks.*.queries_keys_values": FusedColwiseParallel(parts=3),
+            "blocks.*.attention_out": "rowwise",
+            "blocks.*.widen": "colwise",
+            "blocks.*.narrow": "rowwise",
+        }
+
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:
         return build_train_loader(cfg, dataset=_windows(cfg, cfg.DATASETS.TRAIN, train=True))

@@ -37,7 +37,7 @@ class Block(nn.Module):
 
     def __init__(self, width: int, heads: int, depth: int, dropout: float) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.head_dim = heads, width // heads
         std = _INIT_STD / (2 * depth) ** 0.5  # the residual sum keeps its variance at any depth
         self.attention_norm = nn.LayerNorm(width)
         self.queries_keys_values = _Linear(width, 3 * width)
@@ -49,7 +49,8 @@ class Block(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         projected = self.queries_keys_values(self.attention_norm(x))
-        query, key, value = projected.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        # Under tensor parallelism, a rank has only some of the heads.
+        query, key, value = projected.unflatten(-1, (3, -1, self.head_dim)).permute(2, 0, 3, 1, 4)
         mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.dropout(self.attention_out(mixed.transpose(1, 2).flatten(2)))
         hidden = nn.functional.gelu(self.widen(self.perceptron_norm(x)))
