@@ -39,6 +39,11 @@ class Mesh:
         return comm.get_rank() % self.model_size
 
     @property
+    def replicas(self) -> int:
+        """The number of groups of `shard_size` along the `data` dimension."""
+        return self.data_size // (self.shard_size or self.data_size)
+
+    @property
     def model_ranks(self) -> range:
         """The ranks that get the same share as this one."""
         return range(self.data_rank * self.model_size, (self.data_rank + 1) * self.model_size)
@@ -50,7 +55,7 @@ class Mesh:
         create a process group for each rank.
         """
         shard = self.shard_size or self.data_size
-        sizes = {"replica": self.data_size // shard, "shard": shard, "model": self.model_size}
+        sizes = {"replica": self.replicas, "shard": shard, "model": self.model_size}
         sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
         mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         for group in mesh.get_all_groups() if mesh.ndim > 1 else ():

@@ -26,6 +26,8 @@ GLOBALS = {
     "torch._utils",
     "torch.autograd.profiler._is_profiler_enabled",
     "torch.distributed._composable_state._module_state_mapping",
+    "torch.distributed.tensor.debug._clear_fast_path_sharding_prop_cache",
+    "torch.distributed.tensor.debug._clear_python_sharding_prop_cache",
     "torch.nn.modules.batchnorm._NormBase",
     "torch.ops.aten._local_scalar_dense.default",
     "torch.optim.optimizer._global_optimizer_post_hooks",

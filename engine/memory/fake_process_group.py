@@ -11,7 +11,13 @@ import torch.distributed as dist
 from engine import comm
 
 from .fake_tensors import is_fake
-from .torch_internals import OperatorMode, flatten_tensors, replace_attribute, result_types
+from .torch_internals import (
+    OperatorMode,
+    flatten_tensors,
+    forget_device_meshes,
+    replace_attribute,
+    result_types,
+)
 
 
 @contextmanager
@@ -33,6 +39,7 @@ def fake_process_group(rank: int, world_size: int) -> Iterator[None]:
             yield
     finally:
         dist.destroy_process_group()
+        forget_device_meshes()
 
 
 def _all_gather_object(object_list: list[Any], obj: Any, *_: Any, **__: Any) -> None:

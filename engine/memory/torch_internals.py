@@ -3,6 +3,7 @@
 torch has no public API for dispatch modes, operator schemas or the running autograd node.
 """
 
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -34,6 +35,15 @@ class OperatorMode(TorchDispatchMode):
 def without_dispatch_modes() -> AbstractContextManager[Any]:
     """A context in which operators run as if no `OperatorMode` had been entered."""
     return _disable_current_modes()
+
+
+def forget_device_meshes() -> None:
+    """Clear DTensor's caches, which would give a new mesh the process groups of an equal one."""
+    if "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor import debug
+
+        debug._clear_python_sharding_prop_cache()
+        debug._clear_fast_path_sharding_prop_cache()
 
 
 @contextmanager

@@ -130,17 +130,7 @@ class FSDPStrategy(Strategy):
                     )
 
     def distribute_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        refuse_lbfgs(optimizer, self.name)
-        if isinstance(optimizer, Adafactor):
-            raise InputError(
-                f"torch's Adafactor cannot update the parts of matrices that {self.name} gives it. "
-                "Set PARALLEL.STRATEGY to zero or pipeline, or use another SOLVER.OPTIMIZER."
-            )
-        if isinstance(optimizer, SparseAdam):
-            raise InputError(
-                f"{self.name} shards only dense gradients, and SparseAdam takes only sparse ones. "
-                "Set PARALLEL.STRATEGY to ddp or zero, or use another SOLVER.OPTIMIZER."
-            )
+        self._refuse_unsupported(optimizer)
         if optimizer not in self._optimizers:  # a subclass's step may not call `forward_backward`
             self._optimizers.add(optimizer)
             optimizer.register_step_pre_hook(lambda *_: self._gradients.finish())
@@ -152,8 +142,28 @@ class FSDPStrategy(Strategy):
             group.update({"foreach": False} if "foreach" in group else {})
         return optimizer
 
+    def _refuse_unsupported(self, optimizer: Optimizer) -> None:
+        refuse_lbfgs(optimizer, self.name)
+        if isinstance(optimizer, Adafactor):
+            raise InputError(
+                f"torch's Adafactor cannot update the parts of matrices that {self.name} gives it. "
+                "Set PARALLEL.STRATEGY to zero or pipeline, or use another SOLVER.OPTIMIZER."
+            )
+        if isinstance(optimizer, SparseAdam):
+            raise InputError(
+                f"{self.name} shards only dense gradients, and SparseAdam takes only sparse ones. "
+                "Set PARALLEL.STRATEGY to ddp or zero, or use another SOLVER.OPTIMIZER."
+            )
+        is_muon = any("ns_steps" in group for group in optimizer.param_groups)
+        if is_muon and (self.mesh.model_size > 1 or self.mesh.replicas > 1):
+            raise InputError(
+                "torch's Muon cannot update matrices under hybrid sharding or tensor parallelism. "
+                "Leave out PARALLEL.FSDP.SHARD_SIZE and PARALLEL.TENSOR.SIZE, or use another "
+                "SOLVER.OPTIMIZER."
+            )
+
     def state_advice(self) -> list[str]:
-        if self.mesh.shard_size in (0, self.mesh.data_size):
+        if self.mesh.replicas == 1:
             return ["More ranks would each hold less of the model."]
         return ["PARALLEL.STRATEGY fsdp with PARALLEL.FSDP.SHARD_SIZE 0 shards over all ranks."]
 

@@ -22,7 +22,8 @@ from tests.parallel.training import (
 
 SAVED = "model_0000001.pth"
 BASE = GPT | {"HOOKS": [{"NAME": "EMA", "decay": 0.5}]}
-DROPOUT = BASE | {"MODEL.ARGS.DROPOUT": 0.3, "DATASETS.TEST": ()}
+UNSCORED = BASE | {"DATASETS.TEST": ()}
+DROPOUT = UNSCORED | {"MODEL.ARGS.DROPOUT": 0.3}
 OTHERS = [name for name in LAYOUTS if name not in MAIN]
 checks = Checks(4)
 
@@ -77,22 +78,24 @@ def a_resume_with_dropout_gives_the_same_bits(folder, name):
 
 def resume_from_each_other(root, layouts):
     for name, layout in layouts.items():
-        train(root / name, BASE | layout | {"DATASETS.TEST": ()})
+        train(root / name, UNSCORED | layout)
     for first, second in itertools.permutations(layouts, 2):
-        settings = BASE | layouts[second] | {"DATASETS.TEST": ()}
+        settings = UNSCORED | layouts[second]
         train(root / f"{first} to {second}", settings, root / first / SAVED)
 
 
 @pytest.mark.slow
-def test_each_layout_resumes_from_each_other(alone, run_ranks, tmp_path):
+def test_each_layout_resumes_from_each_other(run_ranks, tmp_path):
     plain = {name: {"PARALLEL.STRATEGY": name} for name in ("ddp", "fsdp", "pipeline")}
     layouts = {name: LAYOUTS[name] for name in (*MAIN, "tensor")} | plain
     run_ranks(resume_from_each_other, 4, tmp_path, layouts)
     folders = [f"{first} to {second}" for first, second in itertools.permutations(layouts, 2)]
     for name in MAIN:
-        train(tmp_path / f"{name} to one", BASE, tmp_path / name / SAVED)
+        train(tmp_path / f"{name} to one", UNSCORED, tmp_path / name / SAVED)
         folders.append(f"{name} to one")
-    errors = {name: update_error(alone[1], tmp_path / name, alone[0]) for name in folders}
+    train(tmp_path / "alone", UNSCORED)
+    start = starting_weights(UNSCORED)
+    errors = {name: update_error(start, tmp_path / name, tmp_path / "alone") for name in folders}
     print(f"{len(errors)} resumes: {max(errors.values()):.1e}")
     assert max(errors.values()) < 1e-4, errors
 

@@ -189,8 +189,8 @@ def random_batches(*shape, classes=3, steps=3, size=12):
     ]
 
 
-def own_shares(batches):
-    rank, ranks = comm.get_rank(), comm.get_world_size()
+def own_shares(batches, model_size=1):
+    rank, ranks = comm.get_rank() // model_size, comm.get_world_size() // model_size
     return [[field.tensor_split(ranks)[rank] for field in batch] for batch in batches]
 
 
@@ -223,7 +223,8 @@ def simple_trainer(make_model, batches, settings):
     torch.manual_seed(comm.get_rank())
     model = build_strategy(cfg).prepare(make_model())
     optimizer = build_optimizer(cfg, model)
-    return SimpleTrainer(model, own_shares(batches), optimizer, precision=build_precision(cfg))
+    shares = own_shares(batches, cfg.PARALLEL.TENSOR.SIZE)
+    return SimpleTrainer(model, shares, optimizer, precision=build_precision(cfg))
 
 
 def whole_weights(model, folder):

@@ -16,6 +16,7 @@ from engine.benchmark.memory.measure import measure
 from engine.benchmark.memory.predict import Predictor
 from engine.events import EventStorage
 from engine.memory.fake_process_group import fake_process_group
+from tests.parallel.layouts import LAYOUTS, MAIN
 
 DEEP_MLP, GPT, CNN = "benchmark/deep_mlp.yaml", "examples/gpt.yaml", "benchmark/resnet18.yaml"
 STRATEGIES = ["ddp", "zero", "fsdp", "pipeline"]
@@ -140,10 +141,9 @@ def test_a_hooks_copy_of_the_weights_is_counted(measured):
     assert measured["with everything"].ranks[0].usage.at_peak["other"] >= WEIGHTS
 
 
-def test_a_save_under_sharding_joins_the_whole_state_on_rank_0(measured):
+def test_a_save_under_sharding_joins_one_tensor_at_a_time_on_rank_0(measured):
     first, second = measured["fsdp"].ranks
-    assert first.save_bytes - second.save_bytes == pytest.approx(3 * WEIGHTS, rel=0.01)
-    assert any("rank 0, a save peaks" in line for line in measured["fsdp"].warnings())
+    assert first.save_bytes - second.save_bytes == pytest.approx(WIDTH * WIDTH * 4, rel=0.01)
 
 
 @pytest.mark.parametrize("name", [*STRATEGIES, "with everything", "gpt"])
@@ -162,6 +162,32 @@ def test_predictions_for_every_strategy_and_model(config, run_ranks, file, ranks
     assert max(map(abs, errors.values())) < 0.05
 
 
+def overrides_of(layout):
+    return " ".join(f"{key} {value}" for key, value in LAYOUTS[layout].items())
+
+
+LEAN = (
+    "SOLVER.AMP.ENABLED True PARALLEL.FSDP.LOW_PRECISION_GATHER True MODEL.ARGS.META True "
+    "SOLVER.ACCUMULATE_STEPS 2 MODEL.ACTIVATION_CHECKPOINTING True SOLVER.IMS_PER_BATCH 8"
+)
+
+
+@pytest.mark.parametrize(
+    ("layouts", "overrides"),
+    [
+        pytest.param(MAIN[1:], SMALL_GPT, id="small"),
+        pytest.param(list(LAYOUTS), "", id="whole", marks=pytest.mark.slow),
+        pytest.param(list(LAYOUTS), LEAN, id="lean", marks=pytest.mark.slow),
+    ],
+)
+def test_predictions_for_the_layouts_of_a_mesh(config, run_ranks, layouts, overrides):
+    configs = {name: config(GPT, f"{overrides} {overrides_of(name)}") for name in layouts}
+    measured = run_ranks(measure_each, 4, configs)[0]
+    errors = {name: worst_error(cfg, measured[name]) for name, cfg in configs.items()}
+    print("FIG", {name: f"{error:+.2%}" for name, error in errors.items()})
+    assert max(map(abs, errors.values())) < 0.02
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("file", [DEEP_MLP, GPT, CNN])
 def test_measurements_of_whole_models_against_the_profiler(config, file):
@@ -171,20 +197,43 @@ def test_measurements_of_whole_models_against_the_profiler(config, file):
     assert abs(error) < 0.02
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["fsdp", "zero"])
-def test_seven_billion_parameters_on_1024_ranks(request, tmp_path, strategy):
+def predict_on_1024_ranks(request, tmp_path, overrides):
+    """Return rank 0's prediction, and the bytes of memory that making it took."""
     words = (
-        f"--task memory --config-file {GPT} --predict-world-size 1024 PARALLEL.STRATEGY {strategy} "
-        "MODEL.ARGS.WIDTH 4096 MODEL.ARGS.DEPTH 35 MODEL.ARGS.HEADS 32 MODEL.ARGS.CONTEXT 2048 "
-        "SOLVER.IMS_PER_BATCH 1024 MODEL.DEVICE cpu --json"
+        f"--task memory --config-file {GPT} --predict-world-size 1024 {overrides} "
+        "MODEL.ARGS.CONTEXT 2048 SOLVER.IMS_PER_BATCH 1024 MODEL.DEVICE cpu --json"
     )
     root, started = request.config.rootpath, time.monotonic()
     command = [sys.executable, root / "tools/benchmark.py", *words.split(), tmp_path / "out.json"]
     env = {**os.environ, "PYTHONPATH": str(root)}
     kib = int(subprocess.check_output([sys.executable, "-c", PEAK_KIB_OF, *command], env=env))
     print(f"{time.monotonic() - started:.1f} s, {kib / 2**20:.2f} GiB")
-    assert kib * 1024 < 2e9
     (rank,) = json.loads((tmp_path / "out.json").read_text())["ranks"]
+    return rank, kib * 1024
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["fsdp", "zero"])
+def test_seven_billion_parameters_on_1024_ranks(request, tmp_path, strategy):
+    size = "MODEL.ARGS.WIDTH 4096 MODEL.ARGS.DEPTH 35 MODEL.ARGS.HEADS 32"
+    rank, used = predict_on_1024_ranks(request, tmp_path, f"{size} PARALLEL.STRATEGY {strategy}")
+    assert used < 2e9
     shards = 1024 if strategy == "fsdp" else 1
     assert rank["at_peak"]["parameters"] * shards / 4 == pytest.approx(7.06e9, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "shards"),
+    [
+        ("PARALLEL.STRATEGY fsdp PARALLEL.FSDP.SHARD_SIZE 64", 64),
+        ("PARALLEL.TENSOR.SIZE 8", 8),
+        ("PARALLEL.STRATEGY fsdp PARALLEL.TENSOR.SIZE 8", 1024),
+        ("PARALLEL.STRATEGY fsdp PARALLEL.TENSOR.SIZE 8 PARALLEL.FSDP.SHARD_SIZE 16", 128),
+    ],
+)
+def test_seventy_billion_parameters_on_1024_ranks(request, tmp_path, layout, shards):
+    size = "MODEL.ARGS.WIDTH 8192 MODEL.ARGS.DEPTH 87 MODEL.ARGS.HEADS 64 MODEL.ARGS.META True"
+    rank, used = predict_on_1024_ranks(request, tmp_path, f"{size} {layout}")
+    assert used < 4 * 2**30
+    assert rank["at_peak"]["parameters"] * shards / 4 == pytest.approx(70.1e9, rel=0.01)
