@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from .torch_internals import OperatorMode, flatten_tensors, result_types, writes_in_place
 
 _SMALL_BYTES = 64 * 1024
+_META = torch.device("meta")
 _READ_VALUE = torch.ops.aten._local_scalar_dense.default
 
 
@@ -48,7 +49,7 @@ class FakeLargeTensors(OperatorMode):
                 return False
             if writes_in_place(operator) and not result_types(operator):
                 return None  # there are no values to change, and not all such kernels can be faked
-        elif _makes_tensors(operator) and not any(tensor.is_meta for tensor in inputs):
+        elif _makes_tensors(operator) and not _stays_on_meta(inputs, kwargs):
             try:
                 result = self._faked(operator, args, kwargs)
             except (RuntimeError, NotImplementedError):  # its shape depends on the values
@@ -70,6 +71,11 @@ def _makes_tensors(operator: Any) -> bool:
     if operator.namespace != "aten" or operator.is_view or writes_in_place(operator):
         return False
     return any("Tensor" in kind for kind in result_types(operator))
+
+
+def _stays_on_meta(inputs: list[torch.Tensor], kwargs: dict[str, Any]) -> bool:
+    """A model that was built on meta gets its storage from calls such as `empty_like(device=)`."""
+    return any(tensor.is_meta for tensor in inputs) and kwargs.get("device") in (None, _META)
 
 
 def _is_worth_faking(operator: Any, inputs: list[torch.Tensor], made: list[torch.Tensor]) -> bool:

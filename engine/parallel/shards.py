@@ -122,6 +122,19 @@ def all_reduce_norms(own: torch.Tensor, p: float, group: dist.ProcessGroup) -> t
     return joined.pow(1 / power).to(own.dtype)
 
 
+def is_nested_shard(placement: object) -> bool:
+    """Return whether `placement` is how FSDP shards rows that tensor parallelism has split."""
+    return hasattr(placement, "split_factor")
+
+
 def _offsets(tensor: Any) -> tuple[int, ...]:
-    (chunk,) = tensor.__create_chunk_list__()  # the protocol of torch's distributed checkpoints
-    return tuple(chunk.offsets)
+    """For a nested shard, torch's own answer splits a tensor of indices for each of the ranks."""
+    mesh, offsets, sizes = tensor.device_mesh, [0] * tensor.ndim, list(tensor.shape)
+    sharding = [(at, each) for at, each in enumerate(tensor.placements) if not each.is_replicate()]
+    for at, placement in sorted(sharding, key=lambda pair: is_nested_shard(pair[1])):
+        length = sizes[placement.dim]
+        longest = math.ceil(length / mesh.size(at))
+        start = min(longest * mesh.get_coordinate()[at], length)
+        offsets[placement.dim] += start
+        sizes[placement.dim] = min(longest, length - start)
+    return tuple(offsets)

@@ -1,4 +1,4 @@
-"""Tensor parallelism with users' models: their plans, transformers' plans, and their own DTensors."""
+"""Tensor parallelism with users' plans, with transformers' plans, and with users' own DTensors."""
 
 import copy
 

@@ -9,7 +9,7 @@ from engine import comm
 from engine.mesh import Mesh
 from engine.utils import InputError
 
-from ..shards import is_dtensor
+from ..shards import is_dtensor, is_nested_shard
 
 
 def has_fsdp(model: nn.Module) -> bool:
@@ -28,6 +28,11 @@ def mesh_of(model: nn.Module) -> Mesh:
         shards = [index for index, each in enumerate(placements) if not each.is_replicate()]
         first = min(shards, default=mesh.ndim - 1) + 1 if is_sharded else 0
         size = min(size, world // mesh.mesh.shape[:first].numel())
+        if any(map(is_nested_shard, placements[first:])):
+            raise InputError(
+                f"The model has a weight with the placements {placements}, whose part on each rank "
+                "is not one block, so it cannot be saved. Use FusedColwiseParallel for that layer."
+            )
         coordinate = mesh.get_coordinate() or []
         if (ranks := mesh.mesh[tuple(coordinate[:first])]).numel() > 1:
             splitting.add((mesh.ndim - first, *ranks.flatten().tolist()))
