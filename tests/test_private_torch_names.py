@@ -23,6 +23,7 @@ GLOBALS = {
     "torch._guards.active_fake_mode",
     "torch._subclasses.fake_tensor.FakeTensor",
     "torch._subclasses.fake_tensor.FakeTensorMode",
+    "torch._subclasses.fake_tensor.in_kernel_invocation_manager",
     "torch._utils",
     "torch.autograd.profiler._is_profiler_enabled",
     "torch.distributed._composable_state._module_state_mapping",

@@ -28,7 +28,6 @@ def fake_process_group(rank: int, world_size: int) -> Iterator[None]:
         return
     dist.init_process_group("fake", rank=rank, world_size=world_size)
     try:
-        comm.create_local_process_group(world_size)
         with (
             _FakeCollectives(),
             # The fake backend delivers uninitialized memory, which cannot be unpickled.
@@ -36,6 +35,7 @@ def fake_process_group(rank: int, world_size: int) -> Iterator[None]:
             replace_attribute(dist, "all_gather_object", _all_gather_object),
             replace_attribute(torch, "chunk", _chunk),
         ):
+            comm.create_local_process_group(world_size)
             yield
     finally:
         dist.destroy_process_group()

@@ -3,15 +3,21 @@
 `FakeTensor` is private. The public `meta` device would not select the CPU's or CUDA's kernels.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 
 from .torch_internals import OperatorMode, flatten_tensors, result_types, writes_in_place
 
 _SMALL_BYTES = 64 * 1024
 _META = torch.device("meta")
+_COPY = torch.ops.aten.copy_.default
+_COMMON_VIEWS = {
+    getattr(torch.ops.aten, name).default
+    for name in ("as_strided", "detach", "permute", "t", "view")
+} | {torch.ops.aten.slice.Tensor}
 _READ_VALUE = torch.ops.aten._local_scalar_dense.default
 
 
@@ -30,6 +36,7 @@ class FakeLargeTensors(OperatorMode):
         super().__init__()
         self.building = True
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._real_calls: set[Any] = set()  # a trial in the fake mode takes milliseconds
 
     def like(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         """A new fake tensor with the shape, strides and dtype of `tensor`."""
@@ -49,14 +56,24 @@ class FakeLargeTensors(OperatorMode):
                 return False
             if writes_in_place(operator) and not result_types(operator):
                 return None  # there are no values to change, and not all such kernels can be faked
+            if operator is _COPY and is_fake(args[0]):
+                return args[0]
+            if operator in _COMMON_VIEWS and args[0].layout == torch.strided:
+                return self._view(operator, args, kwargs)
         elif _makes_tensors(operator) and not _stays_on_meta(inputs, kwargs):
-            try:
-                result = self._faked(operator, args, kwargs)
-            except (RuntimeError, NotImplementedError):  # its shape depends on the values
-                return operator(*args, **kwargs)
-            if _is_worth_faking(operator, inputs, flatten_tensors(result)):
-                return result
+            if (call := _signature(operator, args, kwargs)) not in self._real_calls:
+                with suppress(RuntimeError, NotImplementedError):  # its shape depends on the values
+                    result = self._faked(operator, args, kwargs)
+                    if _is_worth_faking(operator, inputs, flatten_tensors(result)):
+                        return result
+                self._real_calls.add(call)
         return operator(*args, **kwargs)
+
+    def _view(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FakeTensor:
+        """Half of a sharded model's operators are views, which are the same on every device."""
+        with in_kernel_invocation_manager(args[0].fake_mode):
+            on_meta = operator(*args, **kwargs)
+        return FakeTensor(args[0].fake_mode, on_meta, args[0].fake_device)
 
     def _faked(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._fake_mode:
@@ -65,6 +82,19 @@ class FakeLargeTensors(OperatorMode):
 
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
+
+
+def _signature(*values: Any) -> tuple[Any, ...]:
+    """Return a key that is equal for calls whose results have the same sizes."""
+
+    def of(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return (value.dtype, value.device, None if value.is_nested else value.shape)
+        if isinstance(value, dict):
+            return _signature(*value.items())
+        return _signature(*value) if isinstance(value, list | tuple) else repr(value)
+
+    return tuple(map(of, values))
 
 
 def _makes_tensors(operator: Any) -> bool:

@@ -14,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from .storages import is_wrapper_subclass
 
+_GET_DEVICE = torch.ops.prim.device.default
+
 
 class OperatorMode(TorchDispatchMode):
     """A context that passes each operator on this thread's plain tensors to `run`."""
@@ -26,8 +28,10 @@ class OperatorMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(is_wrapper_subclass, types)):
             return NotImplemented  # the subclass dispatches again, on its inner tensors
+        if func is _GET_DEVICE and types:
+            return NotImplemented  # a fake tensor answers this, most of all calls, by itself
         # DTensor infers shapes in a fake mode of its own.
-        if func is torch.ops.prim.device.default or active_fake_mode():
+        if func is _GET_DEVICE or active_fake_mode():
             return func(*args, **(kwargs or {}))
         return self.run(func, args, kwargs or {})
 

@@ -54,7 +54,11 @@ def contains_shards(state: object) -> bool:
 
 def local_part(tensor: Any) -> torch.Tensor:
     """Return the values of `tensor` that this rank holds. They share memory with `tensor`."""
-    return tensor.detach().to_local() if is_dtensor(tensor) else tensor
+    if not is_dtensor(tensor):
+        return tensor
+    with torch.no_grad():  # it then runs no operator
+        local = tensor.to_local()
+    return local.detach() if local.requires_grad else local
 
 
 def sharding_groups(tensor: Any) -> list[dist.ProcessGroup]:

@@ -26,6 +26,28 @@ def test_a_model_larger_than_the_machine_trains():
     assert held["parameters"] == held["gradients"] == held["optimizer"] == width**2 * 4
 
 
+def test_a_model_on_meta_gets_no_real_storage():
+    with FakeLargeTensors():
+        layer = nn.Linear(2**20, 2**20, device="meta").to_empty(device="cpu")
+        assert is_fake(layer.weight) and is_fake(
+            torch.full_like(layer.bias.to("meta"), 1, device=CPU)
+        )
+
+
+def test_a_view_shares_the_storage_and_has_the_layout_of_a_real_one():
+    def views(tensor):
+        return [tensor.t(), tensor.view(-1)[5:], tensor[:, 3:].detach(), tensor.permute(1, 0)[1:]]
+
+    with FakeLargeTensors():
+        fake = torch.empty(300, 200)
+        found = views(fake)
+    for view, real in zip(found, views(torch.empty(300, 200)), strict=True):
+        assert is_fake(view) and view.untyped_storage() is fake.untyped_storage()
+        assert (view.shape, view.stride(), view.storage_offset(), view.device) == (
+            *(real.shape, real.stride(), real.storage_offset(), real.device),
+        )
+
+
 def test_small_tensors_and_labels_keep_their_values():
     labels = torch.arange(100_000) % 7
     with FakeLargeTensors():
