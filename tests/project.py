@@ -89,6 +89,12 @@ class Regressor(nn.Module):
         )
         self.trace = args.get("trace")
 
+    def tensor_parallel_plan(self):
+        last = f"layers.{len(self.layers) - 1}"
+        if len(self.layers) == 3:
+            return {"layers.0": "colwise", last: "rowwise"}
+        return {"layers.0": "colwise_gather_output", last: "rowwise_split_input"}  # for BatchNorm
+
     def forward(self, batch):
         output = self.layers(batch["x"])
         if not self.training:

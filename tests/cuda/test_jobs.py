@@ -8,6 +8,8 @@ import torch
 
 from engine import DefaultTrainer, comm, default_setup, hooks, load_config
 from engine.evaluation import flatten_results_dict
+from tests.parallel.layouts import words_of
+from tests.planted import slow
 from tests.runs import CUDA, ROOT, assert_same_bits, fault, with_hooks
 
 pytestmark = pytest.mark.cuda
@@ -58,6 +60,25 @@ def test_each_example_trains_and_evaluates_on_two_ranks(run, config):
 def test_the_weights_are_those_of_the_cpu(run, unbroken, ranks):
     words = (*PLAIN, "SOLVER.ACCUMULATE_STEPS", 2, "SOLVER.CLIP_GRADIENTS.ENABLED", True)
     assert_close(run.train(*words, *CUDA, ranks=ranks), unbroken(*words), 1e-5)
+
+
+@pytest.mark.parametrize("layout", ["tensor+fsdp", *map(slow, ["hybrid", "tensor+replicas"])])
+def test_a_layout_gives_the_gpt_the_weights_of_the_cpu(run, unbroken, monkeypatch, layout):
+    monkeypatch.setenv("HOOKLINE_SHARE_GPUS", "1")
+    words = ("--config-file", ROOT / "configs/examples/gpt.yaml", "SOLVER.MAX_ITER", 3)
+    words += ("MODEL.ARGS.WIDTH", 16, "MODEL.ARGS.DEPTH", 2, "MODEL.ARGS.CONTEXT", 8)
+    words += ("SOLVER.ACCUMULATE_STEPS", 2, "DATASETS.TEST", "[]")
+    run.train(*words, *CUDA, *words_of(layout), ranks=4)
+    assert_close(run, unbroken(*words, "MODEL.DEVICE", "cpu"), 1e-5)
+
+
+@pytest.mark.slow
+def test_tensor_parallelism_in_float16_with_dropout_resumes_to_the_same_bits(new_run):
+    words = (*CUDA, "DETERMINISTIC", True, "SOLVER.MAX_ITER", 25, "SOLVER.AMP.ENABLED", True)
+    words += (*words_of("tensor+fsdp"), "PARALLEL.FSDP.LOW_PRECISION_GATHER", True)
+    run = new_run().train(*words, *fault("raise", 22), ranks=2, expect=1)
+    run.train(*words, "--resume", ranks=2)
+    assert_same_bits(run, new_run("unbroken").train(*words, ranks=2))
 
 
 def trainer_with_a_low_scale(args):

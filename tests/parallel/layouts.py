@@ -8,3 +8,8 @@ LAYOUTS = {
     "replicas": {"PARALLEL.STRATEGY": "fsdp", "PARALLEL.FSDP.SHARD_SIZE": 1},
 }
 MAIN = ["hybrid", "tensor+replicas", "tensor+fsdp"]
+
+
+def words_of(layout):
+    """Return the overrides as words of a command line."""
+    return [str(word) for pair in LAYOUTS[layout].items() for word in pair]

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from engine import comm
+from engine.parallel import strategy_of
 from engine.parallel.shards import local_part
 from engine.parallel.strategy import norm_of
 from engine.parallel.wrappers import plain_name
@@ -58,8 +59,10 @@ def trace(
         passes()
     by_rank = comm.all_gather([fault._replace(rank=comm.get_rank()) for fault in tracer.faults])
     # A pipeline's forward pass goes up the ranks, and its backward pass down.
-    forward = [fault for own in by_rank for fault in own if fault.phase == "forward"]
-    return forward + [fault for own in by_rank[::-1] for fault in own if fault.phase == "backward"]
+    orders = {"forward": by_rank, "backward": by_rank[::-1]}
+    if strategy_of(model).mesh.model_size > 1:  # the rank where a fault began has seen the most
+        orders = dict.fromkeys(orders, sorted(by_rank, key=len, reverse=True))
+    return [f for phase, ranks in orders.items() for own in ranks for f in own if f.phase == phase]
 
 
 class _Tracer:

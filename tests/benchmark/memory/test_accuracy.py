@@ -16,7 +16,7 @@ from engine.benchmark.memory.measure import measure
 from engine.benchmark.memory.predict import Predictor
 from engine.events import EventStorage
 from engine.memory.fake_process_group import fake_process_group
-from tests.parallel.layouts import LAYOUTS, MAIN
+from tests.parallel.layouts import LAYOUTS, MAIN, words_of
 
 DEEP_MLP, GPT, CNN = "benchmark/deep_mlp.yaml", "examples/gpt.yaml", "benchmark/resnet18.yaml"
 STRATEGIES = ["ddp", "zero", "fsdp", "pipeline"]
@@ -162,10 +162,6 @@ def test_predictions_for_every_strategy_and_model(config, run_ranks, file, ranks
     assert max(map(abs, errors.values())) < 0.05
 
 
-def overrides_of(layout):
-    return " ".join(f"{key} {value}" for key, value in LAYOUTS[layout].items())
-
-
 LEAN = (
     "SOLVER.AMP.ENABLED True PARALLEL.FSDP.LOW_PRECISION_GATHER True MODEL.ARGS.META True "
     "SOLVER.ACCUMULATE_STEPS 2 MODEL.ACTIVATION_CHECKPOINTING True SOLVER.IMS_PER_BATCH 8"
@@ -181,7 +177,7 @@ LEAN = (
     ],
 )
 def test_predictions_for_the_layouts_of_a_mesh(config, run_ranks, layouts, overrides):
-    configs = {name: config(GPT, f"{overrides} {overrides_of(name)}") for name in layouts}
+    configs = {name: config(GPT, " ".join([overrides, *words_of(name)])) for name in layouts}
     measured = run_ranks(measure_each, 4, configs)[0]
     errors = {name: worst_error(cfg, measured[name]) for name, cfg in configs.items()}
     print("FIG", {name: f"{error:+.2%}" for name, error in errors.items()})

@@ -104,6 +104,9 @@ class Planted(nn.Module):
             batch = [torch.stack([each[key] for each in batch]) for key in "xy"]
         return self.pipeline_loss(self.layers(batch[0]), batch[1])
 
+    def tensor_parallel_plan(self):
+        return {"layers.1.inner.0": "colwise_gather_output", "layers.4": "rowwise_split_input"}
+
     def pipeline_layers(self):
         return list(self.layers)
 

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, default_collate
 from engine import SimpleTrainer, default_setup, load_config
 from engine.data import TrainingSampler
 from tests import planted as by_iteration
+from tests.parallel.layouts import MAIN, words_of
 from tests.recovery.explain.planted import network, planting, samples
 from tests.runs import CUDA, fault
 
@@ -46,6 +47,24 @@ def test_it_names_the_planted_sample_and_layer(run, explain, strategy, phase):
     assert summary(found) == (6, 1, [77], "layers.2", phase)
     assert found["replay"]["first_iteration"] == 4 and found["replay"]["same_loss"]
     assert "the module layers.2" in run.output and "77 (rank 1)" in run.output
+
+
+@slow
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("layout", MAIN)
+def test_it_names_the_sample_once_on_each_layout(run, explain, layout, phase):
+    words = (*planting(**{phase: [77]}), *SKIP, *words_of(layout))
+    run.train(*words, ranks=4)
+    rank = 1 if layout == "hybrid" else 2  # the first of the second group
+    assert summary(explain(6, *words, ranks=4)) == (6, rank, [77], "layers.2", phase)
+
+
+@slow
+def test_it_names_a_split_layer_that_fails_on_one_of_its_ranks(run, explain):
+    words = by_iteration.planting(by_iteration.plant("nan", 3, rank=1))
+    words += [*SKIP, "MODEL.ARGS.random", False, "SOLVER.MAX_ITER", 5, "PARALLEL.TENSOR.SIZE", 2]
+    run.train(*words, ranks=2)
+    assert explain(3, *words, ranks=2)["module"] == "layers.0"
 
 
 @slow
