@@ -61,12 +61,19 @@ class FakeLargeTensors(OperatorMode):
             if operator in _COMMON_VIEWS and args[0].layout == torch.strided:
                 return self._view(operator, args, kwargs)
         elif _makes_tensors(operator) and not _stays_on_meta(inputs, kwargs):
-            if (call := _signature(operator, args, kwargs)) not in self._real_calls:
-                with suppress(RuntimeError, NotImplementedError):  # its shape depends on the values
-                    result = self._faked(operator, args, kwargs)
-                    if _is_worth_faking(operator, inputs, flatten_tensors(result)):
-                        return result
-                self._real_calls.add(call)
+            return self._new_tensors(operator, inputs, args, kwargs)
+        return operator(*args, **kwargs)
+
+    def _new_tensors(
+        self, operator: Any, inputs: list[torch.Tensor], args: tuple[Any, ...], kwargs: Any
+    ) -> Any:
+        """Return the result for real inputs, which is fake if it is large or uninitialized."""
+        if (call := _signature(operator, args, kwargs)) not in self._real_calls:
+            with suppress(RuntimeError, NotImplementedError):  # its shape depends on the values
+                result = self._faked(operator, args, kwargs)
+                if _is_worth_faking(operator, inputs, flatten_tensors(result)):
+                    return result
+            self._real_calls.add(call)
         return operator(*args, **kwargs)
 
     def _view(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FakeTensor:

@@ -159,6 +159,21 @@ def other_optimizers_train_as_in_one_process(folder, case):
     assert_trains_as_one(folder, Planned, BATCHES, settings, tolerance=1e-4)
 
 
+@checks
+def an_in_place_operation_may_follow_a_split_layer(folder):
+    def make():
+        model = Planned(between=lambda: nn.ReLU(inplace=True))
+        model.layers.insert(4, nn.LeakyReLU(inplace=True))
+        return model
+
+    trainer = assert_trains_as_one(folder, make, BATCHES, LAYOUTS["tensor+fsdp"])
+    outputs = []
+    trainer.model.layers[3].register_forward_hook(lambda *call: outputs.append(call[-1]))
+    with torch.no_grad():
+        trainer.model(BATCHES[0])
+    assert type(outputs[0]) is torch.Tensor
+
+
 class Awkward(Planned):
     """A scalar, a frozen layer in the plan, and a block that only some micro-batches run."""
 

@@ -1,4 +1,4 @@
-"""Whole jobs of four ranks recover, stop and resume under hybrid sharding and tensor parallelism."""
+"""Jobs of four ranks recover, stop and resume under hybrid sharding and tensor parallelism."""
 
 import pytest
 import torch

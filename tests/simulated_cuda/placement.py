@@ -13,6 +13,7 @@ UNDECIDED = "undecided"
 def storage_of(tensor):
     with torch._C.DisableTorchFunction():
         tensor = getattr(tensor, "_local_tensor", tensor)  # a DTensor's
+        tensor = getattr(tensor, "elem", tensor)  # an asynchronous collective's
         if torch.nn.parameter.is_lazy(tensor):
             tensor = tensor.data
         return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()

@@ -13,6 +13,7 @@ from .placement import HOST, UNDECIDED, is_gpu, place_named, place_of, put, stor
 _Base = torch._C.TensorBase
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 _group_on_host = torch._C._group_tensors_by_device_and_dtype
+_make_wrapper_subclass = Tensor._make_wrapper_subclass
 _run_backward = torch.autograd._engine_run_backward
 
 
@@ -130,6 +131,12 @@ def run_backward(*args, **kwargs):
         return _run_backward(*args, **kwargs)
 
 
+def make_wrapper_subclass(*args, device=None, **kwargs):
+    """The result of an asynchronous collective takes its device from the tensor that it wraps."""
+    is_cuda = device is not None and torch.device(device).type == "cuda"
+    return _make_wrapper_subclass(*args, device="cpu" if is_cuda else device, **kwargs)
+
+
 def _location_tag(storage):
     place = getattr(storage, "place", HOST)
     return str(place.device) if is_gpu(place) else None
@@ -151,6 +158,7 @@ def install():
     Tensor.to, Tensor.cuda, Tensor.cpu = to, cuda, lambda tensor: tensor.to("cpu")
     Tensor.pin_memory, Tensor.record_stream = pin_memory, record_stream
     Tensor.is_pinned = lambda tensor: hasattr(storage_of(tensor), "pinned")
+    Tensor._make_wrapper_subclass = staticmethod(make_wrapper_subclass)
     torch._C._group_tensors_by_device_and_dtype = group_by_device_and_dtype
     torch.autograd._engine_run_backward = run_backward
     torch.serialization.register_package(0, _location_tag, _restore_location)

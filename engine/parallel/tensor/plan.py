@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate
@@ -21,6 +22,8 @@ from engine.utils import InputError, did_you_mean
 
 from ..blocks import name_matches
 from ..materialize import TensorOwners
+from ..shards import is_dtensor
+from .styles import FusedColwiseParallel
 
 # These take and give whole activations, so their layer could also stay whole.
 _SELF_CONTAINED: dict[str, Callable[[], ParallelStyle]] = {
@@ -110,7 +113,7 @@ class Plan:
             features = getattr(layer, "in_features", 0)
         else:
             return None
-        features //= getattr(style, "parts", 1)
+        features //= style.parts if isinstance(style, FusedColwiseParallel) else 1
         parent = self._model.get_submodule(name.partition(".base_layer")[0].rpartition(".")[0])
         width = getattr(parent, "head_dim", None)
         if isinstance(width, int) and features % width == 0:
@@ -135,6 +138,13 @@ class Plan:
         for name, parameter in list(layer.named_parameters(recurse=False)):
             for owner, its_name in owners.of(layer, name):
                 setattr(owner, its_name, parameter)
+        if not isinstance(self._styles[layer], FusedColwiseParallel):  # its output is new anyway
+            layer.register_forward_hook(_as_own_tensor)
+
+
+def _as_own_tensor(layer: nn.Module, inputs: Any, output: Any) -> Any:
+    """torch's styles return a view or a pending collective, which in-place operations fail on."""
+    return output.clone() if isinstance(output, torch.Tensor) and not is_dtensor(output) else output
 
 
 def _planned_layers(model: Any) -> Iterator[tuple[nn.Module, Any]]:
