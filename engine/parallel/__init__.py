@@ -3,7 +3,7 @@
 from .build import build_strategy
 from .ddp import create_ddp_model as create_ddp_model
 from .full_state import full_state_dict
-from .lookup import strategy_of as strategy_of
+from .lookup import strategy_of
 from .objective import Objective
 from .strategy import Strategy
 from .wrappers import unwrap_model
@@ -13,5 +13,6 @@ __all__ = [
     "Strategy",
     "build_strategy",
     "full_state_dict",
+    "strategy_of",
     "unwrap_model",
 ]
