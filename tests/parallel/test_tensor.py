@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from engine import SimpleTrainer, comm, fit
 from engine.data import build_test_loader, build_train_loader
 from engine.evaluation import DatasetEvaluator, inference_on_dataset
+from engine.memory.fake_process_group import fake_process_group
 from engine.mesh import Mesh
 from engine.parallel import build_strategy, full_state_dict, strategy_of
 from engine.parallel.shards import is_dtensor, local_part
@@ -34,6 +35,7 @@ from tests.parallel.training import (
     refusal,
     simple_trainer,
     train,
+    under,
     whole_weights,
 )
 from tests.test_huggingface import collate, rows
@@ -404,8 +406,8 @@ def weights_are_gathered_in_low_precision_and_reduced_in_float32(folder, case):
     with torch.profiler.profile(record_shapes=True) as profile:
         trainer.train(0, len(BATCHES))
     assert seen == {getattr(torch, dtype)}
-    reductions = [e for e in profile.events() if e.name.startswith("c10d::_reduce_scatter")]
-    assert reductions and {e.input_dtypes[0] for e in reductions} == {"float"}
+    events = profile.profiler.kineto_results.events()
+    assert {e.dtypes()[0] for e in events if "c10d::_reduce_scatter" in e.name()} == {"float"}
     found, wanted = whole_weights(model, folder), by_hand(with_batch_norm, BATCHES)
     torch.testing.assert_close(found, wanted, atol=0.01, rtol=0)
     with torch.no_grad():
@@ -431,3 +433,17 @@ def an_overflow_on_one_rank_makes_all_skip_the_step(folder, layout):
 
 
 test_on_four_ranks = checks.as_test()
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        (under("pipeline") | {"MODEL.COMPILE.ENABLED": True}, "COMPILE has no effect under pipe"),
+        ({"PARALLEL.FSDP.SHARD_SIZE": 2}, "no effect without PARALLEL.STRATEGY fsdp"),
+        (under("fsdp") | {"PARALLEL.FSDP.LOW_PRECISION_GATHER": True}, "without SOLVER.AMP"),
+    ],
+)
+def test_a_key_without_effect_is_warned_of(settings, warning, caplog):
+    with fake_process_group(0, 4):
+        build_strategy(config(settings | {"MODEL.DEVICE": "cpu"}))
+    assert warning in caplog.text
