@@ -1,6 +1,7 @@
 """The layout of the ranks: which of them get different samples, and which get the same."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -82,6 +83,13 @@ class Mesh:
             yield
         finally:
             _current.reset(token)
+
+
+def common_divisors(counts: Iterable[int]) -> str:
+    """Return the group sizes that divide all of `counts`, as in "1, 2 or 4"."""
+    common = math.gcd(*counts)
+    *smaller, largest = (str(size) for size in range(1, common + 1) if common % size == 0)
+    return f"{', '.join(smaller)} or {largest}" if smaller else largest
 
 
 # The signatures of the samplers and the loader builders are Detectron2's, and take no mesh.

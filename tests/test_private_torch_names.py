@@ -26,6 +26,7 @@ GLOBALS = {
     "torch._subclasses.fake_tensor.in_kernel_invocation_manager",
     "torch._utils",
     "torch.autograd.profiler._is_profiler_enabled",
+    "torch.distributed._composable.replicate",
     "torch.distributed._composable_state._module_state_mapping",
     "torch.distributed.tensor.debug._clear_fast_path_sharding_prop_cache",
     "torch.distributed.tensor.debug._clear_python_sharding_prop_cache",
@@ -74,6 +75,7 @@ NOT_TORCH = {"_asdict", "_fields", "_replace"}  # named tuples
 NOT_TORCH |= {"_actions", "_immutable", "_log_incompatible_keys", "_path_handlers"}
 NOT_TORCH |= {"_frac_part", "_indexes_subset", "_int_part", "_map_func", "_val_metric"}
 NOT_TORCH |= {"_exit", "_hookline_iteration"}  # looked up by name
+NOT_TORCH |= {"_st_info"}  # no class has it; tests/parallel/test_tensor.py fails if DDP drops it
 
 
 def is_private(name):

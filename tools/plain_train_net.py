@@ -33,10 +33,12 @@ from engine.solver import (
     build_precision,
     resolve_epochs,
 )
-from engine.utils import to_device
+from engine.utils import InputError, to_device
 
 
 def train(cfg: CfgNode, resume: bool) -> dict[str, Any]:
+    if cfg.PARALLEL.TENSOR.SIZE > 1:
+        raise InputError("This loop uses only DDP. For PARALLEL.TENSOR.SIZE, use train_net.py.")
     cfg = auto_scale_workers(cfg, cfg.SOLVER.SCALE_TO_WORLD_SIZE or comm.get_world_size())
     model: Any = create_ddp_model(build_model(cfg), broadcast_buffers=False)
     loader = DefaultTrainer.build_loader_for(cfg, model)

@@ -59,7 +59,9 @@ def measure_checkpoint(cfg: CfgNode, options: TimingOptions) -> dict[str, Any]:
 
     trainer = Trainer(cfg)
     if trainer.strategy.sharded:
-        raise InputError(f"fvcore cannot save under {trainer.strategy.name}. Measure under ddp.")
+        raise InputError(
+            f"fvcore cannot save under {trainer.strategy.name}. Measure under plain ddp."
+        )
     trainer.max_iter = (options.rounds + 1) * _STEPS_PER_ROUND + 1
     trainer.train()
     seconds = timer.seconds

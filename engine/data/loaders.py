@@ -35,7 +35,7 @@ class BatchLoader:
         self.batch_size = batch_size
         self.num_workers = num_workers
         self._worker_options = {"prefetch_factor": prefetch_factor, "pin_memory": pin_memory}
-        self._mesh = current_mesh()
+        self._mesh = self._first_mesh = current_mesh()
 
     @property
     def dataset(self) -> Any:
@@ -47,7 +47,8 @@ class BatchLoader:
 
     def use_mesh(self, mesh: Mesh) -> None:
         """Give the same samples to the ranks that share layers, if it was built without `mesh`."""
-        if mesh.model_size > self._mesh.model_size and not is_shard(self.dataset):
+        mesh = max(self._first_mesh, mesh, key=lambda each: each.model_size)
+        if mesh.model_size != self._mesh.model_size and not is_shard(self.dataset):
             self._divide_over(mesh)
 
     def _divide_over(self, mesh: Mesh) -> None:

@@ -29,7 +29,7 @@ class OperatorMode(TorchDispatchMode):
         if any(map(is_wrapper_subclass, types)):
             return NotImplemented  # the subclass dispatches again, on its inner tensors
         if func is _GET_DEVICE and types:
-            return NotImplemented  # a fake tensor answers this, most of all calls, by itself
+            return NotImplemented  # this frequent call goes straight to the fake tensor
         # DTensor infers shapes in a fake mode of its own.
         if func is _GET_DEVICE or active_fake_mode():
             return func(*args, **(kwargs or {}))

@@ -39,17 +39,19 @@ def adapt_strategy(cfg: CfgNode, strategy: Strategy, model: nn.Module) -> Strate
     """Return `strategy`, or that of `cfg` on the mesh that the user has put `model` on."""
     if comm.get_world_size() == 1 or not any(map(is_dtensor, model.parameters())):
         return strategy
-    from .tensor.recognition import mesh_of
+    from .tensor.recognition import has_fsdp, mesh_of
 
-    size, asked = mesh_of(model).model_size, cfg.PARALLEL.TENSOR.SIZE
-    if asked not in (1, size):
+    mesh, parallel, is_sharded = mesh_of(model), cfg.PARALLEL, has_fsdp(model)
+    sets_fsdp = parallel.FSDP.SHARD_SIZE or parallel.FSDP.LOW_PRECISION_GATHER
+    if parallel.TENSOR.SIZE not in (1, mesh.model_size) or (is_sharded and sets_fsdp):
         raise InputError(
-            f"PARALLEL.TENSOR.SIZE is {asked}, but the model is distributed already, with a size "
-            f"of {size}. Leave the key out."
+            "The model is distributed already, in another way than the keys under PARALLEL.TENSOR "
+            "and PARALLEL.FSDP say. Leave them out."
         )
-    if cfg.PARALLEL.STRATEGY not in _WITH_TENSOR_PARALLELISM:
+    if parallel.STRATEGY not in _WITH_TENSOR_PARALLELISM:
         return strategy  # it refuses the model
-    return _completed(cfg, _sharding(cfg, size))
+    shards = is_sharded or parallel.STRATEGY == "fsdp"
+    return _completed(cfg, _sharding(cfg, mesh.model_size, shards))
 
 
 def _completed(cfg: CfgNode, strategy: Strategy) -> Strategy:
@@ -66,7 +68,7 @@ def _choose(cfg: CfgNode) -> Strategy:
                 f"PARALLEL.TENSOR.SIZE is {size}, which {name} cannot be combined with. Set "
                 "PARALLEL.STRATEGY to ddp or fsdp."
             )
-        return _sharding(cfg, size)
+        return _sharding(cfg, size, shards=name == "fsdp")
     if name == "dp":
         if cfg.MODEL.SYNC_BN or cfg.MODEL.COMPILE.ENABLED:
             raise InputError(
@@ -84,7 +86,7 @@ def _choose(cfg: CfgNode) -> Strategy:
 
         return ZeROStrategy(**_ddp_options(cfg))
     elif name == "fsdp":
-        return _sharding(cfg, 1)
+        return _sharding(cfg, 1, shards=True)
     elif name == "pipeline" and (pipeline.STAGES or len(pipeline.BALANCE)) != 1:
         from .pipeline import PipelineStrategy
 
@@ -99,11 +101,11 @@ def _choose(cfg: CfgNode) -> Strategy:
     return DDPStrategy(**_ddp_options(cfg))
 
 
-def _sharding(cfg: CfgNode, tensor_size: int) -> Strategy:
+def _sharding(cfg: CfgNode, tensor_size: int, shards: bool) -> Strategy:
     from .fsdp import FSDPStrategy
     from .tensor.strategy import TensorParallelStrategy
 
-    fsdp, amp, shards = cfg.PARALLEL.FSDP, cfg.SOLVER.AMP, cfg.PARALLEL.STRATEGY == "fsdp"
+    fsdp, amp = cfg.PARALLEL.FSDP, cfg.SOLVER.AMP
     is_low = shards and fsdp.LOW_PRECISION_GATHER and amp.ENABLED
     kind = TensorParallelStrategy if tensor_size > 1 else FSDPStrategy
     mesh = Mesh(tensor_size, fsdp.SHARD_SIZE if shards else 1)

@@ -1,7 +1,6 @@
 """Sharding of parameters, gradients and optimizer state over the ranks, with torch's FSDP2."""
 
 import itertools
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -15,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.optim import Adafactor, Adam, Optimizer, SparseAdam
 
 from engine import comm
-from engine.mesh import Mesh
+from engine.mesh import Mesh, common_divisors
 from engine.utils import InputError, map_tensors, to_device
 from engine.utils.devices import defer_device_placement, device_of
 from engine.utils.errors import first_few
@@ -26,13 +25,15 @@ from .blocks import find_blocks
 from .buffers import shared_buffers
 from .calling import call_model, inputs_hidden_from_hooks
 from .fsdp_gradients import REDUCES_UNUSED, GradientTracker
-from .half_weights import convert_inputs_of_layers
+from .half_weights import convert_inputs
 from .materialize import TensorOwners, broadcast_from_rank_0, direct_tensors, initialized_modules
 from .objective import Losses, Objective
 from .optimizer_state import export_state, import_state, parameters_of, refuse_lbfgs, unfuse
 from .shards import all_reduce_norms, as_shard, is_dtensor, local_part, sharding_groups
 from .strategy import StepPrecision, Strategy, norm_of
 from .wrappers import named_parameters, unwrap_model
+
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 class FSDPStrategy(Strategy):
@@ -97,7 +98,9 @@ class FSDPStrategy(Strategy):
         blocks = [b for b in find_blocks(model, self._patterns) if _is_self_contained(b, owners)]
         if not self._gather_dtype:
             return dict.fromkeys([model, *blocks], MixedPrecisionPolicy())
-        convert_inputs_of_layers(model, self._gather_dtype)
+        # Every pass needs autocast, also in evaluation. On the CPU, that leaves out the norms.
+        model.forward = torch.autocast(self.device.type, self._gather_dtype)(model.forward)
+        convert_inputs((m for m in model.modules() if isinstance(m, _NORMS)), self._gather_dtype)
         low = MixedPrecisionPolicy(self._gather_dtype, torch.float32, cast_forward_inputs=False)
         # BatchNorm's weights must have the type of its statistics.
         norms = [m for m in model.modules() if getattr(m, "running_mean", None) is not None]
@@ -133,7 +136,7 @@ class FSDPStrategy(Strategy):
         self._refuse_unsupported(optimizer)
         if optimizer not in self._optimizers:  # a subclass's step may not call `forward_backward`
             self._optimizers.add(optimizer)
-            optimizer.register_step_pre_hook(lambda *_: self._gradients.finish())
+            optimizer.register_step_pre_hook(lambda *_: self.finish_gradients())
         # Only Adam's fused kernel takes sharded tensors, and none takes them mixed with others.
         mixed = not all(map(is_dtensor, parameters_of(optimizer)))
         if mixed or not isinstance(optimizer, Adam):
@@ -147,7 +150,7 @@ class FSDPStrategy(Strategy):
         if isinstance(optimizer, Adafactor):
             raise InputError(
                 f"torch's Adafactor cannot update the parts of matrices that {self.name} gives it. "
-                "Set PARALLEL.STRATEGY to zero or pipeline, or use another SOLVER.OPTIMIZER."
+                "Use another SOLVER.OPTIMIZER, or a whole model under zero or pipeline."
             )
         if isinstance(optimizer, SparseAdam):
             raise InputError(
@@ -174,14 +177,18 @@ class FSDPStrategy(Strategy):
         if precision.scaler and trained:
             raise InputError(
                 f"{self.name} cannot shard {first_few(trained)}, and float16's loss scaling does "
-                "not support such parameters beside sharded ones. Set SOLVER.AMP.DTYPE bfloat16."
+                "not support such parameters beside sharded ones. Set SOLVER.AMP.DTYPE bfloat16, "
+                "or give AMPTrainer precision=torch.bfloat16."
             )
         if self._replicated:  # one that was frozen may have joined the optimizer
             self.distribute_optimizer(objective.optimizer)
         # Gradients are reduced after every micro-batch, since deferring that keeps them unsharded.
         losses = super().forward_backward(objective, micro_batches, precision)
-        self._gradients.finish()
+        self.finish_gradients()
         return losses
+
+    def finish_gradients(self) -> None:
+        self._gradients.finish()
 
     @contextmanager
     def accumulating(self, objective: Objective) -> Iterator[None]:
@@ -225,18 +232,14 @@ class FSDPStrategy(Strategy):
                 filler = comm.broadcast(to_device(fresh, "cpu"), busy.index((True, False)))
                 batch = filler if batch is None else batch
             batch = to_device(batch, device)
-            output = self._call(model, batch)
+            output = call_model(model, batch)
             _reshard(model)
             if fresh is not None:
-                yield batch, output
+                yield batch, map_tensors(self._widened, output) if self._gather_dtype else output
 
-    def _call(self, model: Callable[[Any], Any], batch: Any) -> Any:
-        """Weights in half precision need autocast, but evaluators expect float32."""
-        if not (dtype := self._gather_dtype):
-            return call_model(model, batch)
-        with torch.autocast(self.device.type, dtype):
-            output = call_model(model, batch)
-        return map_tensors(lambda each: each.float() if each.dtype == dtype else each, output)
+    def _widened(self, output: torch.Tensor) -> torch.Tensor:
+        """Evaluators expect float32, whatever the type of the gathered weights."""
+        return output.float() if output.dtype == self._gather_dtype else output
 
     def export(self, state: Mapping[str, Any]) -> dict[str, Any]:
         return {name: as_shard(each) if is_dtensor(each) else each for name, each in state.items()}
@@ -251,14 +254,10 @@ class FSDPStrategy(Strategy):
 def _require_shard_size(mesh: Mesh) -> None:
     counts = [world // mesh.model_size for world in world_sizes() if world > 1]
     if unfit := [count for count in counts if count % (mesh.shard_size or count)]:
-        common, what = (
-            math.gcd(*counts),
-            "tensor-parallel groups" if mesh.model_size > 1 else "ranks",
-        )
-        fitting = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+        what = "tensor-parallel groups" if mesh.model_size > 1 else "ranks"
         raise InputError(
             f"PARALLEL.FSDP.SHARD_SIZE is {mesh.shard_size}, which does not divide the number of "
-            f"{what}, {unfit[-1]}. Use {fitting}, or 0 for all."
+            f"{what}, {unfit[-1]}. Use {common_divisors(counts)}. The default, 0, is all."
         )
 
 

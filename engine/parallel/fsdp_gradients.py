@@ -1,5 +1,6 @@
 """Gives FSDP one process's gradients: sparse ones, unused ones and those that it does not shard."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,11 +48,13 @@ class GradientTracker:
     def add_replicated(self, model: nn.Module, parameters: set[nn.Parameter]) -> None:
         """Average these `parameters` of a model whose other ones the user has sharded, if any."""
         self.replicated |= parameters
-        self._track(model, parameters, [])
+        # FSDP never swaps these, so their hooks need not wait for a call of the whole model.
+        self._track(model, parameters, [])()
 
     def _track(
         self, unit: nn.Module, parameters: set[nn.Parameter], gathered: list[torch.Tensor]
-    ) -> None:
+    ) -> Callable[[], None]:
+        """Hook the trained `parameters` when `unit` is called, or when the result is."""
         places = {
             tensor: (module, name)
             for module in unit.modules()
@@ -70,6 +73,7 @@ class GradientTracker:
                     del places[parameter]
 
         unit.register_forward_pre_hook(add_hooks)
+        return add_hooks
 
     def _watch(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
         def note(whole: torch.Tensor) -> None:

@@ -1,6 +1,7 @@
 """Half-precision weights, which also give half-precision gradients and optimizer state."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,14 +15,13 @@ def keep_weights_in(model: nn.Module, dtype: torch.dtype) -> None:
     """
     # `model.to` would also convert complex weights, and drop their imaginary parts.
     model._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
-    convert_inputs_of_layers(model, dtype)
+    convert_inputs((layer for layer in model.modules() if layer is not model), dtype)
 
 
-def convert_inputs_of_layers(model: nn.Module, dtype: torch.dtype) -> None:
-    """Have each layer with weights or statistics convert its input to `dtype`."""
-    for layer in model.modules():
-        has_weights = any(True for _ in layer.parameters(recurse=False))
-        if layer is not model and (has_weights or hasattr(layer, "running_mean")):
+def convert_inputs(layers: Iterable[nn.Module], dtype: torch.dtype) -> None:
+    """Have those of `layers` with weights or statistics convert their inputs to `dtype`."""
+    for layer in layers:
+        if any(True for _ in layer.parameters(recurse=False)) or hasattr(layer, "running_mean"):
             layer.register_forward_pre_hook(functools.partial(_convert_inputs, dtype))
 
 

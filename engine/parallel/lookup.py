@@ -10,6 +10,7 @@ from engine.utils.devices import device_of
 from .ddp import DDPStrategy
 from .shards import is_dtensor
 from .strategy import Strategy, prepared_by, record_strategy
+from .support import refuse_ddp_around_dtensors
 from .wrappers import Transparent, unwrap_model
 
 
@@ -20,6 +21,7 @@ def strategy_of(model: object) -> Strategy:
     if strategy := prepared_by(model):
         return strategy
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        refuse_ddp_around_dtensors(model)
         return DDPStrategy()
     return _strategy_of_dtensors(model) if any(map(is_dtensor, model.parameters())) else Strategy()
 
@@ -29,9 +31,10 @@ def _strategy_of_dtensors(model: nn.Module) -> Strategy:
     from .tensor.recognition import mesh_of
     from .tensor.strategy import TensorParallelStrategy
 
+    refuse_ddp_around_dtensors(unwrap_model(model))
     if (mesh := mesh_of(model)).model_size == 1:
         return FSDPStrategy()
-    strategy = TensorParallelStrategy(mesh, keeps_parameters=True)
+    strategy = TensorParallelStrategy(mesh)
     strategy.device = device_of(model)
     record_strategy(unwrap_model(model), strategy)  # an optimizer's hooks need the trainer's
     return strategy
@@ -40,9 +43,7 @@ def _strategy_of_dtensors(model: nn.Module) -> Strategy:
 def distributed(model: nn.Module, optimizer: Optimizer) -> nn.Module:
     """Return `model`, with its gradients averaged if several ranks would train their own copies."""
     strategy = strategy_of(model)
-    if strategy.awaits_prepare:
-        strategy.prepare(model)
-        strategy.distribute_optimizer(optimizer)
+    strategy.adopt(model, optimizer)
     # torch's and other libraries' data-parallel wrappers have `no_sync`.
     is_wrapped = any(
         isinstance(each, Transparent) or hasattr(each, "no_sync") for each in model.modules()

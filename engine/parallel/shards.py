@@ -132,7 +132,7 @@ def is_nested_shard(placement: object) -> bool:
 
 
 def _offsets(tensor: Any) -> tuple[int, ...]:
-    """For a nested shard, torch's own answer splits a tensor of indices for each of the ranks."""
+    """Return where this rank's part starts. torch's own method takes seconds on 1,024 ranks."""
     mesh, offsets, sizes = tensor.device_mesh, [0] * tensor.ndim, list(tensor.shape)
     sharding = [(at, each) for at, each in enumerate(tensor.placements) if not each.is_replicate()]
     for at, placement in sorted(sharding, key=lambda pair: is_nested_shard(pair[1])):

@@ -47,7 +47,6 @@ class Strategy:
         runs_whole_model: calling the model on one rank runs all of its layers.
         serves_objectives: the model may have several networks and optimizers.
         takes_dtensors: the user may have distributed the model's parameters already.
-        awaits_prepare: the strategy was found on a user's model, which a trainer must prepare.
         batch_dim: the dimension of a batch's tensors that holds the samples.
         mesh: which ranks get different samples.
         device: where `prepare` puts the model.
@@ -60,7 +59,6 @@ class Strategy:
     runs_whole_model = True
     serves_objectives = True
     takes_dtensors = False
-    awaits_prepare = False
     batch_dim = 0
 
     mesh = Mesh()
@@ -107,6 +105,9 @@ class Strategy:
     def spread(self, model: nn.Module) -> nn.Module:
         """Wrap, shard or split `model`."""
         return model
+
+    def adopt(self, model: nn.Module, optimizer: Optimizer) -> None:
+        """Complete the setup of a model that the user has distributed, and of its optimizer."""
 
     def distribute_optimizer(self, optimizer: Optimizer) -> Optimizer:
         """Return the optimizer to use in place of `optimizer`. A second call changes nothing."""
@@ -209,6 +210,9 @@ class Strategy:
     def accumulating(self, objective: Objective) -> AbstractContextManager[Any]:
         """Return a context in which gradients accumulate without being averaged."""
         return nullcontext()
+
+    def finish_gradients(self) -> None:
+        """Complete the average, after backward passes that `forward_backward` has not run."""
 
     def tensor_norms(self, tensors: Sequence[torch.Tensor], p: float) -> list[torch.Tensor]:
         """Return the p-norm of each whole gradient, even if this rank holds only a shard."""

@@ -11,6 +11,19 @@ from .shards import is_dtensor
 from .wrappers import named_parameters
 
 
+def refuse_ddp_around_dtensors(model: nn.Module) -> None:
+    """torch's DDP and `replicate` turn split weights into plain tensors, which look whole."""
+    is_converted = any(hasattr(parameter, "_st_info") for parameter in model.parameters())
+    is_replicated = any(
+        kind.__module__ == "torch.distributed._composable.replicate" for kind in type(model).__mro__
+    )
+    if is_converted or (is_replicated and any(map(is_dtensor, model.parameters()))):
+        raise InputError(
+            "The model has DDP or replicate() on top of tensor parallelism. Leave that out: the "
+            "trainer averages the gradients over the replicas."
+        )
+
+
 def require_distributable(
     model: nn.Module, strategy: str, sharded: bool, takes_dtensors: bool
 ) -> None:

@@ -55,6 +55,7 @@ class GradientClipper:
     def _clip(self, optimizer: Optimizer, strategy: Strategy) -> None:
         if _is_inner_step(optimizer):
             return
+        strategy.finish_gradients()
         trained: list[Any] = [p for p in parameters_of(optimizer) if p.grad is not None]
         gradients = [self._sparse_copy(p) if p.grad.is_sparse else p.grad for p in trained]
         own = list(map(local_part, gradients)) if strategy.sharded else gradients

@@ -18,7 +18,7 @@ from engine.mesh import Mesh
 from engine.parallel import build_strategy, full_state_dict, strategy_of
 from engine.parallel.shards import is_dtensor, local_part
 from engine.parallel.tensor import FusedColwiseParallel
-from engine.solver import build_optimizer
+from engine.solver import GradientClipper, build_optimizer
 from tests.parallel.layouts import LAYOUTS, MAIN
 from tests.parallel.training import (
     GPT,
@@ -31,6 +31,7 @@ from tests.parallel.training import (
     by_hand,
     config,
     final,
+    own_shares,
     random_batches,
     refusal,
     simple_trainer,
@@ -85,7 +86,7 @@ def transformer(name="Llama", lora=False, **changes):
     if lora:
         import peft
 
-        targets = ["q_proj", "o_proj", "down_proj"]
+        targets = ["q_proj", "o_proj", "down_proj", "lm_head"]
         settings = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
         model = peft.get_peft_model(model, settings)
     return model
@@ -147,7 +148,7 @@ def llama_is_split_as_its_own_plan_says(folder):
 # Users' plans
 
 
-@checks.each("tensor+fsdp", slow=["hybrid", "tensor+replicas"])
+@checks.each(slow=MAIN)
 def every_kind_of_clipping_acts_on_whole_tensors(folder, layout):
     for kind, p in [("value", 2), ("norm", 2), ("full_model", 1), ("full_model", float("inf"))]:
         clip = {"SOLVER.CLIP_GRADIENTS.CLIP_TYPE": kind, "SOLVER.CLIP_GRADIENTS.NORM_TYPE": p}
@@ -210,7 +211,7 @@ def an_awkward_model_accumulates_as_one_process(folder, layout):
     torch.testing.assert_close(whole_weights(trainer.model, folder), model.state_dict())
 
 
-@checks.each("2 2", "3 4", slow=["3 2", "2 4", "4 2", "5 4"])
+@checks.each("3 4", slow=["2 2", "3 2", "2 4", "4 2", "5 4"])
 def a_fused_layer_gives_each_rank_its_slice_of_every_part(folder, case):
     parts, size = map(int, case.split())
     mesh = init_device_mesh("cpu", (4 // size, size), mesh_dim_names=("data", "model"))["model"]
@@ -249,7 +250,7 @@ def what_cannot_work_is_refused_with_the_cause(folder):
         return refusal(build, "", GPT | settings)
 
     assert "not divide the 2 heads of blocks.0.queries_keys_values. Use 1 or 2." in of_gpt(4, 2)
-    assert "SIZE is 3, which does not divide the 4 ranks. Use 1 or 2 or 4." in of_gpt(3, 8)
+    assert "SIZE is 3, which does not divide the 4 ranks. Use 1, 2 or 4." in of_gpt(3, 8)
     assert "the 2 heads of model.layers.0.self_attn.k_proj" in message(
         transformer, LAYOUTS["tensor"]
     )
@@ -257,14 +258,14 @@ def what_cannot_work_is_refused_with_the_cause(folder):
     assert "def tensor_parallel_plan(self)" in message(lambda: Layers(nn.Linear(5, 3)))
     assert "Did you mean layers.1?" in message(with_plan({"layer.1": "colwise"}))
     assert "the style 'columns'" in message(with_plan({"layers.1": "columns"}))
-    assert "layers.2, a Tanh, cannot be split" in message(with_plan({"layers.2": "colwise"}))
+    assert "activation.Tanh, cannot be split" in message(with_plan({"layers.2": "colwise"}))
     for strategy in ("zero", "pipeline", "dp"):
         assert "to ddp or fsdp" in message(Planned, PAIRS | {"PARALLEL.STRATEGY": strategy})
     for layout in MAIN:
         assert "Muon cannot" in message(Planned, LAYOUTS[layout] | {"SOLVER.OPTIMIZER": "Muon"})
     uneven = LAYOUTS["hybrid"] | {"PARALLEL.FSDP.SHARD_SIZE": 3}
-    assert "number of ranks, 4. Use 1, 2, 4, or 0" in message(Planned, uneven)
-    assert "tensor-parallel groups, 2. Use 1, 2, or 0" in message(Planned, uneven | PAIRS)
+    assert "number of ranks, 4. Use 1, 2 or 4." in message(Planned, uneven)
+    assert "tensor-parallel groups, 2. Use 1 or 2." in message(Planned, uneven | PAIRS)
 
     def tied():
         model = Planned()
@@ -280,6 +281,35 @@ def a_weight_between_split_layers_is_refused_before_any_update(folder):
     trainer = simple_trainer(with_plan(PLAN, between=nn.PReLU), BATCHES, PAIRS)
     assert "different gradients for layers.2.weight." in refusal(trainer.train, 0, 1)
     assert local_part(trainer.model.layers[2].weight).item() == 0.25
+
+
+@checks
+def a_colwise_layer_at_the_end_is_refused(folder):
+    def make():
+        model = with_plan({"layers.4": "colwise"})()
+        model.layers[4] = nn.Linear(1, 6)
+        return model
+
+    trainer = simple_trainer(make, BATCHES, PAIRS)
+    assert "needs a rowwise one after it" in refusal(trainer.train, 0, 1)
+
+
+@checks
+def an_accumulating_metric_of_fit_counts_each_sample_once(folder):
+    from torchmetrics import SumMetric
+
+    class Count(SumMetric):
+        def update(self, output, target):
+            super().update(len(target))
+
+    model, loader = Planned(), DataLoader(SAMPLES, 5)
+    mean = SAMPLES.tensors[1].float().mean().item()
+    metrics = {"count": Count(), "mean": lambda _, target: target.float().mean()}
+    given = {"val": loader, "metrics": metrics, "output_dir": folder, "options": PAIRS | CLIPPED}
+    found = fit(model, loader, torch.optim.SGD(model.parameters(), 0.1), iterations=1, **given)[
+        "val"
+    ]
+    assert (found["count"], found["mean"]) == pytest.approx((36, mean))
 
 
 @checks
@@ -359,8 +389,38 @@ def a_users_dtensors_are_recognized_by_their_mesh(folder, case):
 
     reference = Planned(hidden=8).eval()
     reference.load_state_dict(wanted)
-    found = inference_on_dataset(model, build_test_loader(cfg, dataset=SAMPLES), Outputs())
-    torch.testing.assert_close(torch.tensor(found["rows"]), reference(SAMPLES.tensors))
+    loader = build_test_loader(cfg, dataset=SAMPLES)
+    for scored in (model, reference):
+        found = inference_on_dataset(scored, loader, Outputs())
+        torch.testing.assert_close(torch.tensor(found["rows"]), reference(SAMPLES.tensors))
+
+
+@checks
+def a_users_own_step_is_averaged_before_it_is_clipped(folder):
+    class Trainer(SimpleTrainer):
+        def run_step(self):
+            self.optimizer.zero_grad()
+            self.model.forward(next(self._data_loader_iter)).backward()  # this skips the hooks
+            self.optimizer.step()
+
+    model, shares = parallelized(2), own_shares(BATCHES, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=1e-4)
+    GradientClipper("full_model", 0.05).attach(optimizer, model)
+    Trainer(model, shares, torch.optim.SGD(model.parameters(), 0.1))  # an earlier phase
+    Trainer(model, shares, optimizer).train(0, 3)
+    wanted = by_hand(lambda: Planned(hidden=8), BATCHES, USERS)
+    torch.testing.assert_close(whole_weights(model, folder), wanted)
+
+
+@checks
+def ddp_on_top_of_a_users_dtensors_is_refused(folder):
+    from torch.distributed._composable.replicate import replicate
+
+    data = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))["dp"]
+    for wrap in (nn.parallel.DistributedDataParallel, replicate):
+        model = wrap(parallelized(2), device_mesh=data)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        assert "on top of tensor parallelism" in refusal(SimpleTrainer, model, BATCHES, optimizer)
 
 
 @checks.each("auto", slow=["fsdp", "auto sharded"])
@@ -413,6 +473,33 @@ def weights_are_gathered_in_low_precision_and_reduced_in_float32(folder, case):
     with torch.no_grad():
         ((_, output),) = trainer.strategy.infer(model.eval(), BATCHES[:1])
     assert output.dtype == torch.float32
+
+
+class Timed(Planned):
+    """A module with a weight of its own takes times that 16 bits cannot tell apart."""
+
+    class Clock(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(3, 3))
+
+        def forward(self, times):
+            self.seen = times.tolist()
+            return (times - 998) @ self.weight
+
+    def __init__(self):
+        super().__init__()
+        self.clock = self.Clock()
+
+    def forward(self, batch):
+        return self.clock(torch.tensor([997.0, 998, 999]))
+
+
+@checks
+def a_low_precision_model_can_be_called_directly_and_keeps_its_inputs(folder):
+    low = {"SOLVER.AMP.ENABLED": True, "PARALLEL.FSDP.LOW_PRECISION_GATHER": True}
+    model = simple_trainer(Timed, BATCHES, under("fsdp") | low).model
+    assert model(None).tolist() == [0, 0, 0] and model.clock.seen == [997, 998, 999]
 
 
 @checks.each(slow=MAIN[1:])

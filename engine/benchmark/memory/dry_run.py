@@ -20,6 +20,7 @@ from engine.loop.step_recovery import StepRecovery
 from engine.memory import MemoryTracker
 from engine.memory.fake_tensors import FakeLargeTensors
 from engine.memory.usage import fullest_device
+from engine.parallel import strategy_of
 from engine.parallel.objective import Losses
 from engine.parallel.shards import is_shard
 from engine.train_loop import HookBase
@@ -76,7 +77,8 @@ class DryRunTrainer(DefaultTrainer):
 
     @classmethod
     def build_loader_for(cls, cfg: CfgNode, model: nn.Module) -> Any:
-        size, device = micro_batch_size(cfg), device_of(model)
+        with strategy_of(model).mesh.as_current():
+            size, device = micro_batch_size(cfg), device_of(model)
         build = super().build_loader_for
         cls.batches.fetch(lambda: build(cfg, model), size, cfg.SOLVER.ACCUMULATE_STEPS)
         if fake_mode := cls.fake_mode:

@@ -43,7 +43,8 @@ def validate(
                 value = _loss_in_eval_mode(trainer, loss, each)
             returns_loss &= value is not None
             losses.add({} if value is None else {"loss": value}, each.weight)
-            means.add(_update_metrics(metrics, each), each.size)
+            if strategy.mesh.model_rank == 0:  # the others have the same samples
+                means.add(_update_metrics(metrics, each), each.size)
     if not sum(comm.all_gather(samples)):
         raise InputError("fit's val has no samples.")
     results: dict[str, Any] = losses.compute()

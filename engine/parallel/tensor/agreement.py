@@ -1,5 +1,6 @@
 """Checks that the ranks of a tensor-parallel group compute the same, outside the split layers."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,19 @@ def require_same_batches(batches: Any, group: dist.ProcessGroup) -> None:
         )
 
 
+def require_same_loss(loss: Any, group: dist.ProcessGroup) -> None:
+    """Raise if the ranks of `group` have computed different losses for the same samples."""
+    losses = comm.all_gather(float(loss), group)
+    if all(map(math.isfinite, losses)) and not math.isclose(
+        min(losses), max(losses), rel_tol=1e-3, abs_tol=1e-6
+    ):
+        raise InputError(
+            f"The ranks that share layers have the losses {losses} for the same samples. Each "
+            'colwise layer needs a rowwise one after it, or the style "colwise_gather_output". A '
+            "generator of the model's own needs the same seed on these ranks."
+        )
+
+
 def require_same_gradients(gradients: Mapping[str, Any], group: dist.ProcessGroup) -> None:
     """Raise if the `gradients` of parameters that are not split differ within `group`."""
     first, *others = comm.all_gather({k: _summary(v) for k, v in gradients.items()}, group)
@@ -43,7 +57,7 @@ def require_same_gradients(gradients: Mapping[str, Any], group: dist.ProcessGrou
             f"The ranks that share layers have different gradients for {first_few(differing)}. "
             "Between a colwise and a rowwise layer, each has only some of the features, so a "
             'layer there needs a style too, such as "replicated_with_grad_allreduce" for a norm '
-            "of each head. A generator of the model's own needs the same seed on these ranks."
+            "of each head."
         )
 
 

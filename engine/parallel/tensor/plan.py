@@ -1,6 +1,5 @@
 """Which layers of a model are split, and how."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from engine import huggingface
+from engine.mesh import common_divisors
 from engine.protocols import HasTensorPlan, implements
 from engine.utils import InputError, did_you_mean
 
@@ -98,8 +98,7 @@ class Plan:
         counts = {f"the {world} ranks" if world > 1 else "1 rank": world for world in world_sizes}
         counts |= dict(filter(None, map(self._units, self._styles)))
         if unfit := [what for what, count in counts.items() if count % size]:
-            common = math.gcd(*counts.values())
-            fitting = " or ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+            fitting = common_divisors(counts.values())
             raise InputError(
                 f"PARALLEL.TENSOR.SIZE is {size}, which does not divide {unfit[0]}. Use {fitting}."
             )
@@ -129,9 +128,10 @@ class Plan:
         try:
             parallelize_module(layer, mesh, self._styles[layer], src_data_rank=None)
         except (NotImplementedError, ValueError) as error:
+            kind = type(layer)
             raise InputError(
-                f"{self._names[layer]}, a {type(layer).__name__}, cannot be split as the "
-                f"tensor-parallel plan says: {error}"
+                f"{self._names[layer]}, a {kind.__module__}.{kind.__name__}, cannot be split as "
+                f"the tensor-parallel plan says: {error}"
             ) from error
         for name, parameter in layer.named_parameters():
             parameter.requires_grad_(trained.get(name, True))
@@ -170,5 +170,6 @@ def _planned_layers(model: Any) -> Iterator[tuple[nn.Module, Any]]:
 
 
 def _stays_whole(layer: nn.Module, style: Any) -> bool:
-    """A subclass of `Embedding` may compute with plain tensors of its own, such as a scale."""
-    return style == "embedding_rowwise" and type(layer) is not nn.Embedding
+    """torch cannot split an adapter's wrapper, or an `Embedding` that has a scale of its own."""
+    can_split = isinstance(layer, nn.Linear) or type(layer) is nn.Embedding
+    return style in list(_SELF_CONTAINED) and not can_split

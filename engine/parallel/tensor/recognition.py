@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 from engine import comm
@@ -20,36 +22,44 @@ def has_fsdp(model: nn.Module) -> bool:
 def mesh_of(model: nn.Module) -> Mesh:
     """Return the mesh whose `model` dimension has the ranks that split layers. No collective."""
     parameters: list[Any] = [p for p in model.parameters() if is_dtensor(p)]
-    layouts = {(p.device_mesh, p.placements) for p in parameters}
-    is_sharded, world = has_fsdp(model), comm.get_world_size()
-    size, splitting = world, set()
-    for mesh, placements in layouts:
-        # FSDP puts its dimensions first: perhaps one that replicates, and then one that shards.
-        shards = [index for index, each in enumerate(placements) if not each.is_replicate()]
-        first = min(shards, default=mesh.ndim - 1) + 1 if is_sharded else 0
-        size = min(size, world // mesh.mesh.shape[:first].numel())
-        if any(map(is_nested_shard, placements[first:])):
-            raise InputError(
-                f"The model has a weight with the placements {placements}, whose part on each rank "
-                "is not one block, so it cannot be saved. Use FusedColwiseParallel for that layer."
-            )
-        coordinate = mesh.get_coordinate() or []
-        if (ranks := mesh.mesh[tuple(coordinate[:first])]).numel() > 1:
-            splitting.add((mesh.ndim - first, *ranks.flatten().tolist()))
-    if size == 1 or not splitting:  # each rank has its own samples, as with expert parallelism
+    is_sharded, world, groups = has_fsdp(model), comm.get_world_size(), []
+    for mesh, placements in dict.fromkeys((p.device_mesh, p.placements) for p in parameters):
+        ranks = _splitting_ranks(mesh, placements, is_sharded)
+        if ranks.numel() == 1 and mesh.size() == world:
+            return Mesh()  # FSDP gives each rank its own samples, even if experts are split
+        if ranks.numel() > 1 and ranks.tolist() not in groups:
+            groups.append(ranks.tolist())
+    if not groups:
         return Mesh()
-    found = Mesh(len(next(iter(splitting))) - 1)
-    if splitting != {(1, *found.model_ranks)} or world % found.model_size:
+    found = Mesh(len(groups[0]), shard_size=0 if is_sharded else 1)
+    if groups != [list(found.model_ranks)] or world % found.model_size:
         raise InputError(
-            f"The model's layers are split over the ranks {[list(r) for _, *r in splitting]}. "
-            "Tensor parallelism needs a one-dimensional mesh of consecutive ranks, such as the "
-            "last dimension of init_device_mesh."
+            f"The model's layers are split over the ranks {groups}. Tensor parallelism needs a "
+            "one-dimensional mesh of consecutive ranks, such as init_device_mesh's last dimension."
         )
     return found
 
 
+def _splitting_ranks(mesh: DeviceMesh, placements: Any, is_sharded: bool) -> torch.Tensor:
+    """Return the part of a parameter's `mesh` that has this rank, without FSDP's dimensions.
+
+    Those come first: perhaps one that replicates, and then one that shards.
+    """
+    sharding = [index for index, each in enumerate(placements) if not each.is_replicate()]
+    of_fsdp = min(sharding, default=mesh.ndim - 1) + 1 if is_sharded else 0
+    if any(map(is_nested_shard, placements[of_fsdp:])):
+        raise InputError(
+            f"The model has a weight with the placements {placements}, whose part on each rank is "
+            "not one block, so it cannot be saved. Use FusedColwiseParallel for that layer."
+        )
+    return mesh.mesh[tuple((mesh.get_coordinate() or [])[:of_fsdp])]
+
+
 def is_split(parameter: Any, mesh: Mesh) -> bool:
     """Return whether `parameter` is a `DTensor` over the ranks that get the same samples."""
-    return is_dtensor(parameter) and set(mesh.model_ranks) <= set(
-        parameter.device_mesh.mesh.flatten().tolist()
-    )
+    return set(mesh.model_ranks) <= set(ranks_of(parameter))
+
+
+def ranks_of(tensor: Any) -> list[int]:
+    """Return the ranks of a `DTensor`'s mesh, and none for a plain tensor."""
+    return tensor.device_mesh.mesh.flatten().tolist() if is_dtensor(tensor) else []

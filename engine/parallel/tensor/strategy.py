@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
 
 from engine import comm
 from engine.mesh import Mesh
@@ -17,15 +18,15 @@ from engine.utils.random_state import get_random_state, set_random_state
 
 from ..fsdp import FSDPStrategy
 from ..materialize import TensorOwners, broadcast_in_place
-from ..objective import Losses, Objective
+from ..objective import Losses, Objective, total_of
 from ..optimizer_state import parameters_of
 from ..shards import is_dtensor, local_part
 from ..strategy import StepPrecision
 from ..sync_batch_norm import Synchronized
 from ..wrappers import named_parameters, unwrap_model
-from .agreement import require_same_batches, require_same_gradients
+from .agreement import require_same_batches, require_same_gradients, require_same_loss
 from .plan import Plan
-from .recognition import has_fsdp, is_split
+from .recognition import has_fsdp, is_split, ranks_of
 
 
 class TensorParallelStrategy(FSDPStrategy):
@@ -33,19 +34,13 @@ class TensorParallelStrategy(FSDPStrategy):
 
     FSDP averages the gradients over the groups. With a `mesh.shard_size` of 1 it shards nothing, so
     the groups are replicas. A model that the user has split needs no plan.
-
-    Args:
-        keeps_parameters: do not apply FSDP, because an optimizer may hold the parameters already.
     """
 
-    def __init__(
-        self, mesh: Mesh, *args: Any, keeps_parameters: bool = False, **options: Any
-    ) -> None:
-        super().__init__(mesh, *args, **options)
+    def __init__(self, mesh: Mesh, *args: Any) -> None:
+        super().__init__(mesh, *args)
         self.name = "ddp+tensor" if mesh.shard_size == 1 else "fsdp+tensor"
-        self.awaits_prepare = self._keeps_parameters = keeps_parameters
         self._plan: Plan | None = None
-        self._unsplit: dict[str, nn.Parameter] = {}
+        self._unsplit: dict[str, nn.Parameter] | None = None  # known once the model is set up
         self._steps = 0
 
     @functools.cached_property
@@ -58,32 +53,38 @@ class TensorParallelStrategy(FSDPStrategy):
         if not any(map(is_dtensor, model.parameters())):
             self._plan = Plan(unwrap_model(model))
             self._plan.require_size(self.mesh.model_size, world_sizes())
-        self.share_random_state()
         return super().prepare(model, example_batch)
 
     def spread(self, model: nn.Module) -> nn.Module:
-        bare, data_group = unwrap_model(model), self.mesh.new_data_group()
-        self._gradients.group = data_group
-        for module in bare.modules():
+        bare = unwrap_model(model)
+        self._set_up(bare, applies_fsdp=not has_fsdp(bare))
+        return model
+
+    def adopt(self, model: nn.Module, optimizer: Optimizer) -> None:
+        if self._unsplit is None:  # FSDP would replace the parameters that the optimizer holds
+            self._set_up(unwrap_model(model), applies_fsdp=False)
+        self.distribute_optimizer(optimizer)
+
+    def _set_up(self, model: nn.Module, applies_fsdp: bool) -> None:
+        self._gradients.group = data_group = self.mesh.new_data_group()
+        for module in model.modules():
             if isinstance(module, Synchronized):  # or it would count each sample several times
                 module.process_group = data_group
         if not self._plan:
-            self._equalize_copies(bare, data_group)
-        if self._keeps_parameters or has_fsdp(bare):
-            self._gradients.add_replicated(bare, set(filter(self._is_copied, bare.parameters())))
+            self._equalize_copies(model, data_group)
+        if applies_fsdp:
+            self._shard_model(model)
         else:
-            self._shard_model(bare)
-        named = named_parameters(bare).items()
+            self._gradients.add_replicated(model, set(filter(self._is_copied, model.parameters())))
+        named = named_parameters(model).items()
         self._replicated = {name: p for name, p in named if p in self._gradients.replicated}
         self._unsplit = {name: p for name, p in named if not is_split(p, self.mesh)}
-        self._plan, self.awaits_prepare = None, False
-        return model
+        self._plan = None  # it refers to the model
+        self.share_random_state()
 
     def _is_copied(self, parameter: Any) -> bool:
         """Return whether each group has a copy of `parameter` that FSDP does not know of."""
-        if not is_dtensor(parameter):
-            return True
-        return parameter.device_mesh.mesh.flatten().tolist() == list(self.mesh.model_ranks)
+        return ranks_of(parameter) in ([], list(self.mesh.model_ranks))
 
     def _equalize_copies(self, model: nn.Module, data_group: dist.ProcessGroup) -> None:
         """Each rank may have initialized the user's model from a seed of its own."""
@@ -104,7 +105,7 @@ class TensorParallelStrategy(FSDPStrategy):
             self._plan.apply(module, mesh["model"], owners)
 
     def averages(self, objective: Objective) -> bool:
-        return not self.awaits_prepare
+        return self._unsplit is not None
 
     def state_advice(self) -> list[str]:
         more = "A larger PARALLEL.TENSOR.SIZE divides the planned layers among more ranks."
@@ -127,7 +128,9 @@ class TensorParallelStrategy(FSDPStrategy):
             require_same_batches(micro_batches, self._host_group)
         losses = super().forward_backward(objective, micro_batches, precision)
         if checks:
-            gradients = {name: p.grad for name, p in self._unsplit.items() if p.grad is not None}
+            require_same_loss(total_of(losses), self._host_group)
+            unsplit = (self._unsplit or {}).items()
+            gradients = {name: p.grad for name, p in unsplit if p.grad is not None}
             require_same_gradients(gradients, self._host_group)
         if precision.scaler:
             self._sync_overflow(objective)

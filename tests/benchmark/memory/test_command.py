@@ -94,6 +94,14 @@ def test_the_largest_batch_fits_and_the_next_does_not(benchmark_memory):
     assert reports[0]["ranks"][0]["peak_bytes"] <= limit < reports[1]["ranks"][0]["peak_bytes"]
 
 
+def test_a_tensor_parallel_group_is_predicted_with_the_groups_batch(benchmark_memory):
+    gpt = "--config-file examples/gpt.yaml MODEL.ARGS.DEPTH 1 PARALLEL.TENSOR.SIZE 2 "
+    gpt += "SOLVER.IMS_PER_BATCH 6 MODEL.DEVICE cpu --predict-world-size 4"
+    synthetic = "--input-shape 6x64 --input-dtype int64 --output-shape 6x64"
+    real, made_up = (benchmark_memory(each)["ranks"][0] for each in (gpt, f"{gpt} {synthetic}"))
+    assert made_up["peak_bytes"] == pytest.approx(real["peak_bytes"], rel=0.01)
+
+
 def test_a_strategy_that_refuses_or_never_fits_says_so(benchmark_memory, capsys):
     report = benchmark_memory(f"{TINY} --predict-world-size 5 --memory-limit 1KiB")
     assert [fit["largest_batch"] for fit in report["fits"]] == [0] * 4
