@@ -103,8 +103,11 @@ VARIANTS = {
 
 
 @checks.each(
-    *(f"{layout} Llama" for layout in MAIN),
-    slow=[f"{layout} {name}" for layout in MAIN[1:] for name in list(VARIANTS)[1:]],
+    "tensor+fsdp Llama",
+    slow=[
+        *(f"{layout} Llama" for layout in MAIN[:2]),
+        *(f"{layout} {name}" for layout in MAIN[1:] for name in list(VARIANTS)[1:]),
+    ],
 )
 def a_transformer_makes_one_processs_updates(folder, case):
     """The rows have 2 to 40 tokens, so the micro-batches must be weighted."""
