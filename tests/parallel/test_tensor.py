@@ -1,6 +1,7 @@
 """Tensor parallelism with users' plans, with transformers' plans, and with users' own DTensors."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from engine.parallel import build_strategy, full_state_dict, strategy_of
 from engine.parallel.shards import is_dtensor, local_part
 from engine.parallel.tensor import FusedColwiseParallel
 from engine.solver import GradientClipper, build_optimizer
+from engine.utils.machines import MACHINES_VARIABLE, Machines
 from tests.parallel.layouts import LAYOUTS, MAIN
 from tests.parallel.training import (
     GPT,
@@ -537,3 +539,17 @@ def test_a_key_without_effect_is_warned_of(settings, warning, caplog):
     with fake_process_group(0, 4):
         build_strategy(config(settings | {"MODEL.DEVICE": "cpu"}))
     assert warning in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"PARALLEL.TENSOR.SIZE": 4}, "does not divide the 2 ranks. Use 1 or 2."),
+        (under("fsdp") | {"PARALLEL.FSDP.SHARD_SIZE": 4}, "number of ranks, 2. Use 1 or 2."),
+    ],
+)
+def test_a_size_must_suit_the_job_without_a_machine(monkeypatch, settings, message):
+    monkeypatch.setenv(MACHINES_VARIABLE, json.dumps(Machines("job", 1, [2, 2], [])))
+    with fake_process_group(0, 4):
+        strategy = build_strategy(config(settings | {"MODEL.DEVICE": "cpu"}))
+        assert message in refusal(strategy.prepare, Planned(hidden=8))
