@@ -13,6 +13,7 @@ from engine.evaluation import DatasetEvaluator, inference_on_dataset
 from engine.parallel import build_strategy, full_state_dict
 from engine.utils import InputError
 from tests.parallel.training import Checks, config, under
+from tests.token_rows import collate, rows
 
 SMALL = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 BERT = SMALL | {
@@ -49,21 +50,6 @@ def small(name="LlamaForCausalLM", lora=False):
         settings = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False)
         model = peft.get_peft_model(model, settings)
     return model
-
-
-def rows(count=12):
-    generator = torch.Generator().manual_seed(1)
-    lengths = [2, 3, 40, 2, 5, 31, 4, 3, 2, 25, 7, 3][:count]
-    return [torch.randint(3, 32, (length,), generator=generator) for length in lengths]
-
-
-def collate(rows):
-    from transformers import BatchEncoding
-
-    labels = nn.utils.rnn.pad_sequence(rows, True, -100)
-    return BatchEncoding(
-        {"input_ids": labels.clamp(min=0), "attention_mask": labels >= 0, "labels": labels}
-    )
 
 
 def whole_batch_update(model, batch):

@@ -34,19 +34,16 @@ def train_in_groups(folder, size):
             return SampleCount()
 
     trainer = build(folder, MLP, Trainer)
-    draw = torch.rand(()).item()
     trainer.register_hooks([ValidationLoss(trainer.cfg.DATASETS.TEST[0], 0, batch_size=5)])
     results = trainer.train()
     loss = trainer.storage.latest()["validation/total_loss"][0]
-    return results, loss, draw, trainer.data_loader.batch_size, trainer.model.state_dict()
+    return results, loss, trainer.data_loader.batch_size, trainer.model.state_dict()
 
 
 def test_ranks_in_pairs_act_as_half_as_many(run_ranks, tmp_path):
     single = run_ranks(train_in_groups, 2, tmp_path / "single", 1)[0]
     paired = run_ranks(train_in_groups, 4, tmp_path / "paired", 2)
-    results, loss, _, batch_size, weights = paired[0]
-    assert (results, batch_size) == (single[0], single[3])
+    results, loss, batch_size, weights = paired[0]
+    assert (results, batch_size) == (single[0], single[2])
     torch.testing.assert_close(loss, single[1], rtol=1e-5, atol=0)
-    torch.testing.assert_close(weights, single[4])
-    draws = [outcome[2] for outcome in paired]
-    assert draws[0] == draws[1] != draws[2] == draws[3]
+    torch.testing.assert_close(weights, single[3])

@@ -41,7 +41,7 @@ from tests.parallel.training import (
     under,
     whole_weights,
 )
-from tests.test_huggingface import collate, rows
+from tests.token_rows import collate, rows
 
 BATCHES = random_batches(5)
 SAMPLES = TensorDataset(*map(torch.cat, zip(*BATCHES, strict=True)))
@@ -381,7 +381,7 @@ USERS = CLIPPED | {"SOLVER.BASE_LR": 0.1, "SOLVER.IMS_PER_BATCH": 36, "TEST.IMS_
 EPOCHS = [SAMPLES.tensors] * 3
 
 
-@checks.each("4", "2", "2 sharded")
+@checks.each("2", slow=["4", "2 sharded"])
 def a_users_dtensors_are_recognized_by_their_mesh(folder, case):
     """The loaders are built without the mesh, as a script that knows nothing of it builds them."""
     cfg, size = config(USERS), int(case[0])
