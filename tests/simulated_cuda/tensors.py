@@ -131,10 +131,11 @@ def run_backward(*args, **kwargs):
         return _run_backward(*args, **kwargs)
 
 
-def make_wrapper_subclass(*args, device=None, **kwargs):
+def make_wrapper_subclass(*args, **kwargs):
     """The result of an asynchronous collective takes its device from the tensor that it wraps."""
-    is_cuda = device is not None and torch.device(device).type == "cuda"
-    return _make_wrapper_subclass(*args, device="cpu" if is_cuda else device, **kwargs)
+    if torch.device(kwargs.get("device") or "cpu").type == "cuda":
+        kwargs["device"] = "cpu"
+    return _make_wrapper_subclass(*args, **kwargs)
 
 
 def _location_tag(storage):
