@@ -16,7 +16,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from engine import comm, default_argument_parser, launch_from_args
+from engine import comm, default_argument_parser, launch_from_args, load_config
 from engine.benchmark.trainer import BenchmarkTrainer, Measurement, temporary_run
 from engine.recovery import Recovery
 
@@ -71,7 +71,7 @@ def _row(name: str, own: list[float], plain: list[float]) -> list[str]:
 
 
 def main(args: argparse.Namespace) -> None:
-    with temporary_run(args) as cfg:
+    with temporary_run(load_config(args)) as cfg:
         trainer = BenchmarkTrainer(cfg)
         trainer.replay_cached_batches()
         rows = trainer.measure(measure(trainer, args.rounds, args.steps))

@@ -88,7 +88,7 @@ class _SplitTrainer(BenchmarkTrainer):
 
 def _measure(args: argparse.Namespace) -> None:
     torch.set_num_threads(args.threads)  # or a smaller job's ranks would each get more cores
-    with temporary_run(args) as cfg:
+    with temporary_run(load_config(args)) as cfg:
         trainer = _SplitTrainer(cfg)
         result = trainer.measure(_rounds(trainer, TimingOptions.from_args(args)))
         parameters = [p for p in trainer.model.parameters() if p.requires_grad]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from engine import DefaultTrainer, comm
+from engine import DefaultTrainer, comm, load_config
 from engine.checkpoint import DetectionCheckpointer
 from engine.config import CfgNode
 from engine.data.build import use_model_collate
@@ -143,7 +143,7 @@ TASKS: dict[str, Callable[[CfgNode, TimingOptions], Result]] = {
 
 def main(args: argparse.Namespace) -> None:
     """Run `args.task` as one of the job's ranks; rank 0 reports."""
-    with temporary_run(args) as cfg:
+    with temporary_run(load_config(args)) as cfg:
         result = {
             "task": args.task,
             "ranks": comm.get_world_size(),

@@ -1,6 +1,5 @@
 """A `DefaultTrainer` that is timed in rounds and writes only to a temporary folder."""
 
-import argparse
 import itertools
 import logging
 import os
@@ -10,7 +9,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, TypeVar
 
-from engine import DefaultTrainer, HookBase, comm, default_setup, load_config
+from engine import DefaultTrainer, HookBase, comm, default_setup
 from engine.config import CfgNode
 from engine.data.feed import make_feed
 from engine.hooks import EvalHook, PreciseBN
@@ -34,13 +33,14 @@ def as_long_list(batches: Iterable[Any]) -> list[Any]:
 
 
 @contextmanager
-def temporary_run(args: argparse.Namespace) -> Iterator[CfgNode]:
-    """The config of `args`, set up in a temporary run folder. Only warnings reach the console."""
-    cfg = load_config(args)
+def temporary_run(cfg: CfgNode, parent: str | None = None) -> Iterator[CfgNode]:
+    """Set `cfg` up in a temporary run folder in `parent`. Only warnings reach the console."""
     warnings = logging.StreamHandler(sys.stderr)
     warnings.setLevel(logging.WARNING if comm.is_main_process() else logging.CRITICAL)
     with (
-        tempfile.TemporaryDirectory(prefix="hookline-", ignore_cleanup_errors=True) as folder,
+        tempfile.TemporaryDirectory(
+            prefix="hookline-", dir=parent, ignore_cleanup_errors=True
+        ) as folder,
         open(os.devnull, "w") as nowhere,
         redirect_stdout(nowhere),
     ):

@@ -51,7 +51,8 @@ def default_setup(cfg: Any, args: Any) -> None:
     """Run Hookline's `default_setup`, and save `cfg` in the form that Detectron2 reads."""
     job.evaluates_only = getattr(args, "eval_only", False)
     ours = job.settings.apply(
-        "IMPORTS", "DETERMINISTIC", "FLOAT32_PRECISION", "KEEP_FREED_MEMORY", "WATCHDOG"
+        *("IMPORTS", "DETERMINISTIC", "FLOAT32_PRECISION"),
+        *("NUM_THREADS", "KEEP_FREED_MEMORY", "WATCHDOG"),
     )
     ours.OUTPUT_DIR = ""
     for key, names in _SHARED_KEYS.items():

@@ -29,6 +29,13 @@ def read_layers(path: str | os.PathLike) -> list[LocatedDict]:
     return _parse(_read(os.fspath(path), beside=""), (), ConfigSize())
 
 
+def config_paths(name: str) -> list[str]:
+    """Return the paths of the bases of a file that `read_layers` accepts, and then its own."""
+    path, text = _read(name, beside="")
+    bases = [base for base, _ in _pop_bases(parse_yaml(text, path), (path,))]
+    return [*(each for base in bases for each in config_paths(base)), path]
+
+
 def read_saved_config(path: str) -> dict[str, Any]:
     """Return a file that `CfgNode.dump` wrote, as plain values whose keys are not checked."""
     settings = parse_yaml(read_text(path, max_bytes=MAX_BYTES), path)

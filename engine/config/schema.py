@@ -38,6 +38,8 @@ key("CUDNN_BENCHMARK", False, "Let cuDNN time its algorithms; helps when shapes 
     per_machine=True)
 key("FLOAT32_PRECISION", "", "For float32 products; `high` allows TF32. Empty keeps torch's own.",
     choices=("", "highest", "high", "medium"))
+key("NUM_THREADS", 0, "torch's CPU threads on each rank; 0 divides the cores among the ranks.",
+    minimum=0, per_machine=True)
 key("KEEP_FREED_MEMORY", False, "Make glibc's `malloc` keep freed host memory for reuse. "
     "It can speed up steps that allocate large CPU tensors.", per_machine=True)
 

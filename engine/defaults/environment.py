@@ -110,6 +110,8 @@ def _fill_in_launch_values(cfg: CfgNode, first_launch: dict[str, Any], default_s
 def apply_torch_switches(cfg: CfgNode) -> None:
     """Set torch's process-wide options from `cfg`."""
     torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK and not cfg.DETERMINISTIC
+    if cfg.NUM_THREADS:
+        torch.set_num_threads(cfg.NUM_THREADS)
     if cfg.DETERMINISTIC:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS's condition for it
         torch.use_deterministic_algorithms(True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from engine import default_argument_parser
+from engine import default_argument_parser, load_config
 from engine.benchmark import scaling
 from engine.benchmark.baseline import HandWrittenLoop
 from engine.benchmark.timing import speed_ratio
@@ -92,7 +92,9 @@ def test_train_reports_both_loops_and_leaves_the_run_folder_alone(benchmark, tmp
 
 
 def twin_and_trainer(*overrides):
-    with temporary_run(default_argument_parser().parse_args([*TINY, *overrides])) as cfg:
+    with temporary_run(
+        load_config(default_argument_parser().parse_args([*TINY, *overrides]))
+    ) as cfg:
         trainer = BenchmarkTrainer(cfg)
         twin = HandWrittenLoop(trainer, trainer.replay_cached_batches())
 

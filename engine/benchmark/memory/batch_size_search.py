@@ -12,7 +12,7 @@ from engine.memory.usage import format_bytes
 from engine.utils import InputError
 
 from .dry_run import with_overrides
-from .predict import Predictor
+from .predict import Predictor, batch_unit, count_stages
 from .results import Fit
 
 _STRATEGIES = ("ddp", "zero", "fsdp", "pipeline")
@@ -31,7 +31,7 @@ def compare_strategies(predictor: Predictor, limit: int) -> list[Fit]:
     fits = []
     for name in tqdm(names, "Fitting each strategy", leave=False, disable=None):
         cfg = with_overrides(predictor.cfg, {"PARALLEL.STRATEGY": name})
-        if (stages := predictor.stages(cfg)) > cfg.PARALLEL.PIPELINE.CHUNKS:
+        if (stages := count_stages(cfg, predictor.world_size)) > cfg.PARALLEL.PIPELINE.CHUNKS:
             cfg = with_overrides(cfg, {"PARALLEL.PIPELINE.CHUNKS": stages})
         try:
             fits.append(_fit(predictor, cfg, limit))
@@ -41,7 +41,7 @@ def compare_strategies(predictor: Predictor, limit: int) -> list[Fit]:
 
 
 def _fit(predictor: Predictor, cfg: CfgNode, limit: int) -> Fit:
-    unit, batch = predictor.batch_unit(cfg), predictor.valid_batch(cfg)
+    unit, batch = batch_unit(cfg, predictor.world_size), predictor.valid_batch(cfg)
     start = batch // unit
 
     @functools.cache
@@ -49,7 +49,7 @@ def _fit(predictor: Predictor, cfg: CfgNode, limit: int) -> Fit:
         name, ranks = predictor.predict(with_overrides(cfg, {"SOLVER.IMS_PER_BATCH": units * unit}))
         return _Peak(
             name,
-            max(max(rank.usage.peak_bytes, rank.startup_bytes) for rank in ranks),
+            max(rank.needed_bytes for rank in ranks),
             max(rank.usage.highest["activations"] for rank in ranks),
         )
 
@@ -70,7 +70,7 @@ def _fit(predictor: Predictor, cfg: CfgNode, limit: int) -> Fit:
         units = largest_within(peak, limit, start, growth)
         at_largest = peak(units) if units else None
         remark = "" if units else f"even the smallest batch needs over {format_bytes(limit)}."
-    if (stages := predictor.stages(cfg)) > 1:
+    if (stages := count_stages(cfg, predictor.world_size)) > 1:
         remark = f"{stages} stages and {cfg.PARALLEL.PIPELINE.CHUNKS} chunks; {remark}".rstrip("; ")
     return Fit(first.strategy, batch, first.peak, units * unit, at_largest, remark)
 

@@ -1,4 +1,4 @@
-"""The batches of a dry run: a few from the config's loader, or synthetic ones."""
+"""The batches of a dry run: the first or largest of the config's loader, or synthetic ones."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -9,6 +9,8 @@ import torch
 
 from engine.memory.torch_internals import without_dispatch_modes
 from engine.utils.tensors import map_tensors, tensors_in
+
+from .data_scan import DataScan
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,12 @@ class CachedBatches:
 
     Args:
         steps: the number of updates to fetch data for.
+        scan: if it finds batches of different sizes, the largest replace the first.
         shapes: if given, synthetic data replaces the loader's.
     """
 
-    def __init__(self, steps: int, shapes: SampleSpec | None = None) -> None:
-        self.shapes = shapes
+    def __init__(self, steps: int, scan: DataScan, shapes: SampleSpec | None = None) -> None:
+        self.scan, self.shapes = scan, shapes
         self._steps = steps
         self._fetched: list[Any] = []
         self._size = 0
@@ -49,7 +52,12 @@ class CachedBatches:
             return
         with without_dispatch_modes():
             loader = [self.shapes.batch(size)] if self.shapes else build_loader()
-            self._fetched = list(itertools.islice(loader, self._steps * per_step))
+            batches = iter(loader)
+            self._fetched = list(itertools.islice(batches, self._steps * per_step))
+            if not self.shapes:
+                self.scan.run(loader, self._fetched, batches, per_step)
+        if self.scan.sizes_vary:
+            self._fetched = self.scan.largest()
         self._size = size
 
     def stream(self, size: int, copy: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[Any]:

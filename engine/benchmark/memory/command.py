@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from engine import comm
-from engine.benchmark.timing import save_json
+from engine.benchmark.timing import positive, save_json
 from engine.config import CfgNode
 from engine.defaults import default_setup, launch_from_args, load_config
 from engine.memory.usage import parse_bytes
@@ -18,6 +18,7 @@ from engine.utils import InputError, did_you_mean, exit_on_bad_input
 
 from .batch_size_search import compare_strategies
 from .batches import SampleSpec
+from .data_scan import DEFAULT_SECONDS
 from .dry_run import with_overrides
 from .measure import measure
 from .plot import check_plot_path, save_plot
@@ -27,10 +28,18 @@ from .tables import render
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the flags of `--task memory`."""
-    add = parser.add_argument_group("--task memory").add_argument
+    """Add the flags of `--task memory`, and those that it shares with `--task tune`."""
+    add = parser.add_argument_group("--task memory and tune").add_argument
     add("--predict-world-size", type=int, metavar="N", help="predict N ranks, from one process")
-    add("--memory-limit", metavar="SIZE", help="find the largest batch that fits, e.g. in 24GiB")
+    add("--memory-limit", metavar="SIZE", help="what each rank must fit in, such as 24GiB")
+    add(
+        "--scan-seconds",
+        type=positive(float),
+        default=DEFAULT_SECONDS,
+        metavar="S",
+        help="how long to look for the largest batch (default: %(default)g)",
+    )
+    add = parser.add_argument_group("--task memory").add_argument
     add("--plot", metavar="FILE", help="plot the memory of one step, as .png, .svg or .pdf")
     add("--chunks", type=int, metavar="K", help="run as a pipeline with K chunks")
     add("--input-shape", metavar="SHAPE", help='use synthetic inputs, e.g. "[64, 3, 224, 224]"')
@@ -53,7 +62,7 @@ def _measure_rank(args: argparse.Namespace) -> None:
     cfg, shapes = _load_inputs(args)
     default_setup(cfg, None)
     with _temporary_output_dir(cfg) as cfg:
-        report = measure(cfg, shapes)
+        report = measure(cfg, shapes, args.scan_seconds)
     if comm.is_main_process():
         _write_results(report, args)
 
@@ -65,15 +74,19 @@ def _temporary_output_dir(cfg: CfgNode) -> Iterator[CfgNode]:
         yield with_overrides(cfg, {"OUTPUT_DIR": folder})
 
 
+def world_size_of(cfg: CfgNode, args: argparse.Namespace) -> int:
+    """`--predict-world-size`, or else the ranks of the job that the other flags describe."""
+    if args.predict_world_size is None:
+        devices = args.num_gpus if args.num_gpus > 0 else torch.cuda.device_count()
+        return max(devices // cfg.PARALLEL.DEVICES_PER_RANK, 1) * args.num_machines
+    if args.predict_world_size < 1:
+        raise InputError(f"--predict-world-size is {args.predict_world_size}. Use 1 or more.")
+    return args.predict_world_size
+
+
 def _predict(cfg: CfgNode, shapes: SampleSpec | None, args: argparse.Namespace) -> MemoryReport:
     limit = None if args.memory_limit is None else parse_bytes(args.memory_limit)
-    world_size = args.predict_world_size
-    if world_size is None:
-        devices = args.num_gpus if args.num_gpus > 0 else torch.cuda.device_count()
-        world_size = max(devices // cfg.PARALLEL.DEVICES_PER_RANK, 1) * args.num_machines
-    if world_size < 1:
-        raise InputError(f"--predict-world-size is {world_size}. Use 1 or more.")
-    predictor = Predictor(cfg, world_size, shapes)
+    predictor = Predictor(cfg, world_size_of(cfg, args), shapes, args.scan_seconds)
     report = predictor.report()
     if limit:
         report.memory_limit, report.fits = limit, compare_strategies(predictor, limit)

@@ -158,6 +158,7 @@ def dry_run(
         trainer.step()
         startup = _sizes(_collect(tracker))
         tracked = []
+        steps = max(steps, len(batches.scan.largest()) if batches.scan.sizes_vary else 1)
         for _ in range(max(steps, *(each.period for each in trainer.objectives))):
             trainer.step()
             tracked.append(_collect(tracker))

@@ -10,16 +10,20 @@ from engine.benchmark.timing import time_steps
 from engine.config import CfgNode
 
 from .batches import CachedBatches, SampleSpec
+from .data_scan import DEFAULT_SECONDS, DataScan
 from .dry_run import dry_run
 from .results import MemoryReport
 
-_TRACKED_STEPS = 3  # batches may differ in size
+_TRACKED_STEPS = 3  # batches of one size may differ in the memory that they need
 _TIMED_STEPS = 3
 
 
-def measure(cfg: CfgNode, shapes: SampleSpec | None = None) -> MemoryReport:
+def measure(
+    cfg: CfgNode, shapes: SampleSpec | None = None, scan_seconds: float = DEFAULT_SECONDS
+) -> MemoryReport:
     """Measure every rank. All ranks must call this; only rank 0's report has the results."""
-    memory, trainer = dry_run(cfg, CachedBatches(_TRACKED_STEPS, shapes), steps=_TRACKED_STEPS)
+    batches = CachedBatches(_TRACKED_STEPS, DataScan(cfg, scan_seconds), shapes)
+    memory, trainer = dry_run(cfg, batches, steps=_TRACKED_STEPS)
     # The tracker slows a step and keeps it from being compiled, so the rest is read without it.
     device, on_cuda = memory.device, memory.device.type == "cuda"
     trainer.step()
@@ -37,9 +41,10 @@ def measure(cfg: CfgNode, shapes: SampleSpec | None = None) -> MemoryReport:
         }
         memory.foreign_gpus = _foreign_gpus(cfg.PARALLEL.DEVICES_PER_RANK)
     batch = trainer.cfg.SOLVER.IMS_PER_BATCH
-    return MemoryReport(
+    report = MemoryReport(
         trainer.strategy.name, comm.get_world_size(), batch, False, comm.gather(memory)
     )
+    return report.with_scan(batches.scan)
 
 
 def _foreign_gpus(per_rank: int) -> dict[int, int]:

@@ -4,7 +4,7 @@ import gc
 import logging
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import psutil
@@ -19,8 +19,25 @@ from engine.solver import auto_scale_workers
 from engine.utils import InputError, seed_all_rng
 
 from .batches import CachedBatches, SampleSpec
-from .dry_run import dry_run, minimum_memory, with_overrides
+from .data_scan import DEFAULT_SECONDS, DataScan
+from .dry_run import DryRunTrainer, dry_run, minimum_memory, with_overrides
 from .results import MemoryReport, RankMemory
+
+
+def count_stages(cfg: CfgNode, world_size: int) -> int:
+    """The number of pipeline stages, which is 1 under the other strategies."""
+    pipeline = cfg.PARALLEL.PIPELINE
+    if cfg.PARALLEL.STRATEGY != "pipeline" or world_size == 1:
+        return 1
+    return pipeline.STAGES or len(pipeline.BALANCE) or world_size
+
+
+def batch_unit(cfg: CfgNode, world_size: int) -> int:
+    """The number that `SOLVER.IMS_PER_BATCH` must be a multiple of."""
+    unit = max(world_size // cfg.PARALLEL.TENSOR.SIZE, 1) * cfg.SOLVER.ACCUMULATE_STEPS
+    if (stages := count_stages(cfg, world_size)) > 1:  # their shares are joined, and cut up
+        unit *= math.lcm(stages, cfg.PARALLEL.PIPELINE.CHUNKS) // stages
+    return unit
 
 
 class Predictor:
@@ -30,13 +47,21 @@ class Predictor:
         cfg: the job's config, scaled to its size.
         real_tensors: whether the model failed on fake tensors.
         notes: where a prediction differs from what was asked for.
+        batches: the data of all its dry runs.
+        after_dry_run: is called with the trainer of each.
     """
 
-    def __init__(self, cfg: CfgNode, world_size: int, shapes: SampleSpec | None = None) -> None:
+    def __init__(
+        self,
+        cfg: CfgNode,
+        world_size: int,
+        shapes: SampleSpec | None = None,
+        scan_seconds: float = DEFAULT_SECONDS,
+    ) -> None:
         self.world_size = world_size
         self.real_tensors = False
         self.notes: list[str] = []
-        self._batches = CachedBatches(1, shapes)
+        self.after_dry_run: Callable[[DryRunTrainer], object] = lambda _: None
         self._has_succeeded = False
         cfg = auto_scale_workers(cfg, cfg.SOLVER.SCALE_TO_WORLD_SIZE or world_size)
         values = {"SOLVER.REFERENCE_WORLD_SIZE": 0, "SEED": max(cfg.SEED, 0)}
@@ -47,24 +72,12 @@ class Predictor:
                 "activations, especially in attention with dropout and under AMP."
             )
         self.cfg = with_overrides(cfg, values)
+        self.batches = CachedBatches(1, DataScan(self.cfg, scan_seconds), shapes)
         apply_torch_switches(self.cfg)
-
-    def batch_unit(self, cfg: CfgNode) -> int:
-        """The number that `SOLVER.IMS_PER_BATCH` must be a multiple of."""
-        unit = max(self.world_size // cfg.PARALLEL.TENSOR.SIZE, 1) * cfg.SOLVER.ACCUMULATE_STEPS
-        if (stages := self.stages(cfg)) > 1:  # their shares are joined, and cut into chunks
-            unit *= math.lcm(stages, cfg.PARALLEL.PIPELINE.CHUNKS) // stages
-        return unit
-
-    def stages(self, cfg: CfgNode) -> int:
-        pipeline = cfg.PARALLEL.PIPELINE
-        if cfg.PARALLEL.STRATEGY != "pipeline" or self.world_size == 1:
-            return 1
-        return pipeline.STAGES or len(pipeline.BALANCE) or self.world_size
 
     def valid_batch(self, cfg: CfgNode) -> int:
         """The config's batch, rounded up to a multiple of `batch_unit`."""
-        unit = self.batch_unit(cfg)
+        unit = batch_unit(cfg, self.world_size)
         return -(-cfg.SOLVER.IMS_PER_BATCH // unit) * unit
 
     def report(self) -> MemoryReport:
@@ -76,7 +89,8 @@ class Predictor:
             )
         cfg = with_overrides(self.cfg, {"SOLVER.IMS_PER_BATCH": batch})
         name, ranks = self.predict(cfg, save=True)
-        return MemoryReport(name, self.world_size, batch, True, ranks, self.notes)
+        report = MemoryReport(name, self.world_size, batch, True, ranks, self.notes)
+        return report.with_scan(self.batches.scan)
 
     def predict(self, cfg: CfgNode, save: bool = False) -> tuple[str, list[RankMemory]]:
         """The name of `cfg`'s strategy, and the memory of one rank of each stage."""
@@ -93,25 +107,27 @@ class Predictor:
         self.real_tensors = True
         self.notes.append(
             f"The model reads the values of its tensors ({reason}), so this fell back to real "
-            "tensors. It allocated one rank's memory, and is valid for the first batch of the data."
+            "tensors. It allocated one rank's memory, and other values may need more memory."
         )
         return self._each_stage(cfg, save)
 
     def _each_stage(self, cfg: CfgNode, save: bool) -> tuple[str, list[RankMemory]]:
-        results = [self._one_rank(cfg, rank, save) for rank in range(self.stages(cfg))]
+        stages = count_stages(cfg, self.world_size)
+        results = [self._one_rank(cfg, rank, save) for rank in range(stages)]
         self._has_succeeded = True
         return results[0][0], [memory for _, memory in results]
 
     def _one_rank(self, cfg: CfgNode, rank: int, save: bool) -> tuple[str, RankMemory]:
         with self._as_rank(rank) as fake_mode:
-            memory, trainer = dry_run(cfg, self._batches, save=save, fake_mode=fake_mode)
+            memory, trainer = dry_run(cfg, self.batches, save=save, fake_mode=fake_mode)
+        self.after_dry_run(trainer)
         return trainer.strategy.name, memory
 
     def _check_free_memory(self, cfg: CfgNode, reason: str) -> None:
         """Raise an error if the model's real tensors would not fit in this machine's memory."""
         try:
             with self._as_rank(0) as fake_mode:
-                device, needed = minimum_memory(cfg, self._batches, fake_mode)
+                device, needed = minimum_memory(cfg, self.batches, fake_mode)
         except Exception:  # it cannot be built on fake tensors either, so its size is unknown
             return
         free = psutil.virtual_memory().available

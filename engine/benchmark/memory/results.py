@@ -7,6 +7,8 @@ import torch
 
 from engine.memory.usage import MemoryUsage, format_bytes, fullest_device
 
+from .data_scan import DataScan
+
 Peaks = dict[torch.device, MemoryUsage]
 
 HOST = torch.device("cpu")
@@ -48,6 +50,11 @@ class RankMemory:
     @property
     def save_bytes(self) -> int | None:
         return self.saving.get(self.device)
+
+    @property
+    def needed_bytes(self) -> int:
+        """What a memory limit applies to: the peak of start-up and of a step."""
+        return max(self.usage.peak_bytes, self.startup_bytes)
 
     def warnings(self) -> list[str]:
         step = self.usage.peak_bytes
@@ -100,7 +107,11 @@ class Fit:
 
 @dataclass
 class MemoryReport:
-    """The memory of a job's ranks, and the result of any batch size search."""
+    """The memory of a job's ranks, and the result of any batch size search.
+
+    Attributes:
+        data: how much of the data was looked at, for the largest batch.
+    """
 
     strategy: str
     world_size: int
@@ -110,6 +121,14 @@ class MemoryReport:
     notes: list[str] = field(default_factory=list)
     memory_limit: int | None = None
     fits: list[Fit] = field(default_factory=list)
+    data: str = ""
+
+    def with_scan(self, scan: DataScan) -> "MemoryReport":
+        """Record what `scan` has seen. It is a note too, unless any batch would give this peak."""
+        self.data = str(scan) if scan.batches else ""
+        if self.data and (scan.sizes_vary or not scan.is_complete):
+            self.notes = [*self.notes, self.data]
+        return self
 
     @property
     def title(self) -> str:
@@ -138,6 +157,7 @@ class MemoryReport:
             "batch": self.batch,
             "ranks": [rank.as_dict() for rank in self.ranks],
             **(limited if self.memory_limit else {}),
+            "data": self.data,
             "warnings": self.warnings(),
             "notes": self.notes,
         }

@@ -18,6 +18,7 @@ def render(report: MemoryReport) -> str:
         parts.append(_fit_table(report, report.memory_limit))
     remarks = [f"Warning: {line}" for line in report.warnings()]
     remarks += [f"Note: {line}" for line in report.notes]
+    remarks += [report.data] if report.data and report.data not in report.notes else []
     return "\n\n".join(filter(None, [*parts, "\n".join(remarks)]))
 
 
