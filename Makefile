@@ -31,7 +31,7 @@ test-detectron2: $(DETECTRON2)/.test  ## Run the tests that need Detectron2, on 
 	CUDA_VISIBLE_DEVICES= $(DETECTRON2)/bin/python -m pytest -n 2 $(PYTEST_FLAGS) \
 		tests/compat $(ON_OLDER_TORCH)
 
-check-gpu:  ## Run the CUDA tests and the peer benchmark on real GPUs, and write a report
+check-gpu:  ## Run the CUDA tests, the peer benchmark and a tuning run on real GPUs
 	$(CHECK_PYTHON) tests/check_gpu.py --report '$(REPORT)'
 
 test-slow: $(VENV)/.test  ## Run the acceptance runs, which take minutes each

@@ -1,4 +1,4 @@
-"""Run the GPU tests and the peer benchmark on this machine's GPUs, and write one report.
+"""Run the tests, the peer benchmark and a tuning run on this machine's GPUs, and write a report.
 
 `make check-gpu` calls this. It installs nothing, and stops whatever runs past the time limit.
 """
@@ -17,7 +17,9 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-BENCHMARK_SHARE = 0.55  # of the time limit, at most; the tests get whatever it leaves
+# The most of the time limit that each part may take. The tests get whatever the others leave.
+SHARES = {"Peer benchmark": 0.45, "Tuning": 0.2, "Tests": 1}
+TUNING_SHARE = 0.8  # of that part's time; it also has to start, and to write its result
 NEEDED = (
     *("cloudpickle", "fvcore", "iopath", "jinja2", "numpy", "psutil", "tabulate", "tqdm", "yaml"),
     *("portalocker", "termcolor", "yacs"),  # for fvcore and iopath
@@ -58,7 +60,7 @@ def files_with_gpu_tests():
     ]
 
 
-def commands():
+def commands(report, time_limit):
     """Each part's title and its arguments for Python."""
     workers = min(max(psutil.cpu_count() // 3, 2), 6)
     tests = ["-m", "pytest", "-m", "(gpu or cuda) and not slow", "-n", workers, "-q", "-rfEs"]
@@ -66,7 +68,11 @@ def commands():
     ranks = min(torch.cuda.device_count(), 2)
     benchmark = [ROOT / "tools/compare_peers.py", "--compare", "speed", "--lap-seconds", 0.5]
     benchmark += ["--workloads", f"resnet50:{ranks}", f"gpt:{ranks}", "deep_mlp:2", "tiny_mlp:1"]
-    return tests, benchmark
+    tuning = [ROOT / "tools/benchmark.py", "--task", "tune", "--num-gpus", ranks, "--rounds", 3]
+    tuning += ["--config-file", "benchmark/resnet18.yaml", "--allow-precision"]
+    tuning += ["--time-limit", TUNING_SHARE * SHARES["Tuning"] * time_limit]
+    tuning += ["--output", report.absolute().with_name("tuned.yaml")]
+    return {"Peer benchmark": benchmark, "Tuning": tuning, "Tests": tests}
 
 
 def run_part(title, arguments, seconds):
@@ -97,18 +103,20 @@ def run_part(title, arguments, seconds):
     return outcome == "passed", f"{heading}\n\n````\n{output.strip()}\n````"
 
 
-def check(tests, benchmark, report, time_limit):
-    """Run both parts, write `report`, and return whether both passed."""
-    deadline = time.monotonic() + time_limit
+def check(parts, report, time_limit):
+    """Run the parts, write `report`, and return whether all passed."""
+    deadline, all_passed = time.monotonic() + time_limit, True
     sections = [f"# GPU check of {datetime.date.today()}", "\n".join(hardware())]
-    benchmark_passed, section = run_part("Peer benchmark", benchmark, BENCHMARK_SHARE * time_limit)
-    sections.append(section)
-    tests_passed, section = run_part("Tests", tests, deadline - time.monotonic())
-    text = "\n\n".join([*sections, section]) + "\n"
+    for title, arguments in parts.items():
+        seconds = min(SHARES[title] * time_limit, deadline - time.monotonic())
+        passed, section = run_part(title, arguments, seconds)
+        all_passed &= passed
+        sections.append(section)
+    text = "\n\n".join(sections) + "\n"
     report.parent.mkdir(parents=True, exist_ok=True)
     report.write_text(text)
     print(f"\n{text}\nThe report is in {report}.")
-    return tests_passed and benchmark_passed
+    return all_passed
 
 
 def main():
@@ -122,7 +130,8 @@ def main():
             f"error: torch {torch.__version__} finds no GPU here, so nothing was checked. "
             "`make test-cuda` runs the CUDA tests on a simulated one."
         )
-    sys.exit(0 if check(*commands(), args.report, args.time_limit) else 1)
+    parts = commands(args.report, args.time_limit)
+    sys.exit(0 if check(parts, args.report, args.time_limit) else 1)
 
 
 if __name__ == "__main__":

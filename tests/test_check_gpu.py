@@ -28,9 +28,10 @@ def test_it_names_the_packages_that_are_missing():
 @pytest.mark.parametrize(
     ("tests", "outcome"), [("print('begun')", "passed"), ("exit('begun')", "FAILED")]
 )
-def test_the_report_has_the_hardware_and_both_parts(tmp_path, tests, outcome):
+def test_the_report_has_the_hardware_and_each_part(tmp_path, tests, outcome):
     report = tmp_path / "new" / "report.md"
-    passed = check_gpu.check(["-c", tests], ["-c", "print('1.5 times')"], report, time_limit=60)
+    parts = {"Peer benchmark": ["-c", "print('1.5 times')"], "Tests": ["-c", tests]}
+    passed = check_gpu.check(parts, report, time_limit=60)
     assert passed == (outcome == "passed")
     for expected in (
         "- cuda:0: ",
@@ -40,6 +41,15 @@ def test_the_report_has_the_hardware_and_both_parts(tmp_path, tests, outcome):
         "1.5 times",
     ):
         assert expected in report.read_text()
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_its_tuning_run_writes_a_config_in_its_time(tmp_path):
+    arguments = check_gpu.commands(tmp_path / "report.md", time_limit=510)["Tuning"]
+    passed, section = check_gpu.run_part("Tuning", arguments, 510 * check_gpu.SHARES["Tuning"])
+    print(section)
+    assert passed and "resnet18.yaml" in (tmp_path / "tuned.yaml").read_text()
 
 
 def test_a_part_that_hangs_is_ended_with_its_children_and_keeps_its_output():

@@ -195,7 +195,7 @@ class Runner:
         differences = compare(found, expected, self._perturbed[rounding], rounding)
         candidate.row.difference = differences[0].found
         if beyond := [each for each in differences if each.found > each.allowed]:
-            raise Failure(DIFFERS, str(beyond[0]))
+            raise Failure(DIFFERS, " ".join(map(str, beyond[:2])))
 
 
 def _require_within(peak: int, limit: int) -> None:

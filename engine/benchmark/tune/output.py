@@ -37,11 +37,8 @@ class TunedConfig:
         self._settings: Changes = {BASE_KEY: bases[-1]} if bases else {}
         for layer in parse_overrides(overrides):
             for key in flatten(layer):
+                self._settings.pop(key, None)  # of MAX_ITER and MAX_EPOCHS, the last one wins
                 self._settings[key] = reduce(getitem, key.split("."), cfg)
-        if cfg.SOLVER.MAX_EPOCHS:  # of the two, the one that is set last wins
-            self._settings.pop("SOLVER.MAX_ITER", None)
-        elif "SOLVER.MAX_ITER" in self._settings:
-            self._settings.pop("SOLVER.MAX_EPOCHS", None)
         self._settings |= _absolute_paths(cfg)
 
     def write(self, changes: Changes, comments: Iterable[str]) -> None:

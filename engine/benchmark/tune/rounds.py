@@ -54,22 +54,20 @@ def is_decided(ratios: Sequence[float], fewest: int) -> bool:
 
 
 def time_in_turns(baseline: Trial, candidate: Trial, fewest: int) -> Speedup:
-    """Return how much sooner `candidate` would finish the run. Raises its `Failure`.
-
-    If `baseline` is not running, its earlier turns are used again.
-    """
+    """Return how much sooner `candidate` would finish the run. Raises its `Failure`."""
     ratios: list[float] = []
     while not is_decided(ratios, fewest):
-        seconds = {}
-        for trial in (baseline, candidate)[:: -1 if len(ratios) % 2 else 1]:
-            if trial is candidate:
-                seconds[trial] = trial.take_turn()
-            else:
-                seconds[trial] = _turn_or_earlier_one(trial, len(ratios))
-        ratios.append(
-            run_seconds(baseline, seconds[baseline]) / run_seconds(candidate, seconds[candidate])
-        )
+        ratios.append(time_round(baseline, candidate, len(ratios)))
     return Speedup.of(ratios)
+
+
+def time_round(baseline: Trial, candidate: Trial, index: int) -> float:
+    """Give each a turn, and return the ratio of their runs' times. They alternate in going first."""
+    if index % 2:
+        ours, theirs = candidate.take_turn(), _turn_or_earlier_one(baseline, index)
+    else:
+        theirs, ours = _turn_or_earlier_one(baseline, index), candidate.take_turn()
+    return run_seconds(baseline, theirs) / run_seconds(candidate, ours)
 
 
 def run_seconds(trial: Trial, step_seconds: float) -> float:

@@ -192,6 +192,7 @@ def compare(
     steps = zip(update.gradients, reference.gradients, perturbed.gradients, strict=True)
     for step, sketches in enumerate(steps, 1):
         whole, *tensors = _compare_tensors(*sketches, rounding)
+        tensors.sort(key=lambda each: each.found / each.allowed, reverse=True)
         differences.append(whole._replace(part=f"The gradient of step {step}"))
         differences += [
             each._replace(part=f"The gradient of {each.part} in step {step}") for each in tensors
