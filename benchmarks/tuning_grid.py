@@ -1,4 +1,4 @@
-"""Compares `--task tune` with a grid of 24 settings: the speed of its choice, and the time it takes.
+"""Compares the choice of `--task tune`, and its time, with those of a grid of 24 settings.
 
     python -m benchmarks.tuning_grid --config-file benchmark/deep_mlp.yaml --num-gpus 2 \\
         SOLVER.MAX_ITER 10000
@@ -23,7 +23,7 @@ from engine.benchmark.memory.dry_run import with_overrides
 from engine.benchmark.tune.isolation import Failure
 from engine.benchmark.tune.peaks import Changes
 from engine.benchmark.tune.results import describe
-from engine.benchmark.tune.rounds import Speedup, time_round
+from engine.benchmark.tune.rounds import time_rounds
 from engine.benchmark.tune.time_limit import TimeLimit
 from engine.benchmark.tune.trial import Trial
 from engine.config import CfgNode
@@ -58,17 +58,13 @@ def tune(folder: Path) -> tuple[Changes, float]:
     return json.loads((folder / "tuned.json").read_text())["chosen"]["changes"], seconds
 
 
-def speedup(baseline: Trial, candidate: Trial, rounds: int) -> Speedup:
-    return Speedup.of([time_round(baseline, candidate, index) for index in range(rounds)])
-
-
 def search_grid(cfg: CfgNode, start: Callable[[Changes], Trial]) -> Changes:
     """Return the fastest of the grid."""
     baseline, results = start({}), []
     for changes in grid(cfg):
         try:
             trial = start(changes)
-            speed = speedup(baseline, trial, GRID_ROUNDS)
+            speed = time_rounds(baseline, trial, GRID_ROUNDS)
         except Failure as failure:
             print(f"{describe(changes)}: {failure.outcome}. {failure.cause}", flush=True)
             continue
@@ -96,7 +92,7 @@ def main(args: argparse.Namespace, folder: Path) -> None:
     trials = [start(best)]
     os.environ[_CACHE_VARIABLE] = str(folder / "tuning")  # each has compiled its choice before
     trials.append(start(tuned))
-    speed = speedup(trials[0], trials[1], FINAL_ROUNDS)
+    speed = time_rounds(trials[0], trials[1], FINAL_ROUNDS)
     for trial in trials:
         trial.stop()
     print(f"\nThe grid's best, in {grid_seconds:.0f} s: {describe(best)}")

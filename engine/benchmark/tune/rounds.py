@@ -57,12 +57,17 @@ def time_in_turns(baseline: Trial, candidate: Trial, fewest: int) -> Speedup:
     """Return how much sooner `candidate` would finish the run. Raises its `Failure`."""
     ratios: list[float] = []
     while not is_decided(ratios, fewest):
-        ratios.append(time_round(baseline, candidate, len(ratios)))
+        ratios.append(_time_round(baseline, candidate, len(ratios)))
     return Speedup.of(ratios)
 
 
-def time_round(baseline: Trial, candidate: Trial, index: int) -> float:
-    """Give each a turn, and return the ratio of their runs' times. They alternate in going first."""
+def time_rounds(baseline: Trial, candidate: Trial, rounds: int) -> Speedup:
+    """Like `time_in_turns`, but with a fixed number of rounds."""
+    return Speedup.of([_time_round(baseline, candidate, index) for index in range(max(rounds, 2))])
+
+
+def _time_round(baseline: Trial, candidate: Trial, index: int) -> float:
+    """Give each a turn, in alternating order, and return the ratio of their runs' times."""
     if index % 2:
         ours, theirs = candidate.take_turn(), _turn_or_earlier_one(baseline, index)
     else:

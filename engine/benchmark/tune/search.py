@@ -10,7 +10,7 @@ from .isolation import OUT_OF_MEMORY, Failure
 from .memory_plans import ACCUMULATION
 from .peaks import Changes
 from .results import ALTERS, FASTER, FITS, NO_GAIN, SLOWER, TOO_LARGE, UNFINISHED, Row, Tuning
-from .rounds import Speedup, time_in_turns
+from .rounds import Speedup, time_in_turns, time_rounds
 from .switches import Best, switches
 from .time_limit import OutOfTime
 
@@ -108,37 +108,36 @@ class Search:
                     candidate.trial.stop()
 
     def _time(self, candidate: Candidate) -> None:
-        row, baseline = candidate.row, self._best or self._reference
-        assert baseline  # without a reference, the runner starts no candidate
-        speedup = time_in_turns(baseline.trial, candidate.trial, self._rounds)
-        row.speed = speedup.times(baseline.row.speed or Speedup())
-        if not self._best:
-            row.outcome, self._best = FITS, candidate
-        elif not speedup.is_gain:
-            row.outcome = SLOWER if speedup.is_loss else NO_GAIN
+        row, best, reference = candidate.row, self._best, self._reference
+        assert reference  # without one, the runner starts no candidate
+        if best:
+            speedup = time_in_turns(best.trial, candidate.trial, self._rounds)
+            row.speed = speedup.times(best.row.speed or Speedup())
+            row.outcome = FASTER if speedup.is_gain else SLOWER if speedup.is_loss else NO_GAIN
         else:
-            if self._best is not self._reference:
-                self._best.trial.stop()
-            row.outcome, self._best = FASTER, candidate
-            if rival := self._rival():
-                turns = candidate.trial.turn_seconds + rival.trial.turn_seconds
-                self._limit.reserved = min(2 * self._rounds * turns, self._limit.remaining / 2)
-
-    def _rival(self) -> Candidate | None:
-        """Return the reference, if it could be chosen in place of the best, and timed again."""
-        reference = self._reference
-        is_rival = reference and reference is not self._best and reference.row.outcome == FITS
-        return reference if is_rival and reference and reference.trial.is_running else None
+            row.speed = time_rounds(reference.trial, candidate.trial, self._rounds)
+            row.outcome = FITS
+        if row.outcome in (FASTER, FITS):
+            if best and best is not reference:
+                best.trial.stop()
+            self._best = candidate
+            turns = candidate.trial.turn_seconds + reference.trial.turn_seconds
+            self._limit.reserved = min(2 * self._rounds * turns, self._limit.remaining / 2)
 
     def _confirm(self) -> None:
         """Time the choice in new rounds, since the best of many noisy timings is too good."""
-        best, rival = self._best, self._rival()
-        if not (best and rival and best.trial.is_running):
+        best, reference = self._best, self._reference
+        if not (best and reference and best.row.outcome == FASTER):
+            return
+        if not (best.trial.is_running and reference.trial.is_running):
             return
         self._limit.show("confirming the result")
+        can_go_back = reference.row.outcome == FITS
         try:
-            best.row.speed = time_in_turns(rival.trial, best.trial, self._rounds)
-            if not best.row.speed.is_gain:
+            timing = time_in_turns if can_go_back else time_rounds
+            best.row.speed = timing(reference.trial, best.trial, self._rounds)
+            if can_go_back and not best.row.speed.is_gain:
                 raise Failure(NO_GAIN, "Its gain did not hold in new rounds.")
         except Failure as failure:
-            best.row.outcome, best.row.cause, self._best = failure.outcome, failure.cause, rival
+            best.row.outcome, best.row.cause = failure.outcome, failure.cause
+            self._best = reference if can_go_back else None
