@@ -20,7 +20,6 @@ from .trial import Trial
 from .updates import Update, compare, rounding_of
 
 _USABLE_SHARE = 0.9  # of a device; the rest is for contexts, workspaces and fragmentation
-_WIDE_TOLERANCE = 0.05
 _SHARE_FOR_TURNS = 0.8  # of the usable memory, if several jobs are to stay in it
 
 
@@ -42,7 +41,11 @@ class Candidate:
 
 
 class Runner:
-    """Starts the jobs of a search, and stops earlier ones if their memory is needed."""
+    """Starts the jobs of a search, and stops earlier ones if their memory is needed.
+
+    Attributes:
+        has_timed_apart: a job was stopped while it was still needed for comparison.
+    """
 
     def __init__(
         self,
@@ -56,8 +59,7 @@ class Runner:
         self._placement = placement
         lower = [BFLOAT16, *[TF32] * placement.uses_cuda] if allow_precision else []
         self._roundings = {rounding_of(with_overrides(plans.cfg, each)) for each in lower}
-        self._tolerance = 0.0
-        self._has_timed_apart = False
+        self.has_timed_apart = False
         self._capacity = usable_memory(plans.cfg.MODEL.DEVICE, placement.ranks)
         self._running: list[Candidate] = []
         self._perturbed: dict[float, Update] = {}
@@ -75,8 +77,6 @@ class Runner:
             self._perturbed[rounding] = trial.first.update
             self._usual_seconds = min(self._usual_seconds, trial.launch_seconds)
         self._reference = self._start(row, timeout)
-        update = self._reference.trial.first.update
-        self._tolerance = compare(update, update, self._perturbed[own], own)[0].allowed
         self._warm_up(self._reference)
         return self._reference
 
@@ -105,20 +105,6 @@ class Runner:
             candidate.trial.stop()
             raise
         return candidate
-
-    def notes(self) -> list[str]:
-        """Return what makes the checks or the timings less exact than usual."""
-        notes = []
-        if self._tolerance > _WIDE_TOLERANCE:
-            notes.append(
-                "Rounding or random numbers move this model's gradient so much that a difference "
-                f"below {self._tolerance:.0%} passes the check."
-            )
-        if self._has_timed_apart:
-            notes.append(
-                "Two jobs did not fit in memory together, so some were timed one after the other."
-            )
-        return notes
 
     def close(self) -> None:
         for each in self._running:
@@ -186,14 +172,14 @@ class Runner:
             while len(trial.turns) < self.options.rounds:
                 trial.take_turn()
             trial.stop()
-            self._has_timed_apart |= not self._running
+            self.has_timed_apart |= not self._running
 
     def _check_update(self, candidate: Candidate) -> None:
         rounding = rounding_of(with_overrides(self.plans.cfg, candidate.row.changes))
         rounding = min(each for each in self._perturbed if each >= rounding)
         found, expected = candidate.trial.first.update, self._reference.trial.first.update
         differences = compare(found, expected, self._perturbed[rounding], rounding)
-        candidate.row.difference = differences[0].found
+        _, candidate.row.difference, candidate.row.tolerance = differences[0]
         if beyond := [each for each in differences if each.found > each.allowed]:
             raise Failure(DIFFERS, " ".join(map(str, beyond[:2])))
 

@@ -1,6 +1,7 @@
 """The command line of `--task tune`."""
 
 import argparse
+from collections.abc import Iterator
 from contextlib import closing
 
 from engine.benchmark.memory.command import world_size_of
@@ -25,6 +26,7 @@ from .time_limit import OutOfTime, TimeLimit
 from .updates import rounding_of
 
 _SHARE_FOR_SCAN = 0.05  # of the time limit, at most
+_WIDE_TOLERANCE = 0.05
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,7 +79,7 @@ def _tune(cfg: CfgNode, args: argparse.Namespace, limit: TimeLimit) -> Tuning:
             options = TimingOptions.from_args(args)
             with closing(Runner(plans, placement, limit, options, args.allow_precision)) as runner:
                 Search(runner, result, args.allow_precision).run()
-            result.notes += runner.notes()
+            result.notes += _doubts(runner, result)
         else:
             try:
                 choose_from_predictions(plans, result, args.allow_precision)
@@ -107,6 +109,17 @@ def _memory_limit(cfg: CfgNode, args: argparse.Namespace, placement: Placement |
     if args.memory_limit is not None:
         return parse_bytes(args.memory_limit)
     return usable_memory(cfg.MODEL.DEVICE, placement.ranks if placement else 1)
+
+
+def _doubts(runner: Runner, result: Tuning) -> Iterator[str]:
+    """Yield what has made the checks or the timings less exact than usual."""
+    if result.chosen and (tolerance := result.chosen.tolerance or 0) > _WIDE_TOLERANCE:
+        yield (
+            "Rounding or random numbers move this model's gradient so much that a difference of "
+            f"{tolerance:.0%} in all of it would have passed. Single layers are checked too."
+        )
+    if runner.has_timed_apart:
+        yield "Two jobs did not fit in memory together, so some were timed one after the other."
 
 
 def _effects(plans: MemoryPlans, changes: Changes) -> list[str]:

@@ -27,6 +27,7 @@ class Row:
         changes: to the starting config.
         speed: over the whole run, relative to the reference.
         difference: the relative difference of its first gradients from the reference's.
+        tolerance: how large that may be.
     """
 
     changes: Changes
@@ -37,6 +38,7 @@ class Row:
     speed: Speedup | None = None
     compile_seconds: float = 0.0
     difference: float | None = None
+    tolerance: float | None = None
 
     @property
     def peak_bytes(self) -> int:

@@ -22,6 +22,7 @@ from engine.config import CfgNode
 from engine.loop.hook_base import HookBase
 from engine.parallel import unwrap_model
 from engine.parallel.full_state import gather_whole
+from engine.parallel.objective import TOTAL
 from engine.parallel.optimizer_state import parameters_of
 from engine.parallel.shards import local_part
 from engine.parallel.wrappers import named_parameters
@@ -75,11 +76,11 @@ class Update:
 
     Attributes:
         gradients: those of each backward pass, by parameter.
-        changes: what the steps added to the `parameters` and to the `buffers`.
+        results: the steps' losses, and what they added to the parameters and to the buffers.
     """
 
     gradients: list[Sketches] = field(default_factory=list)
-    changes: dict[str, Sketches] = field(default_factory=dict)
+    results: dict[str, Sketches] = field(default_factory=dict)
 
 
 class UpdateRecorder(HookBase):
@@ -123,7 +124,12 @@ class UpdateRecorder(HookBase):
         for name, (values, size) in final.items():
             kind = "parameters" if name in parameters else "buffers"
             change = values - self._initial[name].values if name in self._initial else values
-            self.update.changes.setdefault(kind, {})[name] = Sketch(change, size)
+            self.update.results.setdefault(f"The change of the {kind}", {})[name] = Sketch(
+                change, size
+            )
+        self.trainer.storage.losses.share()
+        losses = [value for value, _ in self.trainer.storage.history(TOTAL).last(CHECKED_STEPS)]
+        self.update.results["The loss"] = {TOTAL: Sketch.of(torch.tensor(losses))}
 
     def _sketch(self, exported: dict[str, Any]) -> Sketches:
         began = time.perf_counter()
@@ -198,10 +204,9 @@ def compare(
             each._replace(part=f"The gradient of {each.part} in step {step}") for each in tensors
         ]
     # Adam turns rounding errors into whole steps where a gradient is zero, so single tensors vary.
-    for kind, expected in reference.changes.items():
-        sketches = update.changes.get(kind, {}), expected, perturbed.changes[kind]
-        whole = _compare_tensors(*sketches, rounding)[0]
-        differences.append(whole._replace(part=f"The change of the {kind}"))
+    for part, expected in reference.results.items():
+        sketches = update.results.get(part, {}), expected, perturbed.results[part]
+        differences.append(_compare_tensors(*sketches, rounding)[0]._replace(part=part))
     return differences
 
 
@@ -218,9 +223,11 @@ def _compare_tensors(
     differences = [Difference("", error / norm, allowed)]
     count = sum(sizes[name] for name in names) or 1
     for name in names:
-        # A tensor that should be zero has errors of the size of the others'.
         scale = max(norms[name], norm * math.sqrt(max(sizes[name], 1) / count))
-        own = max(allowed, _MARGIN * effects[name] / scale)
+        own = _MARGIN * max(effects[name] / scale, 2 * rounding)
+        # Small values have errors of the size of the others', and few show the effect poorly.
+        if norms[name] < scale or sizes[name] < _SKETCH_COLUMNS:
+            own = max(own, allowed)
         differences.append(Difference(name, errors[name] / scale, own))
     return differences
 

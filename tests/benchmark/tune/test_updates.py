@@ -40,6 +40,7 @@ class Net(nn.Module):
     def forward(self, batch):
         self.seen += len(batch[1]) * (2 if self.fault == "buffer" else 1)
         loss = nn.functional.cross_entropy(self.head(self.attention(batch[0]).mean(1)), batch[1])
+        loss = loss + 0.01 * (self.fault == "offset")
         return loss * {"scale": 1.002, "half": 0.5}.get(self.fault, 1) + (
             0.01 * self.spare.sum() if self.fault == "extra gradient" else 0
         )
@@ -89,6 +90,7 @@ def test_bfloat16_passes_only_at_its_own_rounding(beyond_rounding):
     [
         ("scale", "The gradient of step 1"),  # Adam's step does not show it
         ("extra gradient", "The gradient of spare in step 1"),
+        ("offset", "The loss"),
         ("rate", "The change of the parameters"),
         ("buffer", "The change of the buffers"),
     ],
