@@ -19,12 +19,15 @@ def import_user_modules(names: Iterable[str | os.PathLike]) -> None:
     """Import each module name or `.py` path, unless its file is already imported.
 
     A file's folder, or the working directory for a module name, is appended to `sys.path`, so it
-    cannot shadow another module. Exceptions from the imported code propagate unchanged.
+    cannot shadow another module. An entry that ends in `/` and is no package only appends that
+    folder. Exceptions from the imported code propagate unchanged.
     """
     for entry in [names] if isinstance(names, str) else names:
         name = os.fspath(entry)
         importlib.invalidate_caches()  # the file may be newer than Python's listing of its folder
-        if name.endswith(".py") or "/" in name or "\\" in name:
+        if name.endswith("/") and os.path.isdir(name) and not os.path.exists(f"{name}__init__.py"):
+            _add_to_path(Path(name).resolve())
+        elif name.endswith(".py") or "/" in name or "\\" in name:
             path = _find_file(name)
             _add_to_path(path.parent)
             if not _is_imported(path):

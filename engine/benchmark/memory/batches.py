@@ -67,16 +67,37 @@ class CachedBatches:
 
 
 def resized(batch: Any, old: int, new: int) -> Any:
-    """A batch of `old` samples, stacked or in lists, cut or repeated to make one of `new`."""
+    """A batch of `old` samples, stacked or in lists, cut to its `new` largest or repeated."""
     if old == new:
         return batch
-    if isinstance(batch, list | tuple) and len(batch) == old and not _is_stacked(batch, old):
-        return [map_tensors(torch.clone, batch[index % old]) for index in range(new)]
+    sizes = [0] * old
+
+    def measure(samples: Any) -> None:
+        for index, sample in enumerate(samples):
+            sizes[index] += sum(tensor.numel() for tensor in tensors_in(sample))
+
+    _map_samples(batch, old, measure, lambda tensor: tensor)
+    order = sorted(range(old), key=lambda index: -sizes[index]) if new < old else range(old)
+    chosen = [order[index % old] for index in range(new)]
+    return _map_samples(
+        batch,
+        old,
+        lambda samples: [map_tensors(torch.clone, samples[index]) for index in chosen],
+        lambda stacked: stacked[torch.tensor(chosen)],
+    )
+
+
+def _map_samples(
+    batch: Any, size: int, listed: Callable[[Any], Any], stacked: Callable[[torch.Tensor], Any]
+) -> Any:
+    """Apply the functions to the lists and to the tensors that hold the `size` samples."""
+    if isinstance(batch, list | tuple) and len(batch) == size and not _is_stacked(batch, size):
+        return listed(batch)
     if type(batch) in (list, tuple):
-        return type(batch)(resized(part, old, new) for part in batch)
+        return type(batch)(_map_samples(part, size, listed, stacked) for part in batch)
     if type(batch) is dict:
-        return {key: resized(part, old, new) for key, part in batch.items()}
-    return map_tensors(lambda t: t[torch.arange(new) % old] if t.shape[:1] == (old,) else t, batch)
+        return {key: _map_samples(part, size, listed, stacked) for key, part in batch.items()}
+    return map_tensors(lambda t: stacked(t) if t.shape[:1] == (size,) else t, batch)
 
 
 def _is_stacked(parts: Any, size: int) -> bool:

@@ -49,7 +49,8 @@ class DataScan:
         self.batches = 0
         self.is_complete = False
         self._seconds = seconds
-        self._iterations = math.inf if cfg.SOLVER.MAX_EPOCHS else cfg.SOLVER.MAX_ITER
+        is_known = cfg.SEED >= 0 and not cfg.SOLVER.MAX_EPOCHS  # which batches the run will get
+        self._iterations = cfg.SOLVER.MAX_ITER if is_known else math.inf
         self._largest: dict[int, tuple[int, Any]] = {}
         self._sizes: set[tuple[int, int]] = set()  # stored and padded
         self._extent = ""
@@ -57,6 +58,11 @@ class DataScan:
     @property
     def sizes_vary(self) -> bool:
         return len(self._sizes) > 1
+
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether any batch would have given the same figures."""
+        return self.is_complete and not self.sizes_vary and self._sizes != {(0, 0)}
 
     def largest(self) -> list[Any]:
         """Return the one or two largest batches."""
@@ -108,6 +114,8 @@ class DataScan:
         if self.sizes_vary:
             smallest, largest = map(format_bytes, (min(self._sizes)[0], max(self._sizes)[0]))
             text += f"They have from {smallest} to {largest}, and the figures are for the largest."
+        elif self._sizes == {(0, 0)}:
+            return text + "They hold no tensors, so their sizes are unknown, and the first is used."
         else:
             text += "Their tensors have the same size."
         return text + ("" if self.is_complete else " A later one may be larger.")

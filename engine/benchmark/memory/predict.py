@@ -72,7 +72,7 @@ class Predictor:
                 "activations, especially in attention with dropout and under AMP."
             )
         self.cfg = with_overrides(cfg, values)
-        self.batches = CachedBatches(1, DataScan(self.cfg, scan_seconds), shapes)
+        self.batches = CachedBatches(1, DataScan(cfg, scan_seconds), shapes)
         apply_torch_switches(self.cfg)
 
     def valid_batch(self, cfg: CfgNode) -> int:

@@ -126,7 +126,7 @@ class MemoryReport:
     def with_scan(self, scan: DataScan) -> "MemoryReport":
         """Record what `scan` has seen. It is a note too, unless any batch would give this peak."""
         self.data = str(scan) if scan.batches else ""
-        if self.data and (scan.sizes_vary or not scan.is_complete):
+        if self.data and not scan.is_conclusive:
             self.notes = [*self.notes, self.data]
         return self
 

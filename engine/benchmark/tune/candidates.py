@@ -1,6 +1,7 @@
 """Runs candidates: drops those that do not fit, checks the others' updates, and times them."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
@@ -8,15 +9,17 @@ import torch
 
 from engine.benchmark.memory.dry_run import with_overrides
 from engine.benchmark.timing import TimingOptions
+from engine.config import CfgNode
 from engine.launcher.placement import Placement
 
-from .isolation import HUNG, OUT_OF_MEMORY, REFUSED, Failure
+from .isolation import CRASHED, HUNG, OUT_OF_MEMORY, REFUSED, Failure
 from .memory_plans import BFLOAT16, MemoryPlans
+from .peaks import OTHER_BATCH, Changes
 from .results import DIFFERS, SLOWER, TOO_LARGE, Row, describe
 from .rounds import run_seconds
 from .switches import TF32
 from .time_limit import TimeLimit
-from .trial import Trial
+from .trial import FirstSteps, Trial
 from .updates import Update, compare, rounding_of
 
 _USABLE_SHARE = 0.9  # of a device; the rest is for contexts, workspaces and fragmentation
@@ -57,11 +60,12 @@ class Runner:
     ) -> None:
         self.plans, self.limit, self.options = plans, limit, options
         self._placement = placement
-        lower = [BFLOAT16, *[TF32] * placement.uses_cuda] if allow_precision else []
-        self._roundings = {rounding_of(with_overrides(plans.cfg, each)) for each in lower}
+        lower = [BFLOAT16, TF32] if placement.uses_cuda else [BFLOAT16]
+        self._roundings = {rounding_of(self._cfg(each)) for each in lower if allow_precision}
         self.has_timed_apart = False
         self._capacity = usable_memory(plans.cfg.MODEL.DEVICE, placement.ranks)
         self._running: list[Candidate] = []
+        self._expected: FirstSteps  # the reference's
         self._perturbed: dict[float, Update] = {}
         self._usual_seconds = math.inf
 
@@ -69,16 +73,18 @@ class Runner:
         """Start the job whose update later ones must make. It need only fit this machine."""
         self.close()
         self._predict(row, self._capacity, may_refuse=bool(row.changes))
-        cfg, timeout = with_overrides(self.plans.cfg, row.changes), self._usual_timeout()
+        cfg = self._cfg(row.changes)
+        timeout = math.inf if cfg.MODEL.COMPILE.ENABLED else self.limit.timeout(self._usual_seconds)
         own = rounding_of(cfg)
         for rounding in sorted({own, *(each for each in self._roundings if each > own)}):
             trial = Trial(cfg, self._placement, self.limit, timeout, rounding)
             trial.stop()
             self._perturbed[rounding] = trial.first.update
             self._usual_seconds = min(self._usual_seconds, trial.launch_seconds)
-        self._reference = self._start(row, timeout)
-        self._warm_up(self._reference)
-        return self._reference
+        reference = self._start(row, timeout)
+        self._expected = reference.trial.first
+        self._warm_up(reference)
+        return reference
 
     def fits(self, row: Row) -> bool:
         """Return whether the reference, which is `row`, is within the memory limit too."""
@@ -110,18 +116,20 @@ class Runner:
         for each in self._running:
             each.trial.stop()
 
-    def _usual_timeout(self) -> float:
-        compiles = self.plans.cfg.MODEL.COMPILE.ENABLED
-        return math.inf if compiles else self.limit.timeout(self._usual_seconds)
+    def _cfg(self, changes: Changes) -> CfgNode:
+        return with_overrides(self.plans.cfg, changes)
 
     def _start_in_time(self, row: Row, best: Candidate | None) -> Candidate:
-        if not with_overrides(self.plans.cfg, row.changes).MODEL.COMPILE.ENABLED:
+        if not self._cfg(row.changes).MODEL.COMPILE.ENABLED:
             return self._start(row, self.limit.timeout(self._usual_seconds))
         run = run_seconds(best.trial, best.trial.turns[-1].seconds) if best else math.inf
+        timeout = 1.5 * self._usual_seconds + run
+        if self.plans.cfg.MODEL.COMPILE.ENABLED:  # then all candidates compile, not just the last
+            timeout = min(timeout, self.limit.affordable)
         try:
-            return self._start(row, 1.5 * self._usual_seconds + run)
+            return self._start(row, timeout)
         except Failure as failure:
-            if failure.outcome != HUNG:
+            if failure.outcome != HUNG or timeout < run:
                 raise
             cause = f"It was still compiling after the {run:.0f} s that the whole run takes."
             raise Failure(SLOWER, cause) from None
@@ -129,7 +137,7 @@ class Runner:
     def _start(self, row: Row, timeout: float) -> Candidate:
         self._make_room(row)
         self.limit.show(describe(row.changes))
-        cfg = with_overrides(self.plans.cfg, row.changes)
+        cfg = self._cfg(row.changes)
         self._running.append(Candidate(row, Trial(cfg, self._placement, self.limit, timeout)))
         return self._running[-1]
 
@@ -137,7 +145,7 @@ class Runner:
         row, trial = candidate.row, candidate.trial
         trial.warm_up(self.options.iterations)
         row.compile_seconds = trial.compile_seconds
-        row.measured_bytes = max(row.measured_bytes or 0, trial.turns[-1].cuda_bytes) or None
+        row.cuda_bytes = trial.turns[-1].cuda_bytes or None
 
     def _predict(self, row: Row, limit: int, may_refuse: bool) -> None:
         """If the prediction fails, the job itself shows whether the settings work."""
@@ -151,16 +159,20 @@ class Runner:
 
     def _needs_measuring(self, row: Row) -> bool:
         """A trial shows only that the first batches fit this machine."""
-        limit = self.plans.memory_limit
-        return (
-            row.predicted_bytes > limit / 2 if row.predicted_bytes else limit < self._capacity / 2
-        )
+        limit, start = self.plans.memory_limit, self.plans.peaks.predict({})
+        if not row.predicted_bytes:
+            return limit < self._capacity / 2
+        return max(row.predicted_bytes, start if isinstance(start, int) else 0) > limit / 2
 
     def _measure(self, row: Row) -> None:
         self._make_room(row)
         timeout = 3 * self.limit.timeout(self._usual_seconds)  # the tracker slows each operator
-        peak = self.plans.peaks.measure(row.changes, self._placement, timeout)
-        row.measured_bytes = max(row.measured_bytes or 0, peak)
+        try:
+            row.measured_bytes = self.plans.peaks.measure(row.changes, self._placement, timeout)
+        except Failure as failure:
+            if failure.outcome == CRASHED:  # a dry run has other batches, and fewer hooks
+                failure.outcome = "failed in the dry run that measures its memory"
+            raise
 
     def _make_room(self, row: Row) -> None:
         """Stop the oldest jobs until `row` fits beside the others."""
@@ -169,16 +181,19 @@ class Runner:
         room = self._capacity * _SHARE_FOR_TURNS - needed
         while self._running and sum(each.row.peak_bytes for each in self._running) > room:
             trial = self._running.pop(0).trial
-            while len(trial.turns) < self.options.rounds:
-                trial.take_turn()
+            with suppress(Failure):  # the search finds it in the trial
+                while len(trial.turns) < self.options.rounds:
+                    trial.take_turn()
             trial.stop()
             self.has_timed_apart |= not self._running
 
     def _check_update(self, candidate: Candidate) -> None:
-        rounding = rounding_of(with_overrides(self.plans.cfg, candidate.row.changes))
+        rounding = rounding_of(self._cfg(candidate.row.changes))
         rounding = min(each for each in self._perturbed if each >= rounding)
-        found, expected = candidate.trial.first.update, self._reference.trial.first.update
-        differences = compare(found, expected, self._perturbed[rounding], rounding)
+        found, expected = candidate.trial.first, self._expected
+        if found.samples != expected.samples:
+            raise Failure(REFUSED, OTHER_BATCH)
+        differences = compare(found.update, expected.update, self._perturbed[rounding], rounding)
         _, candidate.row.difference, candidate.row.tolerance = differences[0]
         if beyond := [each for each in differences if each.found > each.allowed]:
             raise Failure(DIFFERS, " ".join(map(str, beyond[:2])))

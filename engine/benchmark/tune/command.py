@@ -20,7 +20,7 @@ from .memory_plans import MemoryPlans
 from .output import TunedConfig
 from .peaks import Changes, Peaks
 from .predicted import choose_from_predictions
-from .results import Tuning, describe
+from .results import FASTER, Tuning, describe
 from .search import Search
 from .time_limit import OutOfTime, TimeLimit
 from .updates import rounding_of
@@ -52,9 +52,10 @@ def run(args: argparse.Namespace) -> None:
         import_user_modules(cfg.IMPORTS)
         output = TunedConfig(args.output, cfg, args.config_file, args.opts)
         try:
-            result = _tune(with_overrides(cfg, {"SEED": max(cfg.SEED, 0)}), args, limit)
+            result = _tune(cfg, args, limit)
         except RunError as error:
             raise SystemExit(f"error: {error}") from None
+    result.notes += output.notes
     print(result, flush=True)
     if result.chosen:
         output.write(result.chosen.changes, [result.summary(), *result.warnings])
@@ -74,7 +75,8 @@ def _tune(cfg: CfgNode, args: argparse.Namespace, limit: TimeLimit) -> Tuning:
     )
     scan_seconds = min(args.scan_seconds, _SHARE_FOR_SCAN * limit.seconds)
     with closing(Peaks(cfg, world_size, limit, scan_seconds)) as peaks:
-        plans = MemoryPlans(cfg, world_size, peaks, memory_limit)
+        seeded = with_overrides(cfg, {"SEED": max(cfg.SEED, 0)})  # all trials get the same batches
+        plans = MemoryPlans(seeded, world_size, peaks, memory_limit)
         if placement:
             options = TimingOptions.from_args(args)
             with closing(Runner(plans, placement, limit, options, args.allow_precision)) as runner:
@@ -118,6 +120,8 @@ def _doubts(runner: Runner, result: Tuning) -> Iterator[str]:
             "Rounding or random numbers move this model's gradient so much that a difference of "
             f"{tolerance:.0%} in all of it would have passed. Single layers are checked too."
         )
+    if result.chosen and result.chosen.outcome == FASTER and not result.is_confirmed:
+        yield "The time or the memory did not suffice to time the choice again, in new rounds."
     if runner.has_timed_apart:
         yield "Two jobs did not fit in memory together, so some were timed one after the other."
 

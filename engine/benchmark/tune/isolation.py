@@ -51,9 +51,9 @@ class Failure(Exception):
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         """Describe an exception of this rank."""
-        report = JobFailure.from_exception(error, comm.get_rank()).message
+        report = JobFailure.from_exception(error, comm.get_rank()).message.removeprefix("error: ")
         if isinstance(error, InputError):
-            return cls(REFUSED, " ".join(str(error).split()), report.removeprefix("error: "))
+            return cls(REFUSED, " ".join(str(error).split()), report)
         cause = textwrap.shorten(f"{type(error).__name__}: {error}", 200)
         return cls(OUT_OF_MEMORY if allocator_error(error) else CRASHED, cause, report)
 
@@ -112,26 +112,30 @@ class IsolatedJob:
     def is_running(self) -> bool:
         return bool(self._processes)
 
-    def ask(self, request: Any, timeout: float = math.inf) -> Any:
-        """Send `request` to every rank, and return `receive(timeout)`."""
+    def ask(self, request: Any, timeout: float = math.inf, is_short: bool = False) -> Any:
+        """Send `request` to every rank, and return what `receive` does."""
         for connection in self._connections:
             with suppress(ConnectionError):  # `receive` finds out how the rank has ended
                 connection.send(request)
-        return self.receive(timeout)
+        return self.receive(timeout, is_short)
 
-    def receive(self, timeout: float = math.inf) -> Any:
-        """Return the next reply. If there is none, stop the job and raise `Failure`."""
+    def receive(self, timeout: float = math.inf, is_short: bool = False) -> Any:
+        """Return the next reply. If there is none, stop the job and raise `Failure`.
+
+        Args:
+            is_short: the wait may reach into the time limit's reserve.
+        """
         try:
-            return self._next_reply(timeout)
+            return self._next_reply(timeout, is_short)
         except BaseException:
             self.stop()
             raise
 
-    def _next_reply(self, timeout: float) -> Any:
+    def _next_reply(self, timeout: float, is_short: bool) -> Any:
         deadline = time.monotonic() + timeout
         while not (ready := wait(self._connections, _POLL_SECONDS)):
             self._require_alive()  # a loader's workers keep a dead rank's connection open
-            self._limit.check()
+            self._limit.check(with_reserve=is_short)
             if time.monotonic() > deadline:
                 raise Failure(HUNG, f"It was stopped after {timeout:.0f} s.")
         try:
@@ -170,9 +174,10 @@ class IsolatedJob:
 def _rank_main(job: Job, placement: Placement, rank: int, folder: str) -> int:
     os.setsid()  # with its loader's workers and its compilers, it is then one process group
     store = dist.FileStore(os.path.join(folder, "store"))
-    return run_rank(job, placement, store, RankPlace(rank, placement.ranks, rank, StoreAddress()))[
-        0
-    ]
+    code, _ = run_rank(
+        job, placement, store, RankPlace(rank, placement.ranks, rank, StoreAddress())
+    )
+    return code
 
 
 def _report_failure(main: Callable[..., None], channel: Channel, args: tuple[Any, ...]) -> None:

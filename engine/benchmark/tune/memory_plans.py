@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from engine.benchmark.memory.dry_run import with_overrides
-from engine.benchmark.memory.predict import batch_unit
+from engine.benchmark.memory.predict import batch_unit, count_stages
 from engine.config import CfgNode, flatten
 from engine.solver import auto_scale_workers
 
@@ -114,11 +114,13 @@ class MemoryPlans:
         size, parallel = self.world_size, self.cfg.PARALLEL
         if size == 1 or parallel.DEVICES_PER_RANK > 1 or parallel.STRATEGY == "dp":
             return [{}]
-        layouts = [{}, _layout("ddp"), _layout("zero")]
         group = math.gcd(size, _RANKS_PER_MACHINE)
         group = group if group < size else group // 2
-        layouts += [_layout("fsdp", shard_size=group)] * (group > 1) + [_layout("fsdp")]
-        return list({str(self.trimmed(layout)): layout for layout in layouts}.values())
+        hybrid = [_layout("fsdp", shard_size=group)] if group > 1 else []
+        return [
+            {},
+            *filter(self.trimmed, [_layout("ddp"), _layout("zero"), *hybrid, _layout("fsdp")]),
+        ]
 
     def _model_parallel_layouts(self) -> list[Changes]:
         if len(self._data_parallel_layouts()) == 1:
@@ -126,9 +128,21 @@ class MemoryPlans:
         size, traits, layouts = self.world_size, self.peaks.traits, []
         for group in (2, 4, _RANKS_PER_MACHINE) if traits.has_tensor_plan else ():
             if size % group == 0:
-                layouts += [_layout(name, group) for name in ("ddp", "fsdp")[: 1 + (group < size)]]
-        layouts += [_layout("pipeline")] * traits.has_pipeline_layers
-        return [layout for layout in layouts if self.trimmed(layout)]
+                names = ("ddp", "fsdp") if group < size else ("ddp",)
+                layouts += [_layout(name, group) for name in names]
+        if traits.has_pipeline_layers and self._values[STRATEGY] != "pipeline":
+            layouts.append(self._pipeline())
+        return [*filter(self.trimmed, layouts)]
+
+    def _pipeline(self) -> Changes:
+        layout, pipeline = _layout("pipeline"), self.cfg.PARALLEL.PIPELINE
+        is_large = (
+            self.world_size > _RANKS_PER_MACHINE and self.world_size % _RANKS_PER_MACHINE == 0
+        )
+        if is_large and not (pipeline.STAGES or pipeline.BALANCE):
+            layout["PARALLEL.PIPELINE.STAGES"] = _RANKS_PER_MACHINE
+        stages = count_stages(with_overrides(self.cfg, layout), self.world_size)
+        return layout | {"PARALLEL.PIPELINE.CHUNKS": max(pipeline.CHUNKS, stages)}
 
 
 def _layout(strategy: str, tensor_size: int = 1, shard_size: int = 0) -> Changes:

@@ -1,14 +1,15 @@
 """Writes the tuned config, which names the user's config as its base and runs from any folder."""
 
-import importlib.util
 import os
+import re
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from operator import getitem
 from typing import Any
 
 from engine.config import CfgNode, flatten
+from engine.config.differences import same_value
 from engine.config.files import BASE_KEY, config_paths
 from engine.config.overrides import parse_overrides
 from engine.config.values import to_plain
@@ -20,7 +21,9 @@ from engine.utils.file_io import is_remote, write_text
 
 from .peaks import Changes
 
-_PATH_KEYS = ("MODEL.WEIGHTS", "DATASETS.TRAIN", "DATASETS.TEST")
+_DATASET_KEYS = ("DATASETS.TRAIN", "DATASETS.TEST")
+# Under other keys, a word such as `mlp` may be a name, even if a folder has it too.
+_PATH_KEY = re.compile("data|root|dir|folder|path|file|weights|pretrained|checkpoint", re.I)
 
 
 class TunedConfig:
@@ -39,7 +42,9 @@ class TunedConfig:
             for key in flatten(layer):
                 self._settings.pop(key, None)  # of MAX_ITER and MAX_EPOCHS, the last one wins
                 self._settings[key] = reduce(getitem, key.split("."), cfg)
-        self._settings |= _absolute_paths(cfg)
+        locator = _Locator()
+        self._settings |= locator.changes(cfg)
+        self.notes = locator.doubts
 
     def write(self, changes: Changes, comments: Iterable[str]) -> None:
         nested: dict[str, Any] = {}
@@ -70,35 +75,50 @@ def _require_writable(path: str, bases: list[str]) -> None:
         raise InputError(f"--output is {path}, but {folder} is no folder that can be written to.")
 
 
-def _absolute_paths(cfg: CfgNode) -> Iterator[tuple[str, Any]]:
-    """Yield the settings that name inputs relative to the working directory, made absolute."""
-    for key, value in flatten(cfg).items():
-        if key != "OUTPUT_DIR" and (located := _located(value, key)) != value:
-            yield key, located
+class _Locator:
+    """Makes absolute the settings that name inputs relative to the working directory.
 
+    Attributes:
+        doubts: for each word that may be a name or a path, a sentence that says so.
+    """
 
-def _located(value: Any, key: str) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(_located(each, key) for each in value)
-    if isinstance(value, Mapping):
-        return {name: _located(each, key) for name, each in value.items()}
-    if not isinstance(value, str) or os.path.isabs(value):
+    def __init__(self) -> None:
+        self.doubts: list[str] = []
+
+    def changes(self, cfg: CfgNode) -> Changes:
+        values = flatten(cfg)
+        located = {key: self._locate(value, key) for key, value in values.items()}
+        located |= {"IMPORTS": _located_imports(cfg.IMPORTS), "OUTPUT_DIR": cfg.OUTPUT_DIR}
+        return {key: value for key, value in located.items() if not same_value(value, values[key])}
+
+    def _locate(self, value: Any, key: str) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._locate(each, key) for each in value]
+        if isinstance(value, Mapping):
+            return {name: self._locate(each, f"{key}.{name}") for name, each in value.items()}
+        if not isinstance(value, str) or os.path.isabs(value) or not os.path.exists(value):
+            return value
+        if key in ("IMPORTS", "OUTPUT_DIR") or (key in _DATASET_KEYS and value in DatasetCatalog):
+            return value
+        if _PATH_KEY.search(key) or "/" in value or os.path.splitext(value)[1]:
+            return os.path.abspath(value)
+        self.doubts.append(f"If {key} {value} is a path, make it absolute to run from elsewhere.")
         return value
-    if key == "IMPORTS":
-        return _located_module(value)
-    if key.startswith("DATASETS.") and value in DatasetCatalog:
-        return value
-    # Elsewhere a word such as `mlp` is a name, even if a folder has it too.
-    is_path = key in _PATH_KEYS or "/" in value or os.path.splitext(value)[1]
-    return os.path.abspath(value) if is_path and os.path.exists(value) else value
 
 
-def _located_module(name: str) -> str:
-    if name.endswith(".py") or "/" in name:
-        return os.path.abspath(name) if os.path.exists(name) else name
-    stem = os.path.abspath(name.replace(".", os.sep))
-    own = [
-        path for path in (os.path.join(stem, "__init__.py"), f"{stem}.py") if os.path.isfile(path)
-    ]
-    spec = importlib.util.find_spec(name) if own else None
-    return own[0] if spec and spec.origin == own[0] else name
+def _located_imports(names: Sequence[str]) -> list[str]:
+    """A module keeps its name, by which it may import its siblings, and gets its folder first."""
+    tops = [name.partition(".")[0] for name in names if not _is_path(name)]
+    is_needed = any(os.path.isdir(top) or os.path.isfile(f"{top}.py") for top in tops)
+    folder = [f"{os.getcwd()}/"] if is_needed else []
+    return folder + [_absolute_import(name) for name in names]
+
+
+def _absolute_import(name: str) -> str:
+    if not (_is_path(name) and os.path.exists(name)):
+        return name
+    return os.path.abspath(name) + ("/" if name.endswith("/") else "")
+
+
+def _is_path(name: str) -> bool:
+    return name.endswith(".py") or "/" in name

@@ -1,7 +1,10 @@
 """Each candidate's peak memory, predicted or measured in processes of their own."""
 
+import functools
 import math
 import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +19,11 @@ from engine.benchmark.memory.predict import Predictor
 from engine.benchmark.trainer import temporary_run
 from engine.config import CfgNode
 from engine.launcher.placement import Placement
+from engine.memory.torch_internals import without_dispatch_modes
 from engine.parallel import unwrap_model
+from engine.parallel.splitting import count_samples
 from engine.protocols import HasPipelineLayers, HasTensorPlan, implements
+from engine.utils import InputError
 
 from .isolation import Channel, Failure, IsolatedJob
 from .time_limit import TimeLimit
@@ -28,6 +34,9 @@ Changes = dict[str, Any]  # values by dotted key
 _WITHOUT_EFFECT = (
     *("MODEL.COMPILE.", "DATALOADER.", "NUM_THREADS", "KEEP_FREED_MEMORY"),
     *("CUDNN_BENCHMARK", "FLOAT32_PRECISION"),
+)
+OTHER_BATCH = (
+    "The loader's batch size does not follow these settings, so the global batch would change."
 )
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -59,6 +68,33 @@ class ModelTraits:
             not trainer.batches.scan.sizes_vary,
             sum(p.numel() * p.element_size() for p in parameters if p.requires_grad),
         )
+
+
+def batch_size_of(loader: Any, batch: Any) -> int | None:
+    """Return the number of samples in a `batch` of `loader`, if it can be told."""
+    with suppress(InputError):
+        return getattr(loader, "batch_size", None) or count_samples(batch)
+    return None
+
+
+class _CheckedBatches(CachedBatches):
+    """Refuses micro-batches of another size than the first, if the loader would not follow."""
+
+    def __init__(self, scan: DataScan) -> None:
+        super().__init__(1, scan)
+        self._ratios: dict[int, float | None] = {}  # of the loader's size to the one asked for
+
+    def fetch(self, build_loader: Callable[[], Iterable[Any]], size: int, per_step: int) -> None:
+        build_loader = functools.cache(build_loader)
+        super().fetch(build_loader, size, per_step)
+        if size not in self._ratios:
+            with without_dispatch_modes():
+                loader = build_loader()
+                batch = next(iter(loader)) if self._ratios else self._fetched[0]
+                found = batch_size_of(loader, batch)
+            self._ratios[size] = found and found / size
+        if self._ratios[size] != next(iter(self._ratios.values())):
+            raise InputError(OTHER_BATCH)
 
 
 class Peaks:
@@ -95,12 +131,16 @@ class Peaks:
         if not (self._predictor and self._predictor.is_running):
             arguments = self._cfg, self._world_size, self._scan_seconds
             self._predictor = IsolatedJob(Placement(1, "cpu"), self._limit, _predict, *arguments)
+            if isinstance(self._predicted.get(()), int):  # the later ones are compared with it
+                self._predictor.ask({})
         # Sharding for many ranks takes longer to simulate than the starting config may.
         timeout = self._limit.timeout(2 * self._usual_seconds)
-        peak, traits, self.notes = self._predictor.ask(changes, timeout)
+        reply = self._predictor.ask(changes, timeout)
         if self._usual_seconds == math.inf:
             self._usual_seconds = time.monotonic() - began
-        self.traits = traits or self.traits
+        peak, *findings = reply
+        if findings:
+            self.traits, self.notes = findings
         return peak
 
     def measure(self, changes: Changes, placement: Placement, timeout: float) -> int:
@@ -127,19 +167,20 @@ def _predict(channel: Channel, cfg: CfgNode, world_size: int, scan_seconds: floa
     cfg = with_overrides(cfg, {"OUTPUT_DIR": channel.folder, "MODEL.COMPILE.ENABLED": False})
     predictor, traits = Predictor(cfg, world_size, None, scan_seconds), []
     predictor.after_dry_run = lambda trainer: traits.append(ModelTraits.of(trainer))
-    peak: int | Failure
+    predictor.batches = _CheckedBatches(predictor.batches.scan)
     while True:
         changed = with_overrides(predictor.cfg, channel.receive())
         try:
             peak = max(rank.needed_bytes for rank in predictor.predict(changed)[1])
+            reply: Any = peak, traits[0], [*predictor.notes, str(predictor.batches.scan)]
         except Exception as error:  # a new process would have to look through the data again
-            peak = Failure.of(error)
+            reply = [Failure.of(error)]
         torch.cuda.empty_cache()
-        notes = predictor.notes + [str(scan := predictor.batches.scan)] * bool(scan.batches)
-        channel.reply((peak, traits[0] if traits else None, notes))
+        channel.reply(reply)
 
 
 def _measure(channel: Channel, cfg: CfgNode, scan_seconds: float) -> None:
+    batches = CachedBatches(1, DataScan(cfg, scan_seconds))
     with temporary_run(cfg, channel.folder) as cfg:
-        memory, _ = dry_run(cfg, CachedBatches(1, DataScan(cfg, scan_seconds)), save=False)
+        memory, _ = dry_run(cfg, batches, save=False)
         channel.reply(max(comm.all_gather(memory.needed_bytes)))

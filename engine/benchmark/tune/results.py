@@ -25,6 +25,7 @@ class Row:
 
     Attributes:
         changes: to the starting config.
+        measured_bytes: on the largest batch; `cuda_bytes` is the allocator's, on the first ones.
         speed: over the whole run, relative to the reference.
         difference: the relative difference of its first gradients from the reference's.
         tolerance: how large that may be.
@@ -35,6 +36,7 @@ class Row:
     cause: str = ""
     predicted_bytes: int | None = None
     measured_bytes: int | None = None
+    cuda_bytes: int | None = None
     speed: Speedup | None = None
     compile_seconds: float = 0.0
     difference: float | None = None
@@ -42,7 +44,7 @@ class Row:
 
     @property
     def peak_bytes(self) -> int:
-        return self.measured_bytes or self.predicted_bytes or 0
+        return max(self.measured_bytes or self.predicted_bytes or 0, self.cuda_bytes or 0)
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Tuning:
     rows: list[Row] = field(default_factory=list)
     reference: Row | None = None
     chosen: Row | None = None
+    is_confirmed: bool = False
     is_cut_short: bool = False
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -84,12 +87,14 @@ class Tuning:
             )
         text = f"Tuned for {job}, on {self.hardware}."
         if chosen and reference and chosen is not reference:
-            text += f" It is {chosen.speed} times as fast as {describe(reference.changes)}."
+            text += f" Relative to {describe(reference.changes)}, its speed is {chosen.speed}."
         elif reference:
             text += f" Nothing was measurably faster than {describe(reference.changes)}."
         if reference and reference.changes:
             text += " Updates were compared with that of those settings, not the starting config's."
-        return text + " The search ended at --time-limit, with more to try." * self.is_cut_short
+        if self.is_cut_short:
+            text += " The search ended at --time-limit, with more to try."
+        return text
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -128,6 +133,7 @@ def _cells(number: int, row: Row, is_chosen: bool) -> dict[str, str]:
         "settings": "\n".join(describe({k: v}) for k, v in row.changes.items()) or describe({}),
         "predicted": format_bytes(row.predicted_bytes) if row.predicted_bytes else "",
         "measured": format_bytes(row.measured_bytes) if row.measured_bytes else "",
+        "CUDA": format_bytes(row.cuda_bytes) if row.cuda_bytes else "",
         "compile": f"{row.compile_seconds:.0f} s" if row.compile_seconds else "",
         "difference": ""
         if row.difference is None

@@ -15,7 +15,7 @@ _MOST_ROUNDS = 3  # times the fewest
 
 
 class Speedup(NamedTuple):
-    """A ratio of speeds, and the relative half-width of its 95% interval."""
+    """A ratio of speeds, and half the width of the 95% interval of its logarithm."""
 
     ratio: float = 1.0
     noise: float = 0.0
@@ -40,7 +40,8 @@ class Speedup(NamedTuple):
         return Speedup(self.ratio * other.ratio, math.hypot(self.noise, other.noise))
 
     def __str__(self) -> str:
-        return f"{self.ratio:.2f}" + (f" ± {self.ratio * self.noise:.2f}" if self.noise else "")
+        low, high = (self.ratio * math.exp(sign * self.noise) for sign in (-1, 1))
+        return f"{self.ratio:.2f}" + (f" ({low:.2f} to {high:.2f})" if self.noise else "")
 
 
 def is_decided(ratios: Sequence[float], fewest: int) -> bool:
@@ -82,6 +83,6 @@ def run_seconds(trial: Trial, step_seconds: float) -> float:
 
 def _turn_or_earlier_one(trial: Trial, index: int) -> float:
     if trial.is_running:
-        with suppress(Failure):  # such as a loss that diverges, after more steps than the run has
+        with suppress(Failure):  # the search finds it in the trial
             return trial.take_turn()
     return trial.turns[-1 - index % len(trial.turns)].seconds

@@ -26,7 +26,11 @@ class Search:
         self._runner, self._result, self._allow_precision = runner, result, allow_precision
         self._plans, self._limit, self._rounds = runner.plans, runner.limit, runner.options.rounds
         self._reference: Candidate | None = None
-        self._best: Candidate | None = None  # the fastest that fits
+        self._kept: list[Candidate] = []  # the first that fits, and then each faster one
+
+    @property
+    def _best(self) -> Candidate | None:
+        return self._kept[-1] if self._kept else None
 
     def run(self) -> None:
         """Search until nothing is left to try. At the time limit, keep what is known."""
@@ -39,7 +43,9 @@ class Search:
             result.is_cut_short = True
         self._limit.reserved = 0
         with suppress(OutOfTime):
+            self._drop_failed()
             self._confirm()
+            self._drop_failed()
         if self._best:
             result.chosen = self._best.row
         elif (start := result.rows[0]).outcome == UNFINISHED:
@@ -61,7 +67,7 @@ class Search:
             self._reference = self._runner.start_reference(row)
             self._result.set_reference(row)
             row.outcome = FITS if self._runner.fits(row) else TOO_LARGE
-            self._best = self._reference if row.outcome == FITS else None
+            self._kept = [self._reference] if row.outcome == FITS else []
 
     def _find_settings_that_fit(self) -> None:
         for group in () if self._best else self._plans.ways_to_fit(self._allow_precision):
@@ -86,10 +92,11 @@ class Search:
         for switch in switches(self._allow_precision):
             if not self._best:
                 return
-            base = self._best.row.changes
+            base = (source := self._best.row).changes
             best = Best(base, with_overrides(self._plans.cfg, base), self._best.trial, self._plans)
             for changes in switch(best):
-                self._try(self._plans.trimmed(base | changes))
+                if source.outcome in (FITS, FASTER):
+                    self._try(self._plans.trimmed(base | changes))
 
     def _try(self, changes: Changes) -> None:
         if self._result.has_tried(changes):
@@ -106,6 +113,19 @@ class Search:
             finally:
                 if candidate is not self._best:
                     candidate.trial.stop()
+        self._drop_failed()
+
+    def _drop_failed(self) -> None:
+        """Go back to earlier settings if the best have failed in a later turn."""
+        while (best := self._best) and best is not self._reference and best.trial.failure:
+            failure = best.trial.failure
+            self._kept.pop()
+            best.row.outcome, best.row.cause = failure.outcome, failure.cause
+            if len(self._kept) > 1:  # its job was stopped when it was overtaken
+                try:
+                    self._kept[-1] = self._runner.start(self._kept[-1].row, None)
+                except Failure as again:
+                    self._kept[-1].trial.failure = again
 
     def _time(self, candidate: Candidate) -> None:
         row, best, reference = candidate.row, self._best, self._reference
@@ -117,27 +137,30 @@ class Search:
         else:
             row.speed = time_rounds(reference.trial, candidate.trial, self._rounds)
             row.outcome = FITS
+            reference.trial.stop()  # it does not fit, so only its update is of further use
         if row.outcome in (FASTER, FITS):
-            if best and best is not reference:
-                best.trial.stop()
-            self._best = candidate
-            turns = candidate.trial.turn_seconds + reference.trial.turn_seconds
+            for overtaken in self._kept[1:]:
+                overtaken.trial.stop()
+            self._kept.append(candidate)
+        if row.outcome == FASTER:
+            turns = candidate.trial.turn_seconds + self._kept[0].trial.turn_seconds
             self._limit.reserved = min(2 * self._rounds * turns, self._limit.remaining / 2)
 
     def _confirm(self) -> None:
         """Time the choice in new rounds, since the best of many noisy timings is too good."""
-        best, reference = self._best, self._reference
-        if not (best and reference and best.row.outcome == FASTER):
+        while len(self._kept) > 1:
+            first, best = self._kept[0], self._kept[-1]
+            if not (first.trial.is_running and best.trial.is_running):
+                return
+            self._limit.show("confirming the result")
+            try:
+                speedup = time_in_turns(first.trial, best.trial, self._rounds)
+            except Failure:
+                self._drop_failed()
+                continue
+            best.row.speed = speedup.times(first.row.speed or Speedup())
+            if not speedup.is_gain:
+                best.row.outcome, best.row.cause = NO_GAIN, "Its gain did not hold in new rounds."
+                del self._kept[1:]
+            self._result.is_confirmed = True
             return
-        if not (best.trial.is_running and reference.trial.is_running):
-            return
-        self._limit.show("confirming the result")
-        can_go_back = reference.row.outcome == FITS
-        try:
-            timing = time_in_turns if can_go_back else time_rounds
-            best.row.speed = timing(reference.trial, best.trial, self._rounds)
-            if can_go_back and not best.row.speed.is_gain:
-                raise Failure(NO_GAIN, "Its gain did not hold in new rounds.")
-        except Failure as failure:
-            best.row.outcome, best.row.cause = failure.outcome, failure.cause
-            self._best = reference if can_go_back else None

@@ -5,8 +5,7 @@ import time
 
 from tqdm import tqdm
 
-_HANG_FACTOR, _HANG_SECONDS = 5, 15.0
-_SHARE_FOR_A_HANG = 1 / 3  # of the remaining time, so that the search can go on afterwards
+_HANG_FACTOR, _HANG_SECONDS = 4, 15.0
 
 
 class OutOfTime(Exception):
@@ -39,19 +38,24 @@ class TimeLimit:
     def remaining(self) -> float:
         return self.seconds - self.reserved - self.elapsed
 
+    @property
+    def affordable(self) -> float:
+        """The time that a hang may take, if the search is to go on afterwards."""
+        return self.remaining / 3
+
     def show(self, activity: str) -> None:
         self._bar.set_description_str(activity)
 
-    def check(self) -> None:
+    def check(self, with_reserve: bool = False) -> None:
         """Advance the bar, and raise `OutOfTime` at the limit."""
-        if self.remaining <= 0:
+        if self.remaining + (self.reserved if with_reserve else 0) <= 0:
             raise OutOfTime
         self._bar.update(self.elapsed - self._bar.n)
 
     def timeout(self, usual_seconds: float) -> float:
         """Return after how long to give up on work that took the starting config so long."""
-        affordable = max(self.remaining * _SHARE_FOR_A_HANG, 2 * usual_seconds)
-        return min(_HANG_FACTOR * usual_seconds + _HANG_SECONDS, affordable)
+        usual = _HANG_FACTOR * usual_seconds
+        return max(min(usual + _HANG_SECONDS, self.affordable), usual)
 
     def close(self) -> None:
         self._bar.close()

@@ -17,7 +17,8 @@ from engine.launcher.placement import Placement
 from engine.utils import seed_all_rng
 from engine.utils.devices import device_of
 
-from .isolation import Channel, IsolatedJob
+from .isolation import Channel, Failure, IsolatedJob
+from .peaks import batch_size_of
 from .time_limit import TimeLimit
 from .updates import CHECKED_STEPS, Update, UpdateRecorder
 
@@ -29,12 +30,14 @@ class FirstSteps(NamedTuple):
 
     Attributes:
         seconds: their time, with any compilation.
+        samples: those of the first step, on all ranks together, if they can be counted.
         iterations: the length of the config's run.
         workers, threads: those of each rank, even if the config leaves them to be chosen.
     """
 
     update: Update
     seconds: float
+    samples: int | None
     iterations: int
     workers: int
     threads: int
@@ -57,7 +60,8 @@ class Trial:
     Attributes:
         launch_seconds: how long that took.
         compile_seconds: what compilation adds to the run.
-        turns: the timed ones so far.
+        turns: the timed ones so far, of which each takes about `turn_seconds`.
+        failure: what has ended a turn.
     """
 
     def __init__(
@@ -73,8 +77,10 @@ class Trial:
         self._limit, self._timeout, self._compiles = limit, timeout, cfg.MODEL.COMPILE.ENABLED
         self.first: FirstSteps = self._job.receive(timeout)
         self.launch_seconds = time.monotonic() - began
-        self.compile_seconds = 0.0
+        self.compile_seconds = self.turn_seconds = 0.0
         self.turns: list[Turn] = []
+        self.failure: Failure | None = None
+        self._steps = 1
 
     @property
     def is_running(self) -> bool:
@@ -83,11 +89,11 @@ class Trial:
     def warm_up(self, steps: int | None = None) -> None:
         """Choose the `steps` of a turn, unless they are given, and take the first turn."""
         # With dropout back, a compiled model is compiled again.
-        first = turn = self._take(1, self._timeout)
+        first = turn = self._job.ask(1, self._timeout)
         for _ in range(2):
             self._steps = steps or max(round(_TURN_SECONDS / turn.seconds), 1)
             began = time.monotonic()
-            turn = self._take(self._steps, self._timeout)
+            turn = self._job.ask(self._steps, self._timeout)
             if self._steps == 1:
                 break
         self.turn_seconds = time.monotonic() - began
@@ -101,11 +107,12 @@ class Trial:
         self._limit.check()
         # New shapes may be compiled at any time.
         timeout = self._timeout if self._compiles else self._limit.timeout(self.turn_seconds + 1)
-        self.turns.append(self._take(self._steps, timeout))
+        try:
+            self.turns.append(self._job.ask(self._steps, timeout, is_short=True))
+        except Failure as failure:
+            self.failure = failure
+            raise
         return self.turns[-1].seconds
-
-    def _take(self, steps: int, timeout: float) -> Turn:
-        return self._job.ask(steps, timeout)
 
     def stop(self) -> None:
         self._job.stop()
@@ -123,12 +130,17 @@ class _TrialTrainer(BenchmarkTrainer):
         self._recorder = UpdateRecorder(perturbation)
         self._needs_new_seed = bool(perturbation)
         self._began: float | None = None
+        self._samples: int | None = None
         self.register_hooks([self._recorder])
+
+    def request_stop(self, reason: str = "") -> None:
+        """A trial goes on until it is killed, whatever a hook such as early stopping says."""
 
     def next_batches(self, count: int = 1) -> list[Any]:
         batches = super().next_batches(count)
         if self._began is None:
-            self._began = clock()
+            self._began, size = clock(), batch_size_of(self.data_loader, batches[0])
+            self._samples = size and size * count * self.strategy.mesh.data_size
             if self._needs_new_seed:  # only now, since a user's loader may draw its order
                 seed_all_rng((self.cfg.SEED + 2**31 + self.strategy.mesh.data_rank) % 2**63)
         return batches
@@ -138,12 +150,16 @@ class _TrialTrainer(BenchmarkTrainer):
         yield CHECKED_STEPS - 1  # a measurement starts after the first step
         seconds = clock() - (self._began or 0) - self._recorder.seconds
         self._evaluate_a_batch()
-        workers, on_cuda = (
-            getattr(self.data_loader, "num_workers", 0),
-            device_of(self.model).type == "cuda",
+        on_cuda = device_of(self.model).type == "cuda"
+        workers = getattr(self.data_loader, "num_workers", 0)
+        reply: Any = FirstSteps(
+            update=self._recorder.update,
+            seconds=seconds,
+            samples=self._samples,
+            iterations=self.cfg.SOLVER.MAX_ITER,
+            workers=workers,
+            threads=torch.get_num_threads(),
         )
-        update, iterations = self._recorder.update, self.cfg.SOLVER.MAX_ITER
-        reply: Any = FirstSteps(update, seconds, iterations, workers, torch.get_num_threads())
         # Workers load ahead between turns, and a GPU's memory has to be allocated again.
         ahead = workers * self.cfg.DATALOADER.PREFETCH_FACTOR
         untimed = max(*comm.all_gather(math.ceil(ahead / self.accumulate_steps)), on_cuda)

@@ -39,10 +39,11 @@ def rounding_of(cfg: CfgNode) -> float:
     """Return the relative rounding error of the coarsest type that `cfg` computes or sends in."""
     cuda, amp = cfg.MODEL.DEVICE.startswith("cuda"), cfg.SOLVER.AMP
     types = [cfg.MODEL.DTYPE, cfg.PARALLEL.DDP.COMPRESSION or "float32"]
-    types += [amp.DTYPE or ("float16" if cuda else "bfloat16")] * amp.ENABLED
-    types += ["bfloat16"] * (cfg.FLOAT32_PRECISION == "medium")
+    if amp.ENABLED:
+        types.append(amp.DTYPE or ("float16" if cuda else "bfloat16"))
     # TF32 has the digits of float16, and cuDNN uses it by default.
-    types += ["float16"] * ((cfg.FLOAT32_PRECISION or ("high" if cuda else "")) == "high")
+    products = cfg.FLOAT32_PRECISION or ("high" if cuda else "highest")
+    types.append({"highest": "float32", "high": "float16", "medium": "bfloat16"}[products])
     return max(_ROUNDING[name] for name in types)
 
 
@@ -98,6 +99,7 @@ class UpdateRecorder(HookBase):
         self.seconds = 0.0
         self._perturbation = perturbation
         self._patches = ExitStack()
+        self._initial: Sketches = {}
 
     def before_train(self) -> None:
         if self._perturbation:
@@ -195,13 +197,14 @@ def compare(
     if len(update.gradients) != len(reference.gradients):
         return [Difference("The number of backward passes", 1.0, 0.0)]
     differences = []
-    steps = zip(update.gradients, reference.gradients, perturbed.gradients, strict=True)
-    for step, sketches in enumerate(steps, 1):
+    passes = zip(update.gradients, reference.gradients, perturbed.gradients, strict=True)
+    for number, sketches in enumerate(passes, 1):
         whole, *tensors = _compare_tensors(*sketches, rounding)
         tensors.sort(key=lambda each: each.found / each.allowed, reverse=True)
-        differences.append(whole._replace(part=f"The gradient of step {step}"))
+        differences.append(whole._replace(part=f"The gradient of backward pass {number}"))
         differences += [
-            each._replace(part=f"The gradient of {each.part} in step {step}") for each in tensors
+            each._replace(part=f"The gradient of {each.part} in backward pass {number}")
+            for each in tensors
         ]
     # Adam turns rounding errors into whole steps where a gradient is zero, so single tensors vary.
     for part, expected in reference.results.items():

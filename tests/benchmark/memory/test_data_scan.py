@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from engine import DefaultTrainer
+from engine.benchmark.memory.batches import resized
 from engine.benchmark.memory.data_scan import DataScan
 from engine.benchmark.memory.measure import measure
 from engine.benchmark.memory.predict import Predictor
@@ -92,3 +93,14 @@ def test_a_scan_that_ends_early_says_so():
     for scan in (scanned(failing()), scanned([torch.ones(2)] * 9, seconds=1e-9)):
         assert not scan.is_complete and "A later one may be larger." in str(scan)
     assert "may be larger" not in str(scanned([torch.ones(2)] * 9))
+
+
+def test_a_smaller_batch_keeps_the_largest_samples_with_their_targets():
+    images = [torch.ones(side, side) for side in (2, 3, 9, 1, 5)]
+    cut = resized({"images": images, "sides": torch.tensor([2, 3, 9, 1, 5])}, 5, 2)
+    assert [len(image) for image in cut["images"]] == cut["sides"].tolist() == [9, 5]
+
+
+def test_batches_without_tensors_are_not_said_to_be_alike():
+    scan = scanned([["short"], ["much longer"]])
+    assert "their sizes are unknown" in str(scan) and not scan.is_conclusive

@@ -11,10 +11,13 @@ from functools import reduce
 
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
+from engine import HookBase
 from engine.config import get_cfg
-from engine.data import DatasetCatalog
+from engine.data import DatasetCatalog, build_train_loader
+from engine.evaluation import DatasetEvaluator
+from engine.hooks import HOOK_REGISTRY
 from engine.modeling import META_ARCH_REGISTRY
 
 
@@ -53,10 +56,13 @@ class PlantedNet(nn.Module):
                 for inputs in (3, 8, 8)
             )
         )
-        self.head = nn.Linear(8, 4)
+        self.head, self.calls = nn.Linear(8, 4), 0
 
     def forward(self, batch):
         time.sleep(self.delay)
+        self.calls += 1
+        if "late exit" in self.effects and self.calls > 22:  # after its own rounds
+            os._exit(7)
         if "segfault" in self.effects:
             ctypes.string_at(0)
         if "killed" in self.effects:
@@ -74,7 +80,16 @@ class PlantedNet(nn.Module):
         return nn.functional.cross_entropy(scores, batch[1]) if self.training else scores
 
     @classmethod
-    def build_evaluator(cls, cfg, name, output_dir):
-        from engine.evaluation import DatasetEvaluator
+    def build_train_loader(cls, cfg):
+        size = cfg.MODEL.ARGS.get("FIXED_BATCH")
+        return DataLoader(pictures(), size, shuffle=True) if size else build_train_loader(cfg)
 
+    @classmethod
+    def build_evaluator(cls, cfg, name, output_dir):
         return DatasetEvaluator()
+
+
+@HOOK_REGISTRY.register()
+class StopsAtOnce(HookBase):
+    def after_step(self):
+        self.trainer.request_stop()

@@ -1,10 +1,12 @@
 """The tuned config, which must give the same job from any folder."""
 
+import sys
+
 import pytest
 
 from engine import default_argument_parser, load_config
 from engine.benchmark.tune.output import TunedConfig
-from engine.config import differences
+from engine.config import differences, import_user_modules
 from engine.utils import InputError
 
 
@@ -53,9 +55,15 @@ def test_it_is_the_starting_config_with_the_changes(project, tmp_path, monkeypat
 def test_inputs_in_the_working_directory_are_named_by_their_whole_paths(project):
     words = ["IMPORTS", "[tuned_output_module, json]", "MODEL.WEIGHTS", "weights.pth"]
     words += ["MODEL.ARGS.WORDS", "mlp/vocabulary.json", "MODEL.ARGS.KIND", "mlp"]
-    TunedConfig("fast.yaml", *loaded(*words, "MODEL.DEVICE", "cpu")).write({}, [])
+    words += ["HOOKS", "[{NAME: Mine, root: mlp}]"]
+    output = TunedConfig("fast.yaml", *loaded(*words, "MODEL.DEVICE", "cpu"))
+    output.write({}, [])
+    assert output.notes == [
+        "If MODEL.ARGS.KIND mlp is a path, make it absolute to run from elsewhere."
+    ]
     tuned = loaded("--config-file", "fast.yaml")[0]
-    assert list(tuned.IMPORTS) == [str(project / "tuned_output_module.py"), "json"]
+    assert list(tuned.IMPORTS) == [f"{project}/", "tuned_output_module", "json"]
+    assert tuned.HOOKS[0]["root"] == str(project / "mlp")
     assert str(project / "weights.pth") == tuned.MODEL.WEIGHTS
     assert dict(tuned.MODEL.ARGS) == {"WORDS": str(project / "mlp/vocabulary.json"), "KIND": "mlp"}
     assert "DEVICE: cpu" in (project / "fast.yaml").read_text(), (
@@ -67,3 +75,16 @@ def test_inputs_in_the_working_directory_are_named_by_their_whole_paths(project)
 def test_it_never_replaces_a_file_that_it_builds_on(project, output):
     with pytest.raises(InputError, match="which the tuned config builds on"):
         TunedConfig(output, *loaded("--config-file", "mine.yaml"))
+
+
+def test_a_package_without_an_init_file_is_found_from_another_folder(
+    project, tmp_path, monkeypatch
+):
+    (project / "mlp" / "sizes.py").write_text("WIDTH = 7")
+    (project / "mlp" / "nets.py").write_text("from mlp.sizes import WIDTH")
+    TunedConfig("fast.yaml", *loaded("IMPORTS", "mlp.nets")).write({}, [])
+    monkeypatch.chdir(tmp_path)
+    sys.path.remove(str(project))
+    import_user_modules(loaded("--config-file", project / "fast.yaml")[0].IMPORTS)
+    assert sys.modules.pop("mlp.nets").WIDTH == 7
+    del sys.modules["mlp.sizes"], sys.modules["mlp"]

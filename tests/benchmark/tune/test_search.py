@@ -12,6 +12,7 @@ import pytest
 import torch
 import yaml
 
+from engine.benchmark.tune.results import Row
 from engine.config import flatten
 from tests.runs import ROOT
 
@@ -55,7 +56,10 @@ def test_faults_are_rows_and_the_sound_gain_is_chosen(tune, planted, tmp_path):
     result = tune(*planted, *QUICK, "MODEL.ARGS.DROPOUT", 0.2, "NUM_THREADS", 0, under=under)
     assert result["exit"] == 0 and result["chosen"]["changes"] == {"KEEP_FREED_MEMORY": True}
     expected = {
-        "MODEL.CHANNELS_LAST": ("another update", "The gradient of head.bias in step 1 differs"),
+        "MODEL.CHANNELS_LAST": (
+            "another update",
+            "The gradient of head.bias in backward pass 1 differs",
+        ),
         ACCUMULATION: ("crashed", "Rank 0 got SIGSEGV."),
         RECOMPUTATION: ("out of memory", "planted shortage"),
         "MODEL.COMPILE.ENABLED": ("crashed", "ValueError: planted refusal"),
@@ -74,6 +78,7 @@ def test_faults_are_rows_and_the_sound_gain_is_chosen(tune, planted, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_batch_norm_gets_smaller_micro_batches_only_if_nothing_else_fits(tune, planted):
     words = [*planted, "MODEL.ARGS.BATCH_NORM", True, "--predict-world-size", 1]
     start = tune(*words)
@@ -94,6 +99,41 @@ def test_batch_norm_gets_smaller_micro_batches_only_if_nothing_else_fits(tune, p
     none = tune(*words, "--memory-limit", "1KiB")
     assert "No settings were found that work within 1.0 KiB" in none["exit"]
     assert not none["output"].exists()
+
+
+def test_a_loader_with_a_fixed_batch_size_keeps_its_accumulation(tune, planted):
+    words = [*planted, "MODEL.ARGS.FIXED_BATCH", 16, "--predict-world-size", 1]
+    result = tune(*words, "--memory-limit", "100KiB")
+    assert "the global batch would change" in first_row_with(result, ACCUMULATION)["cause"]
+    assert result["exit"] and not result["output"].exists()
+
+
+@pytest.mark.slow
+def test_a_late_crash_undoes_only_its_own_change(tune, planted):
+    under = [["MODEL.CHANNELS_LAST", "faster"], NO_COMPILER]
+    under += [["KEEP_FREED_MEMORY", "faster"], ["KEEP_FREED_MEMORY", "late exit"]]
+    words = [*planted, *QUICK, "HOOKS", "[{NAME: StopsAtOnce}]", "NUM_THREADS", 1]
+    result = tune(*words, "MODEL.ARGS.FIXED_BATCH", 4, ACCUMULATION, 1, under=under)
+    late = first_row_with(result, "KEEP_FREED_MEMORY")
+    assert late["speed"] > 2 and (late["outcome"], late["cause"]) == (
+        "crashed",
+        "Rank 0 exited with 7.",
+    )
+    assert result["chosen"]["changes"] == {"MODEL.CHANNELS_LAST": True}
+    assert first_row_with(result, ACCUMULATION)["outcome"] == "refused"
+
+
+@pytest.mark.slow
+def test_many_ranks_are_offered_every_layout(tune):
+    words = [*GPT, "SOLVER.IMS_PER_BATCH", 16, "MODEL.ARGS.DEPTH", 8, "MODEL.ARGS.HEADS", 8]
+    result = tune(*words, "--predict-world-size", 16, "--memory-limit", "1KiB")
+    for key in ("FSDP.SHARD_SIZE", "TENSOR.SIZE", "PIPELINE.STAGES"):
+        assert first_row_with(result, f"PARALLEL.{key}")["predicted_bytes"], result["text"]
+
+
+def test_the_first_batches_on_a_gpu_do_not_make_a_job_fit():
+    assert Row({}, predicted_bytes=24, cuda_bytes=3).peak_bytes == 24
+    assert Row({}, predicted_bytes=24, measured_bytes=20, cuda_bytes=22).peak_bytes == 22
 
 
 def test_a_starting_config_that_fails_ends_the_search_with_its_error(tune, planted):

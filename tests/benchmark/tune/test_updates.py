@@ -88,8 +88,8 @@ def test_bfloat16_passes_only_at_its_own_rounding(beyond_rounding):
 @pytest.mark.parametrize(
     ("fault", "part"),
     [
-        ("scale", "The gradient of step 1"),  # Adam's step does not show it
-        ("extra gradient", "The gradient of spare in step 1"),
+        ("scale", "The gradient of backward pass 1"),  # Adam's step does not show it
+        ("extra gradient", "The gradient of spare in backward pass 1"),
         ("offset", "The loss"),
         ("rate", "The change of the parameters"),
         ("buffer", "The change of the buffers"),
