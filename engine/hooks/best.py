@@ -30,6 +30,7 @@ class BestCheckpointer(HookBase):
 
     priority = Priority.SELECTION
     same_on_all_ranks = True
+    _timed_as = "saves"
 
     def __init__(
         self,
@@ -60,6 +61,9 @@ class BestCheckpointer(HookBase):
     def after_train(self) -> None:
         if self.trainer.error is None:
             self._save_if_best()
+
+    def _speed_advice(self) -> str:
+        return ""  # it saves only after an evaluation, which has its own advice
 
     def _save_if_best(self) -> None:
         trainer = self.trainer

@@ -35,7 +35,9 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
 
     priority = Priority.CHECKPOINT
     same_on_all_ranks = True
+    _timed_as = "saves"
     _saved_at = -1
+    _periodic_saves = _saves_for_evaluation = 0
 
     def __init__(
         self,
@@ -74,6 +76,7 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
         later = self._later_hooks()
         with trainer._marking_unfinished() if later else nullcontext():
             if is_due:
+                self._periodic_saves += not trainer.is_last_step
                 self.save_numbered(trainer.iter, self._options(background=True))
             if trainer.is_last_step:
                 self.save_final(trainer.iter, self._options())
@@ -107,6 +110,7 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
         if self._saved_at == self.trainer.iter and self._saves_early():
             self._wait()  # this step's periodic checkpoint serves, and must be kept
         else:
+            self._saves_for_evaluation += 1
             self.save_numbered(self.trainer.iter, self._options(), keep=False)
 
     def on_exception(self, error: BaseException) -> None:
@@ -120,6 +124,15 @@ class PeriodicCheckpointer(checkpoint.PeriodicCheckpointer, HookBase):
         if trainer.error is None and self._final_is_outdated():
             self.save_final(trainer.finished_iter, self._options())
         self._wait()
+
+    def _speed_advice(self) -> str:
+        if self._saves_for_evaluation >= max(self._periodic_saves, 1):
+            return (
+                "Saves stand out, and each evaluation starts with one: evaluate less often "
+                "(TEST.EVAL_PERIOD or TEST.EVAL_EPOCHS)."
+            )
+        key = "SOLVER.CHECKPOINT_EPOCHS" if self._period.in_epochs else "SOLVER.CHECKPOINT_PERIOD"
+        return f"Saves stand out: save less often ({key})." if self._periodic_saves else ""
 
     # For recovery. All ranks must call these.
 

@@ -39,7 +39,9 @@ class EvalHook(HookBase):
 
     priority = Priority.EVALUATION
     preserves_random_state = preserves_modes = True
+    _timed_as = "evaluation"
     _eval_after_train = True
+    _has_interrupted_training = False
     _evaluated_at: int | None = None
 
     def __init__(
@@ -64,6 +66,7 @@ class EvalHook(HookBase):
         if trainer.on_all_ranks(self):
             trainer.storage.losses.share()
             trainer.secure_progress()
+        self._has_interrupted_training |= not trainer.is_last_step
         self._evaluate()
 
     def after_train(self) -> None:
@@ -73,6 +76,14 @@ class EvalHook(HookBase):
             if trainer.on_all_ranks(self):
                 comm.synchronize()  # rank 0 may still be writing the final checkpoint
             self._evaluate()
+
+    def _speed_advice(self) -> str:
+        if not self._has_interrupted_training:
+            return ""
+        return f"Evaluation stands out: evaluate less often ({self._period_setting()})."
+
+    def _period_setting(self) -> str:
+        return "TEST.EVAL_EPOCHS" if self.period.in_epochs else "TEST.EVAL_PERIOD"
 
     def _evaluate(self) -> None:
         self._do_eval()

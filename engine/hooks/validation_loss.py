@@ -96,6 +96,9 @@ class ValidationLoss(EvalHook):
         fetcher = Fetcher(dataset)
         return EvaluationLoader(fetcher, batch_size=self._batch_size or DEFAULT_BATCH_SIZE)
 
+    def _period_setting(self) -> str:
+        return "the period of ValidationLoss"
+
     def _evaluate(self) -> None:
         results = self.trainer.results  # keep the evaluators' results
         super()._evaluate()

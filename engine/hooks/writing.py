@@ -67,6 +67,11 @@ class PeriodicWriter(HookBase):
             if self._ready:  # a launch that failed before the rewind would repeat iterations
                 self._write()
 
+    def _speed_advice(self) -> str:
+        if self.trainer.finished_iter - self.trainer.start_iter < self._period:
+            return ""  # the write at the end may have been the only one
+        return "The hook PeriodicWriter stands out: write less often (LOG_PERIOD)."
+
     def _write(self) -> None:
         for writer in self._writers:
             _call(writer, "write")

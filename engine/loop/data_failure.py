@@ -6,6 +6,7 @@ start of the step, and raise an error that has `agreed` set.
 """
 
 from collections.abc import Callable, Iterator
+from time import perf_counter
 from typing import Any
 
 from engine import comm
@@ -24,11 +25,13 @@ class LoadGuard:
 
     Attributes:
         on_error: may add a note to an error that loading has raised.
+        seconds: the time spent loading.
     """
 
     def __init__(self, stopping: StopController, start: StepStart) -> None:
         self.dead_workers = DeadWorkers()
         self.on_error: Callable[[BaseException], None] = lambda _: None
+        self.seconds = self._entered_at = 0.0
         self._stopping, self._start = stopping, start
         self._depth = 0
         self._in_step = False
@@ -85,11 +88,15 @@ class LoadGuard:
 
     def __enter__(self) -> None:
         self.dead_workers.raise_if_any()
+        if not self._depth:
+            self._entered_at = perf_counter()
         self._depth += 1
         self.dead_workers.loading = True
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self._depth -= 1
+        if not self._depth:
+            self.seconds += perf_counter() - self._entered_at
         self.dead_workers.loading = self._depth > 0
         if error is not None:
             self._error = error

@@ -55,6 +55,7 @@ class HookDispatcher:
         self.running = ""
         self.keys_on_rank_0: dict[str, str] = {}
         self._all_calls: dict[tuple[int, str], Call] = {}
+        self._lent: dict[str, float] = {}  # by hook, the seconds of the saves that it asked for
         self._settings: dict[int, str] = {}
         self._started_at = perf_counter()
         self.set_hooks([])
@@ -75,7 +76,7 @@ class HookDispatcher:
 
     def start(self, hooks: list[HookBase], trainer: object) -> None:
         """Reset the timers, and match `hooks` across the ranks. All ranks must call this."""
-        self._all_calls, self._started_at = {}, perf_counter()
+        self._all_calls, self._lent, self._started_at = {}, {}, perf_counter()
         self.set_hooks(hooks)
         logger.info("Hooks, in order: %s", ", ".join(self.hooks) or "none")
         self.keys_on_rank_0 = match_hooks(self.hooks, self._settings)
@@ -109,6 +110,12 @@ class HookDispatcher:
         """Call every hook's method for `event`."""
         self.run(self.calls[event], *args)
 
+    def dispatch_nested(self, event: str) -> None:
+        """Like `dispatch`, from within a hook, whose own time then leaves out these calls."""
+        caller, started = self.running, perf_counter()
+        self.dispatch(event)
+        self._lent[caller] = self._lent.get(caller, 0.0) + perf_counter() - started
+
     def dispatch_from(self, key_on_rank_0: str, event: str) -> None:
         """Like `dispatch`, but skip the hooks that run before the one with this key."""
         own_keys = {theirs: own for own, theirs in self.keys_on_rank_0.items()}
@@ -141,12 +148,16 @@ class HookDispatcher:
                 errors.append(error)
         return errors
 
-    def log_times(self) -> None:
-        """Log the time that each hook has taken since `start`."""
-        total = perf_counter() - self._started_at
-        spent = dict.fromkeys(self.hooks, 0.0)
+    def seconds_by_hook(self) -> dict[str, float]:
+        """Return the time that each hook has taken since `start`, by key."""
+        spent = {key: -self._lent.get(key, 0.0) for key in self.hooks}
         for call in self._all_calls.values():
             spent[call.key] = spent.get(call.key, 0.0) + call.seconds
+        return {key: max(0.0, seconds) for key, seconds in spent.items()}
+
+    def log_times(self) -> None:
+        """Log the time that each hook has taken since `start`."""
+        total, spent = perf_counter() - self._started_at, self.seconds_by_hook()
         if rows := [(key, seconds, seconds / total) for key, seconds in spent.items()]:
             table = tabulate(rows, ["hook", "seconds", "share"], floatfmt=("", ".3f", ".1%"))
             logger.info("Time in hooks:\n%s", table)

@@ -81,6 +81,7 @@ class HookBase:
     runs_on_all_ranks: bool | None = None
     same_on_all_ranks = False
     loss_period = 0
+    _timed_as = "hooks"  # its part in the line that says where the time went
 
     def before_train(self) -> None:
         """Once in each launch, after any saved state has been loaded."""
@@ -129,6 +130,10 @@ class HookBase:
 
     def before_eval_only(self, model: nn.Module, state: dict[str, Any] | None) -> None:
         """After `--eval-only` has loaded `model`. `state` is this hook's state in that file."""
+
+    def _speed_advice(self) -> str:
+        """Return what to try if this hook took much of the time, or `""` if nothing would help."""
+        return f"The hook {type(self).__name__} stands out: make it faster, or run it less often."
 
     def _stand_in(self) -> "HookBase | None":
         """If rank 0 alone has this hook, return one that joins its collectives on other ranks."""

@@ -11,6 +11,7 @@ from engine.solver.freezing import Freezing
 from .data_failure import LoadGuard
 from .non_persistent import NonPersistentBuffers
 from .step_start import StepStart
+from .time_breakdown import TimeBreakdown
 
 
 class StepContext:
@@ -35,6 +36,9 @@ class StepContext:
     def close(self) -> None:
         """End a step, before `after_step`."""
 
+    def log_time(self) -> None:
+        """Say where the time went, after a training that did not fail."""
+
     def rewind(self, load: Callable[[], object]) -> None:
         """Call `load`, which loads an earlier state of the run, but leave the data where it is."""
         load()
@@ -53,11 +57,13 @@ class ModelStepContext(StepContext):
         self.loading = LoadGuard(stopping, self._start)
         self.freezing = Freezing(trainer.model, trainer._optimizers, stopping.require_same_freezing)
         self.non_persistent = NonPersistentBuffers(trainer.model)
-        self._keeps_data = False
+        self.time = TimeBreakdown(trainer._dispatcher, self.loading, stopping)
+        self._keeps_data = self._has_stepped = False
 
     @contextmanager
     def training(self) -> Iterator[None]:
         self.freezing.start()
+        self._has_stepped = False
         optimizers, workers = self._trainer._optimizers, self.loading.dead_workers
         with optimizers.training(), workers.postponed(), self._start.training():
             yield
@@ -72,6 +78,7 @@ class ModelStepContext(StepContext):
         trainer.ranks_share_epochs = feed.ends_epochs_together()
         steps = feed.steps_before_comparing()
         self._compares_at = None if steps is None else trainer.start_iter + steps
+        self.time.start(trainer.strategy.sharded)
 
     def open(self, before_step: Callable[[], None]) -> None:
         trainer = self._trainer
@@ -91,6 +98,11 @@ class ModelStepContext(StepContext):
 
     def close(self) -> None:
         self._state.finished_epochs = self._trainer._data_feed.epoch
+        self._has_stepped = True
+
+    def log_time(self) -> None:
+        if self._has_stepped:
+            self.time.log()
 
     def rewind(self, load: Callable[[], object]) -> None:
         self._trainer._modes.reset()

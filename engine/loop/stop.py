@@ -15,6 +15,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from time import perf_counter
 
 from engine import comm
 from engine.launcher.failure import JobFailure, set_iteration
@@ -43,6 +44,7 @@ class StopController:
         last_iter: the iteration after which training ends, as agreed by all ranks.
         reason: the reason of the agreed request, if any.
         signal: the number of the signal that the ranks have agreed on, or 0.
+        waited_seconds: the time spent exchanging flags, which includes the wait for other ranks.
     """
 
     def __init__(self, state: TrainState) -> None:
@@ -50,6 +52,7 @@ class StopController:
         self.last_iter: float = math.inf
         self.reason: str | None = None
         self.signal = 0
+        self.waited_seconds = 0.0
         self._state = state
         self._started = False
         self._flag: bool | None = None  # None once this step has sent it
@@ -111,7 +114,10 @@ class StopController:
 
     def any_rank(self, flag: bool) -> bool:
         """Return whether any rank's `flag` is set. All ranks must call this, which is cheap."""
-        return any(self._exchange(b"\1" if flag else b"\0"))
+        started = perf_counter()
+        flags = self._exchange(b"\1" if flag else b"\0")
+        self.waited_seconds += perf_counter() - started
+        return any(flags)
 
     def poll_again(self) -> None:
         """Allow one more `poll` in this step. All ranks must call this."""

@@ -293,6 +293,7 @@ class TrainerBase:
             if self.error is None:
                 self._dispatcher.run(remaining)
                 self._dispatcher.log_times()
+                self._step_context.log_time()
         except BaseException as error:
             self.on_exception(error)
             raise
@@ -340,7 +341,7 @@ class TrainerBase:
         A run that resumes from it starts with that `after_step`.
         """
         with self._marking_unfinished():
-            self._dispatcher.dispatch("secure_progress")
+            self._dispatcher.dispatch_nested("secure_progress")
         comm.synchronize()
 
     @contextmanager

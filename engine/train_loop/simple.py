@@ -139,7 +139,8 @@ class SimpleTrainer(TrainerBase):
     def _compute_gradients(self, micro_batches: list[Any]) -> Losses:
         objective = self.objective
         objective.optimizer.zero_grad()
-        losses = self._recovery.compute_gradients(self, micro_batches)
+        with self._step_context.time.communication.around_passes(objective.optimizer):
+            losses = self._recovery.compute_gradients(self, micro_batches)
         try:
             self.precision.unscale(objective.optimizer)
         except (RuntimeError, ValueError):
