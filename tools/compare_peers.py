@@ -24,12 +24,12 @@ from engine.benchmark.timing import describe_hardware, positive, save_json
 from engine.config import get_cfg
 from engine.utils import InputError, exit_on_bad_input
 
+MODELS = ("deep_mlp", "gpt", "resnet18", "resnet50", "small_gpt", "tiny_mlp")
+
 
 def workload(text: str) -> str:
-    if not re.fullmatch(r"(deep_mlp|gpt|resnet18|resnet50|tiny_mlp):[1-9]\d*", text):
-        raise argparse.ArgumentTypeError(
-            "write deep_mlp, gpt, resnet18, resnet50 or tiny_mlp, then :RANKS"
-        )
+    if not re.fullmatch(rf"({'|'.join(MODELS)}):[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"write one of {', '.join(MODELS)}, then :RANKS")
     return text
 
 
@@ -49,7 +49,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--workloads", nargs="+", type=workload, metavar="NAME:RANKS", help="what to run, as gpt:2")
     add("--rounds", type=positive(int), help="timed rounds of each job (default: %(default)s)")
     add("--lap-seconds", type=positive(float), help="seconds per round (default: %(default)s)")
-    add("--bfloat16", action="store_true", help="train every job in mixed precision")
+    add("--bfloat16", action="store_true", help="use mixed precision, and add a float32 loop")
+    add("--no-peers", action="store_true", help="run only the hand-written loop and Hookline")
     add("--detectron2-python", type=program, metavar="PATH", help="the Python that has Detectron2")
     add("--json", metavar="FILE", help="also write the results to this file")
     add("--chart", metavar="FILE", help="draw the speed comparison into this .png or .svg")
@@ -67,10 +68,12 @@ def cli() -> None:
     device = "cuda" if get_cfg().MODEL.DEVICE == "cuda" else "cpu"
     overrides = [f"MODEL.DEVICE={device}"]
     overrides += ["SOLVER.AMP.ENABLED=True", "SOLVER.AMP.DTYPE=bfloat16"] if args.bfloat16 else []
-    settings = Settings(args.rounds, args.lap_seconds, overrides, args.detectron2_python)
+    settings = Settings(
+        args.rounds, args.lap_seconds, overrides, args.detectron2_python, not args.no_peers
+    )
     hardware = describe_hardware(device)
     print(f"On {hardware}. Figures are the median (range) of {args.rounds} rounds.")
-    if missing := missing_peers(settings):
+    if settings.peers and (missing := missing_peers(settings)):
         print(f"Left out: {', '.join(missing)}. See the extra `peers` and --detectron2-python.")
 
     results = []

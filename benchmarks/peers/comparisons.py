@@ -19,7 +19,11 @@ from .workloads import Workload
 Row = dict[str, Any]
 
 HAND_WRITTEN = "hand-written loop"
+IN_FLOAT32 = f"{HAND_WRITTEN}, float32"
 NO_COMMUNICATION = "no communication"
+# As on several machines, the gradients, the stop flags and the losses all go over gloo.
+_NO_SHARED_MEMORY = {"HOOKLINE_SHARED_MEMORY": "0"}
+_DEALT = "fit, dealing one loader's batches"
 _CHANNELS_LAST = "MODEL.CHANNELS_LAST True"
 _AUTOTUNER = "CUDNN_BENCHMARK True"
 _CUDA_GRAPHS = "MODEL.COMPILE.ENABLED True MODEL.COMPILE.MODE reduce-overhead"
@@ -29,12 +33,13 @@ _UPDATE_TOLERANCE = 0.02  # the relative difference in weight change that roundi
 
 @dataclass(frozen=True)
 class Settings:
-    """The command line's options."""
+    """The command line's options. Without `peers`, only the hand-written loop and Hookline run."""
 
     rounds: int = 5
     turn_seconds: float = 1.0
     overrides: Sequence[str] = ()
     detectron2_python: str | None = None
+    peers: bool = True
 
     @contextmanager
     def workload(self, name: str, ranks: int) -> Iterator[Workload]:
@@ -56,6 +61,8 @@ def _installed(module: str) -> bool:
 
 def _peer_jobs(work: Workload, settings: Settings) -> list[JobSpec]:
     specs = [work.peer(HAND_WRITTEN, "hand_written", spawn=True), work.hookline()]
+    if not settings.peers:
+        return specs
     missing = missing_peers(settings)
     if not work.shares_gpus:  # they require one GPU per rank
         specs += [work.peer(n, n.lower()) for n in ("Lightning", "Accelerate") if n not in missing]
@@ -72,25 +79,38 @@ def _peer_jobs(work: Workload, settings: Settings) -> list[JobSpec]:
 
 
 def compare_speed(work: Workload, settings: Settings) -> list[Row]:
-    """Compare the step times of Hookline and the peers on the same cached batches."""
+    """Compare the step times of Hookline and the peers on the same cached batches.
+
+    In mixed precision, each row also has its speed relative to the hand-written loop in float32.
+    """
     specs, fused = _peer_jobs(work, settings), f"loop with fused {work.cfg.SOLVER.OPTIMIZER}"
-    if work.ranks > 1:
+    if work.has_cpu_ranks:
+        specs.insert(2, work.hookline("Hookline over gloo", environment=_NO_SHARED_MEMORY))
+    if settings.peers and work.ranks > 1:
         specs.append(work.peer(f"{fused} and bucket views", "tuned"))
         specs.append(work.peer(NO_COMMUNICATION, "no_communication"))
-    else:
+    elif settings.peers:
         specs.append(work.peer(fused, "tuned"))
+    if work.cfg.SOLVER.AMP.ENABLED:
+        specs.append(work.peer(IN_FLOAT32, "hand_written", "--float32", spawn=True))
     timings = time_interleaved(specs, settings.rounds, settings.turn_seconds)
-    require_same_update({n: t.weight_change for n, t in timings.items() if n != NO_COMMUNICATION})
-    return speed_rows(specs, {name: timing.seconds for name, timing in timings.items()})
+    other_work = (NO_COMMUNICATION, IN_FLOAT32)
+    require_same_update({n: t.weight_change for n, t in timings.items() if n not in other_work})
+    seconds = {name: timing.seconds for name, timing in timings.items()}
+    rows = speed_rows(specs, seconds)
+    for row in rows if IN_FLOAT32 in seconds else ():
+        row["speed_to_float32"] = speed_ratio(seconds[row["name"]], seconds[IN_FLOAT32])
+    return rows
 
 
 def compare_fit(work: Workload, settings: Settings) -> list[Row]:
     """Compare `fit` with the hand-written loop, both on an ordinary `DataLoader`."""
     specs = [work.peer(HAND_WRITTEN, "on_data_loader", spawn=True), work.fit("fit")]
-    specs += [work.fit("fit, dealing one loader's batches", "--dealt")] * (work.ranks > 1)
+    specs += [work.fit(_DEALT, "--dealt")] * (work.ranks > 1)
+    specs += [work.fit("fit over gloo", environment=_NO_SHARED_MEMORY)] * work.has_cpu_ranks
     timings = time_interleaved(specs, settings.rounds, settings.turn_seconds)
     # The dealt loader has the samples in another order.
-    require_same_update({each.name: timings[each.name].weight_change for each in specs[:2]})
+    require_same_update({n: t.weight_change for n, t in timings.items() if n != _DEALT})
     return speed_rows(specs, {name: timing.seconds for name, timing in timings.items()})
 
 
@@ -182,11 +202,12 @@ def speed_rows(specs: Sequence[JobSpec], seconds: dict[str, list[float]]) -> lis
     ]
 
 
-_TRAINING = ["deep_mlp:2", "resnet18:2", "tiny_mlp:2", "tiny_mlp:1"]
+_MODELS = ("deep_mlp", "resnet18", "small_gpt", "tiny_mlp")
+_TRAINING = [f"{name}:{ranks}" for ranks in (2, 1) for name in _MODELS]
 # Each comparison, and its workloads as CONFIG:RANKS.
 COMPARISONS = {
     "speed": (compare_speed, _TRAINING),
-    "fit": (compare_fit, ["deep_mlp:2", "resnet18:2", "deep_mlp:1", "resnet18:1"]),
+    "fit": (compare_fit, _TRAINING),
     "memory": (compare_memory, ["deep_mlp:2"]),
     "loading": (compare_loading, ["fashion_mlp:1"]),
     "startup": (compare_startup, ["tiny_mlp:8"]),

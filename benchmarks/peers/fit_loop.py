@@ -19,7 +19,9 @@ def main(args: argparse.Namespace) -> None:
     work = RankWorkload(args, comm.get_rank())
     loader = work.loader()
     if args.dealt:
-        loader = DataLoader(loader.dataset, loader.batch_size, shuffle=True)
+        loader = DataLoader(
+            loader.dataset, loader.batch_size, shuffle=True, collate_fn=loader.collate_fn
+        )
     options = {"MODEL.DEVICE": work.device.type}
     options |= (
         {"SOLVER.AMP.ENABLED": "True", "SOLVER.AMP.DTYPE": "bfloat16"} if work.bfloat16 else {}

@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parameters_to_vector
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 
 
 class StepTimer:
@@ -68,7 +68,7 @@ class RankWorkload:
             self.device = torch.device("cuda", rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         self.model: nn.Module = saved["model"].to(self.device)
-        self.bfloat16: bool = saved["bfloat16"]
+        self.bfloat16: bool = saved["bfloat16"] and not getattr(args, "float32", False)
         self._optimizer = saved["optimizer"]
         self.batch_size: int = saved["batch_size"] // args.ranks
         self._cached = saved["batches"]
@@ -80,9 +80,11 @@ class RankWorkload:
 
     def loader(self) -> DataLoader[Any]:
         """Return a shuffling loader of this rank's part of the cached samples."""
-        samples = TensorDataset(*map(torch.cat, zip(*self._cached, strict=True)))
+        inputs, targets = map(torch.cat, zip(*self._cached, strict=True))
+        samples = TensorDataset(inputs, targets.view(len(inputs), -1).squeeze(1))
         sampler: Any = DistributedSampler(samples, self.args.ranks, self.rank)
-        return DataLoader(samples, self.batch_size, sampler=sampler)
+        collate = _collate_tokens if len(targets) > len(inputs) else None
+        return DataLoader(samples, self.batch_size, sampler=sampler, collate_fn=collate)
 
     def distributed(self, model: nn.Module, **options: Any) -> nn.Module:
         return DistributedDataParallel(model, **options) if self.args.ranks > 1 else model
@@ -104,6 +106,12 @@ class RankWorkload:
             self.loss(model, inputs, targets).backward()
             optimizer.step()
             self.timer.step()
+
+
+def _collate_tokens(samples: list[Any]) -> list[torch.Tensor]:
+    """A language model gives one row of scores for each token, so its targets are flattened."""
+    inputs, targets = default_collate(samples)
+    return [inputs, targets.flatten()]
 
 
 def replay_share(
@@ -273,6 +281,7 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, required=True)
     parser.add_argument("--rank", type=int, help="by default, spawn all ranks")
     parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument("--float32", action="store_true", help="turn mixed precision off")
     arguments = parser.parse_args()
     if arguments.rank is None:
         torch.multiprocessing.spawn(run_rank, (arguments,), arguments.ranks)

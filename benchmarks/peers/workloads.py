@@ -34,6 +34,7 @@ class Workload:
 
     Attributes:
         shares_gpus: there are more ranks than GPUs, so they exchange gradients over gloo.
+        has_cpu_ranks: there are several ranks on the CPU, which can use shared memory.
     """
 
     def __init__(self, name: str, ranks: int, overrides: Sequence[str], folder: Path) -> None:
@@ -46,6 +47,7 @@ class Workload:
         self.cfg.merge_from_list(self._overrides)
         self._on_cuda = self.cfg.MODEL.DEVICE.startswith("cuda")
         self.shares_gpus = self._on_cuda and ranks > torch.cuda.device_count()
+        self.has_cpu_ranks = ranks > 1 and not self._on_cuda
         self.title = f"{name}, {ranks} rank{'s' * (ranks > 1)}"
         self.title += " sharing a GPU over gloo" if self.shares_gpus else ""
         self._save()
@@ -69,12 +71,12 @@ class Workload:
         ]
         return JobSpec(name, self.ranks, [command], self._environment() | (environment or {}))
 
-    def fit(self, name: str, *options: str) -> JobSpec:
+    def fit(self, name: str, *options: str, environment: dict[str, str] | None = None) -> JobSpec:
         """Return a job that runs `fit` on the peers' model and optimizer."""
         command = [sys.executable, "-m", "benchmarks.peers.fit_loop", *options]
         command += ["--ranks", str(self.ranks), "--device", self.cfg.MODEL.DEVICE]
         command += ["--workload", str(self._folder / "workload.pt")]
-        return JobSpec(name, self.ranks, [command], self._environment())
+        return JobSpec(name, self.ranks, [command], self._environment() | (environment or {}))
 
     def peer(
         self,

@@ -77,6 +77,39 @@ def test_the_loop_and_hookline_make_the_same_update_and_are_reported(tmp_path):
     assert "2.25" in (tmp_path / "chart.svg").read_text()
 
 
+@pytest.mark.slow
+def test_without_peers_bfloat16_is_compared_over_gloo_too_and_with_float32():
+    bfloat16 = ["MODEL.DEVICE=cpu", "SOLVER.AMP.ENABLED=True", "SOLVER.AMP.DTYPE=bfloat16"]
+    settings = comparisons.Settings(1, 0.01, bfloat16, peers=False)
+    with settings.workload("tiny_mlp", 2) as work:
+        rows = comparisons.compare_speed(work, settings)  # it refuses unequal updates
+    loop, ours, over_gloo, in_float32 = rows
+    assert (ours["name"], over_gloo["name"]) == ("Hookline", "Hookline over gloo")
+    for baseline, key in ((loop, "speed"), (in_float32, "speed_to_float32")):
+        expected = baseline["seconds"]["median"] / ours["seconds"]["median"]
+        assert ours[key]["median"] == pytest.approx(expected)
+    result = {"comparison": "speed", "workload": work.title, "rows": rows}
+    assert "relative to float32" in report.format_comparison(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compare", [comparisons.compare_speed, comparisons.compare_fit])
+def test_every_job_makes_the_same_update_of_the_small_gpt(compare):
+    settings = comparisons.Settings(1, 0.01, ["MODEL.DEVICE=cpu"], peers=False)
+    with settings.workload("small_gpt", 1) as work:
+        assert len(compare(work, settings)) == 2  # it refuses unequal updates
+
+
+def test_each_cpu_model_runs_on_two_ranks_and_on_one_and_has_a_panel(tmp_path):
+    workloads = comparisons.default_workloads("speed", gpus=0)
+    models = ("deep_mlp", "resnet18", "small_gpt", "tiny_mlp")
+    assert set(workloads) == {f"{model}:{ranks}" for model in models for ranks in (1, 2)}
+    rows = comparisons.speed_rows([fake_job("Hookline")], {"Hookline": [1]})
+    results = [{"comparison": "speed", "workload": name, "rows": rows} for name in workloads[:7]]
+    report.draw_chart(results, "a test", str(tmp_path / "chart.svg"))
+    assert all(name in (tmp_path / "chart.svg").read_text() for name in workloads[:7])
+
+
 SMALL = {
     "gpt": "MODEL.ARGS.WIDTH=24 MODEL.ARGS.DEPTH=2 MODEL.ARGS.CONTEXT=8 MODEL.ARGS.VOCABULARY=300",
     "resnet50": (
