@@ -25,6 +25,7 @@ GLOBALS = {
     "torch._subclasses.fake_tensor.FakeTensorMode",
     "torch._subclasses.fake_tensor.in_kernel_invocation_manager",
     "torch._utils",
+    "torch.autograd._engine_run_backward",
     "torch.autograd.profiler._is_profiler_enabled",
     "torch.distributed._composable.replicate",
     "torch.distributed._composable_state._module_state_mapping",
@@ -59,7 +60,8 @@ ATTRIBUTES = {
     "torch.nn.parallel.DistributedDataParallel": (
         "_build_debug_param_to_name_mapping _build_params_for_reducer _comm_hooks _ddp_init_helper "
         "_delay_all_reduce_params _remove_autograd_hooks _set_static_graph _use_python_reducer "
-        "_check_reducer_finalized"
+        "_check_reducer_finalized _delay_all_reduce_all_params _post_forward _pre_forward "
+        "_run_ddp_forward"
     ),
     "torch.distributed.optim.ZeroRedundancyOptimizer": "_verify_same_dense_param_type",
     "torch.optim.Optimizer": "_optimizer_step_post_hooks _optimizer_step_pre_hooks",

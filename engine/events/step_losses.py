@@ -44,10 +44,12 @@ class StepLosses:
 
     Attributes:
         requires_finite: False leaves out the losses of a step with a NaN, which is skipped.
+        all_gather: the collective of `share`.
     """
 
     def __init__(self, history: Callable[[str], History]) -> None:
         self.requires_finite = True
+        self.all_gather: Callable[[list[_Step]], list[list[_Step]]] = comm.all_gather
         self._history = history
         self._on_device: list[_StepOnDevice] = []
         self._unshared: list[_Step] = []
@@ -88,7 +90,7 @@ class StepLosses:
         self._read_device()
         own, shown = self._unshared, self._shown
         self._unshared, self._shown = [], 0
-        by_rank = comm.all_gather(own)
+        by_rank = self.all_gather(own)
         self._forget(own if shown else [])
         self._record(own if len(by_rank) == 1 else _averaged(by_rank))
         _require_counts(by_rank)
@@ -108,7 +110,7 @@ class StepLosses:
         values = _read(tensors)
         for iteration, data_time, losses, weight in steps:
             weight = next(weights) if isinstance(weight, torch.Tensor) else weight
-            read = {name: next(values) for name in losses}
+            read = dict(zip(losses, values, strict=False))
             self._unshared.append(
                 _Step(iteration, data_time, read, 1.0 if weight is None else weight)
             )
@@ -132,7 +134,8 @@ def _read(scalars: list[torch.Tensor]) -> Iterator[float]:
 
 def _entries(step: _Step) -> dict[str, float | None]:
     """Return what is recorded for `step`, by name."""
-    entries: dict[str, float | None] = {_metric_name(k): v for k, v in step.losses.items()}
+    names = map(_metric_name, step.losses)
+    entries: dict[str, float | None] = dict(zip(names, step.losses.values(), strict=True))
     entries.setdefault("total_loss", sum(step.losses.values()))
     entries["data_time"] = step.data_time
     return entries

@@ -102,8 +102,10 @@ class LRScheduler(HookBase):
             self._known_groups = len(groups)
 
     def after_step(self) -> None:
-        LRScheduler.after_backward(self)  # a user's `run_step` may not have called it
-        self._record_rates()
+        groups = self.optimizer.param_groups
+        if len(groups) != self._known_groups:  # a user's `run_step` may not have called this
+            LRScheduler.after_backward(self)
+        self._record_rates(groups)
         if isinstance(scheduler := self.scheduler, ReduceLROnPlateau):
             self._plateau.after_step()
         elif scheduler is not None:
@@ -114,8 +116,8 @@ class LRScheduler(HookBase):
         if isinstance(self.scheduler, ReduceLROnPlateau):
             self._plateau.after_train()
 
-    def _record_rates(self) -> None:
-        groups, storage = self.optimizer.param_groups, self.trainer.storage
+    def _record_rates(self, groups: list[dict[str, Any]]) -> None:
+        storage = self.trainer.storage
         rates = {float(groups[self._logged_group or 0]["lr"]): self._name}
         for index, group in enumerate(groups):
             if (rate := float(group["lr"])) not in rates:

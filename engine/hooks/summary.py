@@ -38,7 +38,7 @@ class ModelSummary(HookBase):
             self._counter = FlopCounter().__enter__()
 
     def after_backward(self) -> None:
-        if flops := self._stop_counting():
+        if self._counter is not None and (flops := self._stop_counting()):
             logger.info("FLOPs: %s in this rank's forward and backward passes.", f"{flops:,}")
 
     def after_step(self) -> None:

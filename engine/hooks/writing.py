@@ -7,7 +7,7 @@ from engine.events import CommonMetricPrinter, EventWriter
 from engine.events.writers import ScalarWriter
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.utils import InputError
-from engine.utils.errors import tolerate_errors
+from engine.utils.errors import warn_once
 from engine.utils.explaining import is_explaining
 
 
@@ -78,5 +78,7 @@ class PeriodicWriter(HookBase):
 
 
 def _call(writer: EventWriter, method: str, *args: int) -> None:
-    with tolerate_errors(f"{type(writer).__name__} failed"):
+    try:
         getattr(writer, method)(*args)
+    except OSError as error:
+        warn_once(f"{type(writer).__name__} failed", error)

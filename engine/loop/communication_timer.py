@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from engine.parallel.optimizer_state import parameters_of
+from engine.parallel.optimizer_state import trained_parameters
 
 _EARLY_SAMPLES = 8  # so that a short run has some
 _PERIOD = 53  # a prime, so that the samples do not coincide with what hooks do periodically
@@ -59,7 +59,7 @@ class CommunicationTimer:
 
     @contextmanager
     def _sample(self, optimizer: Optimizer) -> Iterator[None]:
-        trained = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
+        trained = trained_parameters(optimizer)
         stream = next((torch.cuda.current_stream(p.device) for p in trained if p.is_cuda), None)
         start: Any = torch.cuda.Event(enable_timing=True) if stream else _HostEvent()
         end: Any = torch.cuda.Event(enable_timing=True) if stream else _HostEvent()

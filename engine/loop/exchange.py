@@ -1,17 +1,19 @@
-"""An all-gather of a few bytes that is cheap enough for every step."""
+"""All-gathers of a few bytes that are cheap enough for every step."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-import torch.distributed as dist
 
 from engine import comm
 from engine.parallel.shared_barrier import SharedMemoryBarrier
 from engine.utils import shared_memory
 
 Exchange = Callable[[bytes], bytes]
+
+_PICKLE_BYTES = 16384  # for each rank; a longer pickle goes over gloo
+_TAG = 0
 
 
 def create_exchange(size: int) -> Exchange:
@@ -21,9 +23,33 @@ def create_exchange(size: int) -> Exchange:
     """
     if comm.get_world_size() == 1:
         return bytes
+    return _in_shared_memory(size) or _exchange_over_gloo
+
+
+def create_all_gather() -> Callable[[Any], list[Any]]:
+    """Return a `comm.all_gather` for lists of plain values, which is faster on one machine.
+
+    All ranks must call this.
+    """
+    exchange = comm.get_world_size() > 1 and _in_shared_memory(_PICKLE_BYTES)
+    if not exchange:
+        return comm.all_gather
+
+    def all_gather(own: Any) -> list[Any]:
+        comm.control_group()  # it raises if collectives are disabled
+        pickled = pickle.dumps(own)
+        table = exchange(pickled if len(pickled) <= _PICKLE_BYTES else pickle.dumps(None))
+        starts = range(0, len(table), _PICKLE_BYTES)
+        by_rank = [pickle.loads(table[start : start + _PICKLE_BYTES]) for start in starts]
+        return comm.all_gather(own) if None in by_rank else by_rank
+
+    return all_gather
+
+
+def _in_shared_memory(size: int) -> Exchange | None:
     memory = shared_memory(2 * size * comm.get_world_size())
     barrier = SharedMemoryBarrier.create(comm.control_group()) if memory else None
-    return _SharedMemoryExchange(memory, barrier, size) if barrier else _exchange_over_gloo
+    return _SharedMemoryExchange(memory, barrier, size) if barrier else None
 
 
 class _SharedMemoryExchange:
@@ -42,7 +68,20 @@ class _SharedMemoryExchange:
 
 
 def _exchange_over_gloo(own: bytes) -> bytes:
-    table = np.zeros((comm.get_world_size(), len(own)), np.uint8)
-    table[comm.get_rank()] = np.frombuffer(own, np.uint8)
-    dist.all_reduce(torch.from_numpy(table), dist.ReduceOp.MAX, comm.control_group())
-    return table.tobytes()
+    """Bruck's algorithm: in each round, a rank doubles the number of ranks that it has heard of.
+
+    Gloo's own collectives take a round for each rank, and hand the work to another thread.
+    """
+    group = comm.control_group()
+    rank, ranks, size = group.rank(), group.size(), len(own)
+    table = bytearray(own * ranks)  # this rank's bytes, and then those of the ranks after it
+    known = 1
+    while known < ranks:
+        part: Any = {"dtype": torch.uint8, "count": size * min(known, ranks - known)}
+        new = torch.frombuffer(table, offset=size * known, **part)
+        receiving = group.recv([new], (rank + known) % ranks, _TAG)
+        group.send([torch.frombuffer(table, **part)], (rank - known) % ranks, _TAG).wait()
+        receiving.wait()
+        known *= 2
+    of_rank_0 = size * (ranks - rank)
+    return bytes(table[of_rank_0:] + table[:of_rank_0])

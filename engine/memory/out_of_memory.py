@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from engine.parallel.backward import run_backward
+
 from .storages import module_names, storages_by_category, storages_of
 from .torch_internals import flatten_tensors, saved_for_backward
 
@@ -70,7 +72,8 @@ def post_mortem(
 
 
 def _phase(frames: list[FrameType], selves: list[object]) -> str:
-    if any(frame.f_code is torch.autograd.backward.__code__ for frame in frames):
+    starts = torch.autograd.backward.__code__, run_backward.__code__
+    if any(frame.f_code in starts for frame in frames):
         return "backward"
     if any(isinstance(each, nn.Module) for each in selves):
         return "forward"

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -96,7 +97,7 @@ class DDPStrategy(Strategy):
         # Without device_ids DDP leaves the inputs where they are, which suits CPUs, models that
         # span devices, and batches that the trainer has already moved.
         with unsendable_tensors_ignored(model, options):
-            ddp = mixed_class(WarmableDDP, self._wrapper)(model, **options)
+            ddp = mixed_class(_mix_in_for(self._wrapper), self._wrapper)(model, **options)
         updater = ReducerUpdater.of(ddp, is_new=True)
         if self._compression:
             ddp.register_comm_hook(ddp.process_group, _COMPRESSION_HOOKS[self._compression])
@@ -170,7 +171,7 @@ class DDPStrategy(Strategy):
             for ddp in self._wrappers if "sparse" in str(error).lower() else ():
                 explain_ddp_failure(ddp, error)
             raise
-        for ddp in self._wrappers:
+        for ddp in self._wrappers or ():  # iterating costs microseconds, even over an empty set
             require_all_averaged(ddp)
         return losses
 
@@ -213,6 +214,21 @@ class DDPStrategy(Strategy):
 
     def evaluation(self, model: nn.Module) -> AbstractContextManager[None]:
         return shared_buffers(model)
+
+
+class LeanDDP(WarmableDDP):
+    """Skips the profiler range of torch's `forward`, a tenth of a tiny step, if none is running."""
+
+    def forward(self: Any, *inputs: Any, **kwargs: Any) -> Any:
+        is_watched = torch.autograd.profiler._is_profiler_enabled or torch.compiler.is_compiling()
+        if is_watched or self._delay_all_reduce_all_params:
+            return super().forward(*inputs, **kwargs)
+        inputs, kwargs = self._pre_forward(*inputs, **kwargs)
+        return self._post_forward(self._run_ddp_forward(*inputs, **kwargs))
+
+
+def _mix_in_for(wrapper: type) -> type:
+    return LeanDDP if wrapper is DistributedDataParallel else WarmableDDP
 
 
 class _Networks(nn.ModuleList):

@@ -55,7 +55,7 @@ class ReducerUpdater:
         return updater
 
     def __call__(self, ddp: Any, inputs: Any) -> None:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and (torch.compiler.is_compiling() or self.is_outdated):
             self._update_eagerly(self, ddp)
 
     @property

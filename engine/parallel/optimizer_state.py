@@ -25,6 +25,11 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def trained_parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    """Return the optimizer's parameters that are not frozen."""
+    return [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
+
+
 def saved_groups(state: Any) -> list[dict[str, Any]]:
     """Return the groups in a state dict, or none if the optimizer has a layout of its own."""
     return state.get("param_groups", []) if isinstance(state, dict) else []

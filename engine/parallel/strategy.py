@@ -18,15 +18,18 @@ from engine.utils.devices import device_of
 from engine.utils.layouts import is_expanded
 from engine.utils.tensors import detached_copy
 
+from .backward import run_backward
 from .buffers import set_buffer
 from .calling import call_model
 from .materialize import direct_tensors, is_on_meta, materialize
 from .objective import Losses, Objective, total_of
-from .optimizer_state import parameters_of
+from .optimizer_state import parameters_of, trained_parameters
 from .shards import StoredTensor, is_dtensor, read_local_part
 from .support import require_distributable
 from .weighting import Weighting, equal_mean, weighted
 from .wrappers import plain_name, unwrap_model
+
+_AVERAGING = nullcontext()
 
 
 class StepPrecision(Protocol):
@@ -164,11 +167,10 @@ class Strategy:
             weights = [objective.loss_weight(batch) for batch in micro_batches]
             weighting = Weighting(weights, device_of(objective.modules[0]))
         # An objective's loss may call other objectives' networks, which must get no gradients.
-        trained = parameters_of(objective.optimizer) if objective.name else ()
-        only = [parameter for parameter in trained if parameter.requires_grad] or None
+        only = trained_parameters(objective.optimizer) if objective.name else ()
         by_batch = []
         for index, batch in enumerate(micro_batches):
-            with self._accumulating_safely(objective) if index + 1 < count else nullcontext():
+            with self._accumulating_safely(objective) if index + 1 < count else _AVERAGING:
                 with precision.autocast():
                     losses = objective.losses(batch)
                 total = total_of(losses)
@@ -176,7 +178,7 @@ class Strategy:
                     total = weighted(total, weighting.factors[index])
                 elif count > 1:
                     total = total / count
-                precision.scale(total).backward(inputs=only)
+                run_backward(precision.scale(total), only)
             by_batch.append({name: _kept(loss) for name, loss in losses.items()})
         return weighting.mean(by_batch) if weighting else equal_mean(by_batch)
 

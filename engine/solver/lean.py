@@ -7,6 +7,7 @@ takes about 20% less time (0.40 ms against 0.52 ms with SGD). Large models gain 
 """
 
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-_SGD_SETTINGS = ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")
+_PARAMETERS = operator.itemgetter("params")
 
 
 class _LeanOptimizer(Optimizer):
@@ -63,29 +64,44 @@ class SGD(_LeanOptimizer, torch.optim.SGD):
     _torch_step = inspect.unwrap(torch.optim.SGD.step)
 
     def _update(self, closure: Any) -> Any:
-        if len(self.state) < sum([len(group["params"]) for group in self.param_groups]):
+        if len(self.state) < sum(map(len, map(_PARAMETERS, self.param_groups))):
             self._start_momentum_at_zero()
-        if (
-            closure
-            or "found_inf" in vars(self)
-            or not all(map(_fits_one_kernel, self.param_groups))
-        ):
+        if closure or "found_inf" in vars(self) or (calls := self._kernel_calls()) is None:
             return super()._update(closure)
-        with torch.no_grad():
-            for group in self.param_groups:
-                self._run_kernel(group)
+        with torch.set_grad_enabled(False):
+            for tensors, group in calls:
+                torch._fused_sgd_(
+                    *tensors,
+                    weight_decay=group["weight_decay"],
+                    momentum=group["momentum"],
+                    lr=group["lr"],
+                    dampening=group["dampening"],
+                    nesterov=group["nesterov"],
+                    maximize=group["maximize"],
+                    is_first_step=False,
+                )
 
-    def _run_kernel(self, group: dict[str, Any]) -> None:
-        """Call the kernel directly. `torch.optim.sgd.sgd` regroups the tensors at each step."""
-        parameters = [p for p in group["params"] if p.grad is not None]
-        if parameters:
-            torch._fused_sgd_(
-                parameters,
-                [p.grad for p in parameters],
-                [self.state[p]["momentum_buffer"] for p in parameters],
-                is_first_step=False,
-                **{name: group[name] for name in _SGD_SETTINGS},
-            )
+    def _kernel_calls(self) -> list[tuple[Any, dict[str, Any]]] | None:
+        """Return the fused kernel's tensors for each group, or None if one call cannot update it.
+
+        `torch.optim.sgd.sgd` would regroup the tensors at each step.
+        """
+        calls = []
+        for group in self.param_groups:
+            if not _starts_at_zero(group):
+                return None
+            parameters, gradients, momenta, kinds = [], [], [], set()
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    parameters.append(parameter)
+                    gradients.append(gradient)
+                    momenta.append(self.state[parameter]["momentum_buffer"])
+                kinds.add((parameter.device, parameter.dtype))
+            if len(kinds) != 1:
+                return None
+            if parameters:
+                calls.append(((parameters, gradients, momenta), group))
+        return calls
 
     def _start_momentum_at_zero(self) -> None:
         """Fused SGD fails if only some parameters have had a gradient, or step one is skipped."""
@@ -97,11 +113,6 @@ class SGD(_LeanOptimizer, torch.optim.SGD):
 
 def _starts_at_zero(group: dict[str, Any]) -> bool:
     return bool(group["fused"] and group["momentum"] and not group["dampening"])
-
-
-def _fits_one_kernel(group: dict[str, Any]) -> bool:
-    """Return whether one call of the fused kernel can update the whole group."""
-    return _starts_at_zero(group) and len({(p.device, p.dtype) for p in group["params"]}) == 1
 
 
 LEAN_VERSIONS: dict[type[Optimizer], type[Optimizer]] = {

@@ -17,6 +17,7 @@ from engine.launcher.failure import set_iteration
 from engine.launcher.watchdog import Phase, current_timeouts, set_timeouts, watched_as
 from engine.loop import saved_state
 from engine.loop.dispatcher import HookDispatcher
+from engine.loop.exchange import create_all_gather
 from engine.loop.hook_base import HookBase, check_hook
 from engine.loop.inner_trainer import share_attributes
 from engine.loop.own_loop import Event, OwnLoop, loop_event
@@ -25,6 +26,7 @@ from engine.loop.step_context import StepContext
 from engine.loop.step_recovery import StepRecovery
 from engine.loop.stop import StopController, is_agreed
 from engine.parallel import Strategy, strategy_of
+from engine.parallel.gloo_threads import stop_gloo_preempting
 from engine.parallel.objective import TOTAL, Losses
 from engine.utils import InputError, report_progress
 from engine.utils.current_run import current_run
@@ -156,7 +158,10 @@ class TrainerBase:
         set_timeouts(usual=self.watchdog_timeout)
         signals = self._stopping.catching_signals()
         with self.storage, signals, watched_as(Phase.STEPS), self._step_context.training():
-            yield
+            try:
+                yield
+            finally:  # the storage may outlive the other ranks
+                self.storage.losses.all_gather = comm.all_gather
 
     def _begin(self, before_train: Event, max_iter: int) -> None:
         ensure_logger(comm.get_rank())
@@ -170,6 +175,8 @@ class TrainerBase:
         # A writer on rank 0 alone, such as that of LOG_PERIOD, needs all ranks to share losses.
         by_rank = comm.all_gather({hook.loss_period for hook in self._hooks if hook.loss_period})
         self._loss_periods = {_LONGEST_LOSS_PERIOD}.union(*by_rank)
+        self.storage.losses.all_gather = create_all_gather()
+        stop_gloo_preempting()
         if run := current_run():
             run.start(self.start_iter if self.resumed or self.start_iter else None)
         comm.synchronize()  # no hook may write to the folder while rank 0 moves an earlier run

@@ -108,10 +108,15 @@ def tolerate_errors(
     try:
         yield
     except kinds as error:
-        if problem not in _warned:
-            _warned.add(problem)  # first, because the warning may fail in the same way
-            cause = str(getattr(error, "strerror", None) or error).rstrip(".")
-            logger.warning("%s: %s. The job goes on, and will not warn again.", problem, cause)
+        warn_once(problem, error)
+
+
+def warn_once(problem: str, error: Exception) -> None:
+    """Log a tolerated `error`, unless one with this `problem` has been logged."""
+    if problem not in _warned:
+        _warned.add(problem)  # first, because the warning may fail in the same way
+        cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+        logger.warning("%s: %s. The job goes on, and will not warn again.", problem, cause)
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -27,6 +27,8 @@ def redact_urls(value: Any) -> Any:
 
     `value` is text, or nested mappings, lists and tuples of it. Mappings become plain dicts.
     """
+    if type(value) is str and "://" not in value and "?" not in value:  # as most lines of a log
+        return value
     if isinstance(value, Mapping):
         return {redact_urls(key): redact_urls(item) for key, item in value.items()}
     if type(value) in (list, tuple):
