@@ -141,3 +141,9 @@ def test_a_pipeline_on_a_shared_gpu_is_refused(run, monkeypatch):
     monkeypatch.setenv("HOOKLINE_SHARE_GPUS", "1")
     words = ("--config-file", "benchmark/tiny_mlp.yaml", "PARALLEL.STRATEGY", "pipeline")
     assert "without HOOKLINE_SHARE_GPUS" in run.train(*words, *CUDA, ranks=2, expect=2).output
+
+
+@two_gpus
+def test_the_last_line_has_the_communication_under_nccl(run):
+    run.train(*CUDA, ranks=2)
+    assert re.search(r"Time spent: data \d+%, compute \d+%, communication \d+%", run.output)
