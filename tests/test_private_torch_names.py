@@ -16,6 +16,7 @@ GLOBALS = {
     "torch._C._cuda_hasPrimaryContext",
     "torch._C._current_autograd_node",
     "torch._C._distributed_c10d._create_work_from_future",
+    "torch._C._set_grad_enabled",
     "torch._dynamo",
     "torch._foreach_copy_",
     "torch._foreach_mul_",

@@ -27,6 +27,18 @@ class _Deferred(NamedTuple):
     is_ready: Callable[[], bool]
 
 
+class _Histories(dict[str, History]):
+    """Creates a history on its first use, with room for as many values as `kept` has for it."""
+
+    def __init__(self) -> None:
+        self.kept: dict[str, int] = {}
+
+    def __missing__(self, name: str) -> History:
+        history = self[name] = History()
+        history.keep(self.kept.get(name, 0))
+        return history
+
+
 def get_event_storage() -> "EventStorage":
     """Return the storage of the innermost `with EventStorage():`, such as the running trainer's."""
     if not _storages:
@@ -66,20 +78,13 @@ class EventStorage:
 
     def __init__(self, start_iter: int = 0) -> None:
         self.iter = start_iter
-        self.losses = StepLosses(self._history_of)
         self.write_requested_at = -1
         self.images: deque[tuple[str, Any, int]] = deque(maxlen=_MAX_IMAGES)
         self.histograms: deque[dict[str, Any]] = deque(maxlen=_MAX_HISTOGRAMS)
-        self._histories: dict[str, History] = {}
-        self._kept: dict[str, int] = {}
+        self._histories = _Histories()
+        self.losses = StepLosses(self._histories.__getitem__)
         self._deferred: deque[_Deferred] = deque()
         self._prefix = ""
-
-    def _history_of(self, name: str) -> History:
-        if name not in self._histories:
-            self._histories[name] = History()
-            self._histories[name].keep(self._kept.get(name, 0))
-        return self._histories[name]
 
     def put_scalar(
         self, name: str, value: Any, smoothing_hint: bool = True, cur_iter: int | None = None
@@ -87,7 +92,7 @@ class EventStorage:
         """Record a number. With `smoothing_hint`, writers show its recent median."""
         if type(value) is not float:
             value = float(value.detach() if isinstance(value, torch.Tensor) else value)
-        history = self._history_of(self._prefix + name)
+        history = self._histories[self._prefix + name]
         history.smoothing_hint = smoothing_hint
         history.update(value, self.iter if cur_iter is None else cur_iter)
 
@@ -111,7 +116,7 @@ class EventStorage:
     def _read_deferred(self, wait: bool) -> None:
         while self._deferred and (wait or self._deferred[0].is_ready()):
             name, iteration, read, _ = self._deferred.popleft()
-            self._history_of(name).update(read(), iteration)
+            self._histories[name].update(read(), iteration)
 
     def _read_device(self) -> None:
         self.losses.show()
@@ -187,14 +192,14 @@ class EventStorage:
 
     def keep_history(self, name: str, count: int) -> None:
         """Keep at least the last `count` values of `name`."""
-        self._kept[name] = max(count, self._kept.get(name, 0))
+        self._histories.kept[name] = max(count, self._histories.kept.get(name, 0))
         if name in self._histories:  # creating it here would change the order in the console
             self._histories[name].keep(count)
 
     def restore_history(self, name: str, state: dict[str, Any], start_iter: int) -> None:
         """Restore the part of a saved history that is before `start_iter`."""
-        self._history_of(name).load_state_dict(state)
-        self._history_of(name).forget_from(start_iter)
+        self._histories[name].load_state_dict(state)
+        self._histories[name].forget_from(start_iter)
 
     def step(self) -> None:
         """Advance to the next iteration. Only a loop without a trainer needs to call this."""

@@ -17,6 +17,7 @@ from engine.utils.output_file import MAX_PENDING
 from .storage import get_event_storage
 from .writers import ScalarWriter
 
+_SEND_SECONDS = 1.0
 FIRST_RETRY_SECONDS = 1.0
 LONGEST_RETRY_SECONDS = 900.0
 
@@ -51,7 +52,7 @@ class TensorboardXWriter(ScalarWriter):
         storage = get_event_storage()
         with self._replacing_failed_writer():
             # Send in batches: each call wakes TensorBoard's thread, which competes for the GIL.
-            if time.monotonic() - self._sent_at > 0.1:
+            if time.monotonic() - self._sent_at > _SEND_SECONDS:
                 self._send_scalars()
             for name, image, iteration in storage.images:
                 self._writer.add_image(name, image, iteration)

@@ -42,7 +42,8 @@ class ModelSummary(HookBase):
             logger.info("FLOPs: %s in this rank's forward and backward passes.", f"{flops:,}")
 
     def after_step(self) -> None:
-        self._stop_counting()
+        if self._counter is not None:
+            self._stop_counting()
 
     def on_exception(self, error: BaseException) -> None:
         self._stop_counting()

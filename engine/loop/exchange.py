@@ -12,7 +12,7 @@ from engine.utils import shared_memory
 
 Exchange = Callable[[bytes], bytes]
 
-_PICKLE_BYTES = 16384  # for each rank; a longer pickle goes over gloo
+_PICKLE_BYTES = 8192  # for each rank; a longer pickle is left to `comm.all_gather`
 _TAG = 0
 
 
@@ -23,33 +23,27 @@ def create_exchange(size: int) -> Exchange:
     """
     if comm.get_world_size() == 1:
         return bytes
-    return _in_shared_memory(size) or _exchange_over_gloo
+    memory = shared_memory(2 * size * comm.get_world_size())
+    barrier = SharedMemoryBarrier.create(comm.control_group()) if memory else None
+    return _SharedMemoryExchange(memory, barrier, size) if barrier else _exchange_over_gloo
 
 
 def create_all_gather() -> Callable[[Any], list[Any]]:
-    """Return a `comm.all_gather` for lists of plain values, which is faster on one machine.
-
-    All ranks must call this.
-    """
-    exchange = comm.get_world_size() > 1 and _in_shared_memory(_PICKLE_BYTES)
-    if not exchange:
+    """Return a faster `comm.all_gather` for short lists of plain values. All ranks must call it."""
+    if comm.get_world_size() == 1:
         return comm.all_gather
+    exchange = create_exchange(_PICKLE_BYTES)
 
     def all_gather(own: Any) -> list[Any]:
         comm.control_group()  # it raises if collectives are disabled
-        pickled = pickle.dumps(own)
-        table = exchange(pickled if len(pickled) <= _PICKLE_BYTES else pickle.dumps(None))
+        if len(pickled := pickle.dumps(own)) > _PICKLE_BYTES:
+            pickled = pickle.dumps(None)
+        table = exchange(pickled.ljust(_PICKLE_BYTES))
         starts = range(0, len(table), _PICKLE_BYTES)
         by_rank = [pickle.loads(table[start : start + _PICKLE_BYTES]) for start in starts]
         return comm.all_gather(own) if None in by_rank else by_rank
 
     return all_gather
-
-
-def _in_shared_memory(size: int) -> Exchange | None:
-    memory = shared_memory(2 * size * comm.get_world_size())
-    barrier = SharedMemoryBarrier.create(comm.control_group()) if memory else None
-    return _SharedMemoryExchange(memory, barrier, size) if barrier else None
 
 
 class _SharedMemoryExchange:

@@ -93,13 +93,13 @@ class LossNames:
 
 def named_losses(losses: Any, objective: str = "") -> Losses:
     """Convert what a model returned in training to a dict of scalars."""
-    if not isinstance(losses, Mapping):
+    if isinstance(losses, torch.Tensor) or not isinstance(losses, Mapping):
         losses = {f"loss_{objective}" if objective else TOTAL: losses}
     elif is_model_output(losses):
         losses = {f"loss_{objective}" if objective else TOTAL: losses.get("loss")}
     named = dict(losses)
     for name, loss in named.items() or [("the loss", named)]:
-        if isinstance(loss, int | float) and TOTAL in named and name != TOTAL:
+        if name != TOTAL and isinstance(loss, int | float) and TOTAL in named:
             named[name] = torch.tensor(float(loss))
         elif not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise InputError(

@@ -181,6 +181,10 @@ class Run:
             if self is current_run() and not self._step_hook:
                 self._step_hook = register_optimizer_step_pre_hook(self._on_optimizer_step)
 
+    def watches(self, path: str) -> bool:
+        """Return whether `on_write` may act on `path`. It is cheaper than resolving the path."""
+        return self.starts_on_write or os.path.basename(path) == POINTER
+
     def on_write(self, path: str) -> None:
         """Prepare for a write to `path`, which is in the folder."""
         # A script that is not written for Hookline may only be scoring the earlier run.

@@ -48,8 +48,15 @@ class _LeanOptimizer(Optimizer):
         return self._update(closure)
 
     def _update(self, closure: Any) -> Any:
-        with torch.set_grad_enabled(self.defaults["differentiable"]):
-            return self._torch_step(closure)
+        was_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(self.defaults["differentiable"])  # its context costs 4 calls
+        try:
+            return self._apply_gradients(closure)
+        finally:
+            torch._C._set_grad_enabled(was_enabled)
+
+    def _apply_gradients(self, closure: Any) -> Any:
+        return self._torch_step(closure)
 
 
 class Adam(_LeanOptimizer, torch.optim.Adam):
@@ -63,23 +70,22 @@ class AdamW(_LeanOptimizer, torch.optim.AdamW):
 class SGD(_LeanOptimizer, torch.optim.SGD):
     _torch_step = inspect.unwrap(torch.optim.SGD.step)
 
-    def _update(self, closure: Any) -> Any:
+    def _apply_gradients(self, closure: Any) -> Any:
         if len(self.state) < sum(map(len, map(_PARAMETERS, self.param_groups))):
             self._start_momentum_at_zero()
         if closure or "found_inf" in vars(self) or (calls := self._kernel_calls()) is None:
-            return super()._update(closure)
-        with torch.set_grad_enabled(False):
-            for tensors, group in calls:
-                torch._fused_sgd_(
-                    *tensors,
-                    weight_decay=group["weight_decay"],
-                    momentum=group["momentum"],
-                    lr=group["lr"],
-                    dampening=group["dampening"],
-                    nesterov=group["nesterov"],
-                    maximize=group["maximize"],
-                    is_first_step=False,
-                )
+            return self._torch_step(closure)
+        for tensors, group in calls:
+            torch._fused_sgd_(
+                *tensors,
+                weight_decay=group["weight_decay"],
+                momentum=group["momentum"],
+                lr=group["lr"],
+                dampening=group["dampening"],
+                nesterov=group["nesterov"],
+                maximize=group["maximize"],
+                is_first_step=False,
+            )
 
     def _kernel_calls(self) -> list[tuple[Any, dict[str, Any]]] | None:
         """Return the fused kernel's tensors for each group, or None if one call cannot update it.

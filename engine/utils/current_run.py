@@ -16,6 +16,8 @@ class RunFolder(Protocol):
 
     def on_load(self, resume: bool, resumed_at: int | None) -> None: ...
 
+    def watches(self, path: str) -> bool: ...
+
     def on_write(self, path: str) -> None: ...
 
     def start(self, resumed_at: int | None) -> None: ...
@@ -75,7 +77,7 @@ def current_run() -> RunFolder | None:
 def announce_write(path: str) -> None:
     """Call this before changing the file at `path`, which may belong to an earlier run."""
     for folder, run in list(_runs.items()):
-        if folder and run and _real(path).is_relative_to(folder):
+        if folder and run and run.watches(path) and _real(path).is_relative_to(folder):
             run.on_write(path)
 
 

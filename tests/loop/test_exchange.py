@@ -15,7 +15,7 @@ def exchange_both_ways():
         with mock.patch.dict(os.environ, HOOKLINE_SHARED_MEMORY=shared):
             exchange, all_gather = create_exchange(2), create_all_gather()
         tables = [exchange(bytes([rank, turn])) for turn in range(3)]
-        # The second is too long for the shared memory, on one rank only.
+        # The second is too long for the exchange, on one rank only.
         lists = [all_gather([rank] * length) for length in (1, 50_000 if rank == 1 else 0, 2)]
         found.append((tables, lists))
         with comm.collectives_disabled(), pytest.raises(RuntimeError, match="cannot start"):
