@@ -15,7 +15,8 @@ _THREAD_NAME = b"gloo_tcp_loop"
 def stop_gloo_preempting() -> None:
     """Make the present groups' network threads wait for a free core, or for their turn on one.
 
-    They keep their share of the processor. On other systems than Linux, this does nothing.
+    They keep their share of the processor. This does nothing on other systems than Linux, or with
+    a build of torch that does not name its threads, such as conda-forge's.
     """
     for thread in Path("/proc/self/task").glob("*"):
         with suppress(OSError):  # the thread has ended, or a sandbox forbids the call

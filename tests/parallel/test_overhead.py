@@ -53,13 +53,15 @@ def profile_and_train():
         model(torch.ones(1, 2)).sum().backward()
     toy_trainer().train(0, 1)
     threads = Path("/proc/self/task").iterdir()
-    policies = {((t / "comm").read_text(), os.sched_getscheduler(int(t.name))) for t in threads}
-    in_batch = {name.strip() for name, policy in policies if policy == os.SCHED_BATCH}
-    return {event.name for event in profile.events()}, in_batch
+    policies = [((t / "comm").read_text(), os.sched_getscheduler(int(t.name))) for t in threads]
+    return {event.name for event in profile.events()}, policies
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_profiler_sees_ddp_and_only_gloos_network_threads_stop_preempting(run_ranks):
-    for events, in_batch in run_ranks(profile_and_train, 2):
+    for events, policies in run_ranks(profile_and_train, 2):
         assert "DistributedDataParallel.forward" in events
-        assert in_batch == {"gloo_tcp_loop"}
+        for name, policy in policies:
+            assert (policy == os.SCHED_BATCH) == (name == "gloo_tcp_loop\n")
+        if "+cu" in torch.__version__:  # conda-forge's builds do not name their threads
+            assert os.SCHED_BATCH in dict(policies).values()
