@@ -7,7 +7,7 @@ from engine.events import CommonMetricPrinter, EventWriter
 from engine.events.writers import ScalarWriter
 from engine.loop.hook_base import HOOK_REGISTRY, HookBase, Priority
 from engine.utils import InputError
-from engine.utils.errors import tolerate_errors
+from engine.utils.errors import warn_once
 from engine.utils.explaining import is_explaining
 
 
@@ -67,11 +67,18 @@ class PeriodicWriter(HookBase):
             if self._ready:  # a launch that failed before the rewind would repeat iterations
                 self._write()
 
+    def _speed_advice(self) -> str:
+        if self.trainer.finished_iter - self.trainer.start_iter < self._period:
+            return ""  # the write at the end may have been the only one
+        return "The hook PeriodicWriter stands out: write less often (LOG_PERIOD)."
+
     def _write(self) -> None:
         for writer in self._writers:
             _call(writer, "write")
 
 
 def _call(writer: EventWriter, method: str, *args: int) -> None:
-    with tolerate_errors(f"{type(writer).__name__} failed"):
+    try:
         getattr(writer, method)(*args)
+    except OSError as error:
+        warn_once(f"{type(writer).__name__} failed", error)
