@@ -6,14 +6,18 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import psutil
 import pytest
 import torch
 import yaml
 
+from engine.benchmark.tune.memory_plans import MemoryPlans
+from engine.benchmark.tune.peaks import Peaks
 from engine.benchmark.tune.results import Row
-from engine.config import flatten
+from engine.benchmark.tune.time_limit import TimeLimit
+from engine.config import flatten, get_cfg
 from tests.runs import ROOT
 
 QUICK = ("--iterations", 3, "--rounds", 3)
@@ -124,11 +128,15 @@ def test_a_late_crash_undoes_only_its_own_change(tune, planted):
 
 
 @pytest.mark.slow
-def test_many_ranks_are_offered_every_layout(tune):
-    words = [*GPT, "SOLVER.IMS_PER_BATCH", 16, "MODEL.ARGS.DEPTH", 8, "MODEL.ARGS.HEADS", 8]
-    result = tune(*words, "--predict-world-size", 16, "--memory-limit", "1KiB")
+def test_many_ranks_are_offered_every_layout_in_a_form_that_runs():
+    cfg = get_cfg()
+    cfg.merge_from_file(GPT[1])
+    cfg.merge_from_list([*GPT[2:], "SOLVER.IMS_PER_BATCH", 16, "MODEL.ARGS.DEPTH", 8])
+    with closing(Peaks(cfg, 16, TimeLimit(), scan_seconds=1)) as peaks:
+        plans = MemoryPlans(cfg, 16, peaks, memory_limit=2**40)
+        fitting = [plan for plan in plans.plans({}) if isinstance(peaks.predict(plan), int)]
     for key in ("FSDP.SHARD_SIZE", "TENSOR.SIZE", "PIPELINE.STAGES"):
-        assert first_row_with(result, f"PARALLEL.{key}")["predicted_bytes"], result["text"]
+        assert any(f"PARALLEL.{key}" in plan for plan in fitting)
 
 
 def test_the_first_batches_on_a_gpu_do_not_make_a_job_fit():
