@@ -13,7 +13,7 @@ from engine.utils import shared_memory
 Exchange = Callable[[bytes], bytes]
 
 _PICKLE_BYTES = 8192  # for each rank; a longer pickle is left to `comm.all_gather`
-_TAG = 0
+_TAG = 1  # apart from the shards of a checkpoint, which the same group sends
 
 
 def create_exchange(size: int) -> Exchange:
