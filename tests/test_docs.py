@@ -19,6 +19,7 @@ import engine
 from tests.runs import PYTHONPATH, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FIRST_READ = ("README.md", "fit.md")
 BLOCK = re.compile(r"(<!-- tested -->\n)?^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -34,7 +35,14 @@ def examples(page):
     return files, python, bash
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p)[1:])], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.name in FIRST_READ else pytest.mark.slow)
+        for page in PAGES
+        if any(examples(page)[1:])
+    ],
+)
 def test_examples_run(page, tmp_path):
     files, python, bash = examples(page)
     for name, code in {**files, "example.py": python}.items():

@@ -118,7 +118,8 @@ PARTS = {"all": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)
 @pytest.mark.parametrize(
     ("strategy", "part"),
     [
-        *((strategy, "all") for strategy in ("dp", "fsdp", "pipeline")),
+        ("dp", "all"),
+        *(pytest.param(name, "all", marks=pytest.mark.slow) for name in ("fsdp", "pipeline")),
         ("ddp", "even"),
         ("zero", "odd"),
         pytest.param("ddp", "odd", marks=pytest.mark.slow),

@@ -72,6 +72,7 @@ def iterations_in(bucket, key):
     return [json.loads(line)["iteration"] for line in stored(bucket, key).splitlines()]
 
 
+@pytest.mark.slow
 def test_a_run_lives_in_a_bucket(bucket, run, unbroken):
     def read(name):
         return stored(bucket, f"one/{name}")

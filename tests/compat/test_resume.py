@@ -19,7 +19,9 @@ def with_signal(run, name=None, at=None):
     return run.overrides(IMPORTS=imports, HOOKS=json.dumps([{"NAME": "EMA"}, *sender]))
 
 
-@pytest.mark.parametrize("script", ["train_net", "lazyconfig_train_net"])
+@pytest.mark.parametrize(
+    "script", ["train_net", pytest.param("lazyconfig_train_net", marks=pytest.mark.slow)]
+)
 def test_two_ranks_resume_to_the_same_bits_after_sigkill_and_sigterm(new_script_run, script):
     unbroken, broken = new_script_run("unbroken", script), new_script_run("broken", script)
     two = ("--num-gpus", 2, "--resume")

@@ -161,6 +161,7 @@ def three_launches(tmp_path_factory):
     return SimpleNamespace(folder=folder, uri=uri, crashed=crashed, expected=expected)
 
 
+@pytest.mark.slow
 def test_wandb_holds_one_continuous_run_after_a_resume(three_launches):
     resumed, _ = wandb_runs(three_launches.folder).values()
     assert resumed == three_launches.expected

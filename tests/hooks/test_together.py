@@ -46,6 +46,7 @@ def test_it_stops_early_with_a_final_checkpoint_and_results(stopped):
     assert {"validation/loss_fit", "grad_norm/total", "grad_norm/layers.0.weight"} <= names
 
 
+@pytest.mark.slow
 def test_killed_and_resumed_it_stops_at_the_same_iteration_with_the_same_bits(stopped, run):
     last = stopped.checkpoint()["iteration"]
     kills = [(12, 1, "step"), (last - 6, 0, "step"), (last, 1, "step"), (last, 0, "evaluate")]

@@ -158,16 +158,15 @@ launch(lambda: sys.exit(3), 2, device="cpu", import_main=IMPORT_MAIN)
     ("arguments", "import_main"),
     [
         (["script.py"], False),
-        pytest.param(["-c", "import script"], False, marks=pytest.mark.slow),
-        pytest.param(["-m", "script"], False, marks=pytest.mark.slow),
-        pytest.param(["-m", "package"], None, marks=pytest.mark.slow),
-        pytest.param(
-            ["-c", UNGUARDED.replace("IMPORT_MAIN", "None")], None, marks=pytest.mark.slow
-        ),
-        pytest.param(["-"], None, marks=pytest.mark.slow),
+        (["-c", "import script"], False),
+        (["-m", "script"], False),
+        (["-m", "package"], None),
+        (["-c", UNGUARDED.replace("IMPORT_MAIN", "None")], None),
+        (["-"], None),
     ],
     ids=["script", "import", "module", "package", "command", "stdin"],
 )
+@pytest.mark.slow
 def test_a_program_without_a_guard_runs_once(tmp_path, arguments, import_main):
     source = UNGUARDED.replace("IMPORT_MAIN", str(import_main))
     (tmp_path / "package").mkdir()

@@ -73,6 +73,7 @@ def hang_in_eval_only(args):
 @pytest.mark.parametrize(
     "main", [hang_before_the_setup, hang_in_eval_only, hang_in_an_exit_handler, leave_a_thread]
 )
+@pytest.mark.slow
 def test_a_hang_outside_training_is_reported(run, main):
     run.train(*SHORT, *["--eval-only"] * (main is hang_in_eval_only), ranks=2, expect=1, main=main)
     assert findings(run) == ["Rank 1: stuck"] and "in wait_for_ever" in run.output
@@ -101,6 +102,7 @@ def work_long_on_rank_0(args):
     trainer_with(args, trainer_class=Trainer).train()
 
 
+@pytest.mark.slow
 def test_a_busy_start_and_an_evaluation_that_makes_progress_are_no_hang(run):
     run.train(*SHORT, ranks=2, main=work_long_on_rank_0)
     assert run.metrics()[-1]["done"] == 1
@@ -131,7 +133,8 @@ def test_a_single_rank_survives_a_suspension_and_is_ended_when_it_hangs_with_the
     assert "rank 0 has been stuck in native code" in stacks and "in strike" in stacks
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_ranks_that_all_hang_with_the_gil_are_restarted(run, tmp_path, ranks):
     cue = {"NAME": "Fault", "what": "deadlock with the GIL", "at": 12}
     cues = [cue | {"rank": rank, "once": str(tmp_path / str(rank))} for rank in range(ranks)]

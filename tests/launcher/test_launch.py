@@ -36,6 +36,7 @@ def test_two_machines_without_a_shared_disk_restart_to_the_same_weights(
     assert not runs[1].checkpoints()
 
 
+@pytest.mark.slow
 def test_torchrun_gives_the_same_weights_also_after_its_own_restart(run, unbroken, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]

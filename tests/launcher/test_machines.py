@@ -57,7 +57,8 @@ def cluster(tmp_path):
         yield Cluster(hosts, jobs, tmp_path / "gate")
 
 
-@pytest.mark.parametrize("lost", [1, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lost", [1, 0])
+@pytest.mark.slow
 def test_a_lost_machine_rejoins_and_the_run_ends_with_the_same_bits(cluster, unbroken, lost):
     jobs = cluster.train_until_paused("--max-restarts", 1)
     cluster.lose(lost, jobs[lost])

@@ -100,6 +100,7 @@ launch(main, 2, device="cpu")
         assert "3/3" in cell.stderr
 
 
+@pytest.mark.slow
 def test_an_edited_cell_runs_again_on_one_rank_and_on_two(kernel, folder):
     for ranks, width in [(1, 4), (2, 5), (1, 6), (2, 4)]:
         kernel.run(PROJECT.replace('WIDTH", 4', f'WIDTH", {width}'))
@@ -138,6 +139,7 @@ def interrupt_once_waiting(kernel, folder, times=1):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_an_interrupt_saves_the_run_and_stops_the_ranks(kernel, folder, ranks):
     interrupt_once_waiting(kernel, folder)
     error = "SystemExit: 130"

@@ -31,7 +31,8 @@ def test_a_signal_saves_and_exits_with_its_code(run, number, send, ranks):
     assert run.latest()["trainer"]["exact"]
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_under_nohup_a_hangup_is_ignored_and_a_signal_to_the_group_still_saves(run, ranks):
     with run.start(*ENDLESS, *WORKERS, ranks=ranks, under=["nohup"]) as job:
         job.wait_until(lambda: run.iteration() > 0)
@@ -53,8 +54,9 @@ def test_a_signal_during_a_long_evaluation_ends_it_at_once(run, unbroken):
 
 @pytest.mark.parametrize(
     ("what", "ranks"),
-    [pytest.param("hang", 1, marks=pytest.mark.slow), ("deadlock", 1), ("deadlock", 2)],
+    [("hang", 1), ("deadlock", 1), ("deadlock", 2)],
 )
+@pytest.mark.slow
 def test_a_second_ctrl_c_quits_even_a_stuck_job(run, tmp_path, what, ranks):
     stuck = tmp_path / "stuck"
     with run.start(*WORKERS, *fault(what, 3, once=str(stuck)), ranks=ranks) as job:

@@ -524,7 +524,7 @@ def an_overflow_on_one_rank_makes_all_skip_the_step(folder, layout):
     torch.testing.assert_close(full_state_dict(trainer.model), before, rtol=0, atol=0)
 
 
-test_on_four_ranks = checks.as_test()
+test_on_four_ranks = pytest.mark.slow(checks.as_test())
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def healed(tmp_path_factory):
     return Run(tmp_path_factory.mktemp("healed") / "run").train(*troubled(), ranks=2)
 
 
+@pytest.mark.slow
 def test_it_finishes_and_lists_what_was_planted(healed, run):
     clean = run.train(*QUICK_START, *RECOVERY, ranks=2)
     print(f"top-1: clean {accuracy(clean):.2f}, planted {accuracy(healed):.2f}")

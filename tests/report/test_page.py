@@ -52,6 +52,7 @@ def traces(page):
     return page.evaluate("document.querySelector('.plot').data")
 
 
+@pytest.mark.slow
 def test_the_page_draws_every_chart_with_no_request_and_no_console_error(page, report):
     assert len(page.texts(".plot .cartesianlayer")) == len(page.texts("figure")) == 9
     assert page.requests() == [report[0].as_uri()]

@@ -55,6 +55,7 @@ def benchmark_memory(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_tool_reports_a_pipeline_and_leaves_the_run_folder_alone(train_net, tmp_path):
     run = tmp_path / "run"
     run.mkdir()

@@ -148,6 +148,7 @@ def test_spellings_of_a_class_match_between_data_sets_and_models(tmp_path, tiny_
             assert scores(path, classes, found)["AP"] == pytest.approx(100)
 
 
+@pytest.mark.slow
 def test_bccd_has_the_same_boxes_and_scores_as_yolo_and_as_labelme(real_data, tmp_path):
     root, images, classes = real_data("bccd"), [], ["WBC", "RBC", "Platelets"]
     for file in sorted((root / "Annotations").glob("*.xml")):

@@ -47,6 +47,7 @@ def run(tmp_path_factory, write_shapes, tiny_cfg, run_ranks):
     )
 
 
+@pytest.mark.slow
 def test_mask_rcnn_learns_the_shapes(run):
     assert run.results["segm"]["AP50"] > 80 and run.results["bbox"]["AP50"] > 80
 
@@ -140,6 +141,7 @@ def test_predictor_takes_paths_images_and_opencvs_arrays(run):
         DefaultPredictor.from_run(run.images)
 
 
+@pytest.mark.slow
 def test_predict_tool_writes_json_and_pictures(run, train_net):
     train_net(run.folder, run.images, tool="predict.py")
     entries = json.loads((run.folder / "predictions/predictions.json").read_text())
