@@ -1,10 +1,11 @@
 """Compares the choice of `--task tune`, and its time, with those of a grid of 24 settings.
 
     python -m benchmarks.tuning_grid --config-file benchmark/deep_mlp.yaml --num-gpus 2 \\
-        SOLVER.MAX_ITER 10000
+        SOLVER.MAX_ITER 1000000
 
 Both start with an empty cache of compiled code. The grid times each setting against the starting
-config in 9 rounds. Its best and the tuned config then meet in 15 new rounds.
+config in 9 rounds. Its best and the tuned config then meet in 15 new rounds. Give the run many
+iterations: a setting whose graph an earlier one has compiled is charged less for compiling.
 """
 
 import argparse
