@@ -115,8 +115,10 @@ def digest(data: Any) -> bytes:
             parts = [entries.indices(), entries.values()]
         for part in parts:
             part = part.dequantize() if part.is_quantized else part
-            flat = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part).view(-1)
-            hashed.update(flat.view(torch.uint8).numpy().data)
+            # Not `torch.empty`, whose result is a fake tensor in a memory prediction.
+            if values := bytearray(part.nbytes):
+                torch.frombuffer(values, dtype=part.dtype).view(part.shape).copy_(part)
+                hashed.update(values)
         return f"{tensor.dtype}{tensor.shape}"
 
     hashed.update(pickle.dumps(map_tensors(describe, data)))

@@ -41,6 +41,17 @@ class ReadsValuesInALayer(SyntheticMLP):
         self.layers[1].register_forward_hook(lambda _, __, output: output / output.max().item())
 
 
+@META_ARCH_REGISTRY.register()
+class HasConstants(SyntheticMLP):
+    """Llama's rotary frequencies are such buffers, which the trainer watches for changes."""
+
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self.register_buffer("small", torch.ones(4), persistent=False)
+        self.register_buffer("large", torch.frombuffer(bytearray(2**20), dtype=torch.int64), False)
+        self.register_buffer("empty", torch.ones(0), persistent=False)
+
+
 @pytest.fixture
 def benchmark_memory(tmp_path):
     """Run the command in this process, and return its JSON."""
@@ -110,6 +121,11 @@ def test_a_strategy_that_refuses_or_never_fits_says_so(benchmark_memory, capsys)
     output = capsys.readouterr().out
     assert "even the smallest batch needs over 1.0 KiB" in output
     assert "cannot share a batch of 64 equally, so this is for one of 65" in output
+
+
+def test_non_persistent_buffers_need_no_real_tensors(benchmark_memory):
+    model = f"{TINY} MODEL.META_ARCHITECTURE HasConstants"
+    assert benchmark_memory(f"{model} --predict-world-size 2")["notes"] == []
 
 
 def test_shapes_that_depend_on_the_data_fall_back_to_real_tensors(benchmark_memory, tmp_path):
