@@ -66,8 +66,10 @@ def _peer_jobs(work: Workload, settings: Settings) -> list[JobSpec]:
     missing = missing_peers(settings)
     if not work.shares_gpus:  # they require one GPU per rank
         specs += [work.peer(n, n.lower()) for n in ("Lightning", "Accelerate") if n not in missing]
-    if "Detectron2" not in missing:
-        python = settings.detectron2_python or sys.executable
+    python = settings.detectron2_python or sys.executable
+    if not work.loads_in(python):
+        print(f"\nLeft out of {work.title}: Detectron2, which is on another version of Python.")
+    elif "Detectron2" not in missing:
         own_loop = None if python == sys.executable else f"{HAND_WRITTEN}, Detectron2's torch"
         specs.append(
             work.peer("Detectron2", "detectron2", python=python, spawn=True, baseline=own_loop)

@@ -4,6 +4,7 @@ import functools
 import gzip
 import itertools
 import os
+import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -93,6 +94,12 @@ class Workload:
         commands = [command] if spawn else [[*command, f"--rank={r}"] for r in range(self.ranks)]
         return JobSpec(name, self.ranks, commands, self._environment(), baseline)
 
+    def loads_in(self, python: str) -> bool:
+        """Return whether `python` can load the model. Another version's bytecode crashes it."""
+        command = [python, "-c", "import sys; print(sys.implementation.cache_tag, end='')"]
+        version = subprocess.check_output(command, text=True)
+        return not self._engine_modules or version == sys.implementation.cache_tag
+
     def unpack_for_torchvision(self) -> None:
         """Put the IDX files where torchvision's `FashionMNIST` looks for them."""
         raw = self._folder / "FashionMNIST" / "raw"
@@ -134,7 +141,9 @@ class Workload:
             "bfloat16": solver.AMP.ENABLED,
             "optimizer": functools.partial(optimizer, **accepted(optimizer, settings)),
         }
-        with _pickle_engine_classes_by_value(workload["model"]):
+        modules = {type(layer).__module__ for layer in workload["model"].modules()}
+        self._engine_modules = [name for name in modules if name.startswith("engine.")]
+        with _pickle_by_value(self._engine_modules):
             torch.save(workload, self._folder / "workload.pt", cloudpickle)
 
 
@@ -146,11 +155,10 @@ def _plain_network(model: Any) -> nn.Module:
 
 
 @contextmanager
-def _pickle_engine_classes_by_value(model: Any) -> Iterator[None]:
+def _pickle_by_value(modules: Sequence[str]) -> Iterator[None]:
     """Make cloudpickle store the layers' code, because the peers must not import Hookline."""
-    names = {type(layer).__module__ for layer in model.modules()}
     with ExitStack() as undo:
-        for module in (sys.modules[name] for name in names if name.startswith("engine.")):
+        for module in (sys.modules[name] for name in modules):
             cloudpickle.register_pickle_by_value(module)
             undo.callback(cloudpickle.unregister_pickle_by_value, module)
         yield

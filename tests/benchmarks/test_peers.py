@@ -100,6 +100,15 @@ def test_every_job_makes_the_same_update_of_the_small_gpt(compare):
         assert len(compare(work, settings)) == 2  # it refuses unequal updates
 
 
+def test_pickled_layers_are_not_given_to_another_version_of_python(tmp_path):
+    other = tmp_path / "python"
+    other.write_text("#!/bin/sh\nprintf cpython-27")
+    other.chmod(0o755)
+    settings = comparisons.Settings(overrides=["MODEL.DEVICE", "cpu"])
+    with settings.workload("small_gpt", 1) as gpt, settings.workload("tiny_mlp", 1) as mlp:
+        assert gpt.loads_in(sys.executable) and mlp.loads_in(other) and not gpt.loads_in(other)
+
+
 def test_each_cpu_model_runs_on_two_ranks_and_on_one_and_has_a_panel(tmp_path):
     workloads = comparisons.default_workloads("speed", gpus=0)
     models = ("deep_mlp", "resnet18", "small_gpt", "tiny_mlp")
